@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.18)
+project(samebit LANGUAGES CXX)
+
+option(SAMEBIT_EMULATE_AVX512 "Also build the AVX512-BF16 kernels for CPUs that lack it, for tests" OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# One source, built once per instruction set. Each build is a module of its own, so the linker can never hand
+# one set's copy of an inline function to another.
+function(add_kernels name)
+  string(TOUPPER ${name} upper)
+  nanobind_add_module(_${name} NOMINSIZE kernels/cpu/bindings.cpp)
+  target_compile_features(_${name} PRIVATE cxx_std_20)
+  target_compile_definitions(_${name} PRIVATE ISA=${name} ISA_${upper} MODULE_NAME=_${name})
+  # A compiler that fused multiplies and adds as it saw fit could round one tile shape differently from another.
+  target_compile_options(_${name} PRIVATE -O3 -fno-fast-math -ffp-contract=off -Wall -Wextra -Wno-psabi ${ARGN})
+  target_link_libraries(_${name} PRIVATE Threads::Threads)
+  install(TARGETS _${name} LIBRARY DESTINATION samebit/kernels)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma)
+  if(SAMEBIT_EMULATE_AVX512)
+    add_kernels(avx512_emulated -mavx2 -mfma)
+  endif()
+endif()

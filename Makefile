@@ -1,0 +1,58 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 30000
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+BIN := .venv/bin
+CPP := $(wildcard kernels/cpu/*.h kernels/cpu/*.cpp)
+FOLDERS := frontend tokenizer_manager scheduler detokenizer kernels
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+EDITABLE := --config-settings=build-dir=build/cmake --editable
+
+.PHONY: serve test test-slow lint fmt check bench clean
+
+serve: .venv/installed
+	@exec $(BIN)/launch_server --model-path "$(MODEL)" --port $(PORT) $(FLAGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest -m "not slow" $(FLAGS)
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow $(FLAGS)
+
+# mypy can't follow the wheel's folder mapping, so it reads a tree of links laid out like the wheel.
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	rm -rf build/typed && mkdir -p build/typed/samebit
+	cd build/typed/samebit && ln -s ../../../samebit/*.py $(addprefix ../../../,$(FOLDERS)) .
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p samebit
+	$(BIN)/mypy --cache-dir build/mypy benchmarks
+
+fmt: .venv/installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CPP)
+
+check: lint test test-slow
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/serving.py --model "$(MODEL)" $(FLAGS)
+
+clean:
+	rm -rf .venv build dist
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) "$(TORCH)"
+	touch $@
+
+.venv/installed: .venv/created pyproject.toml CMakeLists.txt $(CPP)
+	@echo "Installing samebit and compiling its kernels; the first time takes a few minutes."
+	$(INSTALL) $(EDITABLE) .
+	touch $@
+
+.venv/installed-dev: .venv/created pyproject.toml CMakeLists.txt $(CPP)
+	$(INSTALL) --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON $(EDITABLE) ".[dev]"
+	touch .venv/installed $@

@@ -1,0 +1,79 @@
+"""The CPU back end: the C++ in cpu/, behind the kernel interface. Activations are float32 NumPy arrays."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from samebit._errors import StartupError
+from samebit._messages import Pick
+from samebit.kernels._interface import Activation, Array, Attention, Batch, Draw, Linear, Score, Span
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_Function = Callable[[Array], Array]
+
+# Each build and the CPU feature that it needs, fastest first. Only a development install has the emulated one.
+_BUILDS = {"avx512-bf16": "avx512-bf16", "avx2": "avx2", "portable": None, "avx512-emulated": "avx2"}
+
+
+def _module_name(build: str) -> str:
+    return f"samebit.kernels._{build.replace('-', '_')}"
+
+
+def runnable_builds() -> list[str]:
+    """The builds that are installed and that this CPU can run, fastest first."""
+    features = [None, *importlib.import_module(_module_name("portable")).cpu_features()]
+    return [name for name, need in _BUILDS.items() if need in features and importlib.util.find_spec(_module_name(name))]
+
+
+def choose_build(wanted: str) -> str:
+    runnable = runnable_builds()
+    if wanted != "auto" and wanted not in runnable:
+        raise StartupError(f"this CPU cannot run --kernels {wanted}; choose from auto, {', '.join(runnable)}")
+    return runnable[0] if wanted == "auto" else wanted
+
+
+class CpuKernels:
+    """`dtype` is that of the matrices and the KV pages. All sums are float32."""
+
+    def __init__(self, build: str, dtype: str, threads: int) -> None:
+        self.name = choose_build(build)
+        self._dtype = dtype
+        self._native = importlib.import_module(_module_name(self.name))
+        self._typed = getattr(self._native, dtype)
+        self._context = self._native.Context(threads)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
+        import torch  # here, so that choosing a build stays quick
+
+        weight = weight.to(getattr(torch, self._dtype)).contiguous()
+        values = weight.view(torch.uint16) if weight.dtype == torch.bfloat16 else weight  # NumPy has no bfloat16
+        offsets = None if bias is None else bias.float().numpy()
+        packed = self._typed.Linear(self._context, values.numpy(), offsets, self._native.Activation[activation])
+        return cast(Linear, packed)
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> _Function:
+        return cast(_Function, self._native.Norm(self._context, weight.tolist(), [0.0] * len(weight), epsilon, False))
+
+    def layer_norm(self, weight: Tensor, bias: Tensor, epsilon: float) -> _Function:
+        return cast(_Function, self._native.Norm(self._context, weight.tolist(), bias.tolist(), epsilon, True))
+
+    def rope(self, frequencies: Tensor, scale: float) -> _Function:
+        return functools.partial(self._native.rotations, frequencies.tolist(), scale)
+
+    def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention:
+        return cast(Attention, self._typed.Attention(self._context, layers, heads, kv_heads, head_size, pages))
+
+    def batch(self, spans: list[Span]) -> Batch:
+        return cast(Batch, self._native.Batch(spans))
+
+    def score(self, logits: Array, queries: list[Score]) -> list[Pick | None]:
+        return cast("list[Pick | None]", self._native.score(self._context, logits, queries))
+
+    def sample(self, logits: Array, draws: list[Draw]) -> list[Pick | None]:
+        return cast("list[Pick | None]", self._native.sample(self._context, logits, draws))

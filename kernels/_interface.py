@@ -1,0 +1,107 @@
+"""What a back end provides. Models and the runner are written against this alone.
+
+The rule for every kernel: an output's bits depend on its own row's inputs and absolute position, and never on the
+other rows, the thread count or where a prompt was cut into chunks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import msgspec
+
+from samebit._messages import Pick, SamplingParams
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+PAGE_SIZE = 16
+"""Tokens per page of keys and values."""
+
+Array = Any
+"""A back end's own array type. Callers may add two of them and index rows with a list, and do nothing else."""
+
+Activation = Literal["none", "gelu", "gated_silu"]
+
+
+class Span(msgspec.Struct):
+    """Consecutive tokens of one sequence, from position `start`."""
+
+    tokens: Sequence[int]
+    start: int
+    pages: Sequence[int]
+    stored: int = 0  # positions below this are already in `pages`, which others may share, and are not written again
+
+
+class Score(msgspec.Struct):
+    """Asks for the logprob of `token` under one row of logits."""
+
+    row: int
+    token: int
+    alternatives: int
+    temperature: float = 1.0
+
+
+class Draw(msgspec.Struct):
+    """Asks for a token from one row of logits. The result is a pure function of that row and these fields.
+
+    The steps, in order: bias, penalties, temperature, min_p, top_k, top_p.
+    """
+
+    row: int
+    params: SamplingParams
+    seed: int
+    context_hash: int
+    bias: Sequence[tuple[int, float]] = ()  # minus infinity bans a token
+    history: NDArray[np.int32] | None = None  # per token id: 2 * times generated, + 1 if it is in the prompt
+
+
+class Batch(Protocol):
+    """The rows of one step: the spans' tokens, one after the other."""
+
+    tokens: Array
+    positions: Array
+
+
+class Linear(Protocol):
+    def __call__(self, x: Array, residual: Array | None = None) -> Array:
+        """activation(x @ weight.T + bias) + residual, for x of [rows, inputs]."""
+
+    def look_up(self, ids: Array) -> Array:
+        """Rows of the weight, as an embedding."""
+
+
+class Attention(Protocol):
+    """Causal attention, together with the pages that hold every layer's keys and values."""
+
+    def __call__(self, layer: int, qkv: Array, batch: Batch, scale: float, rotations: Array | None = None) -> Array:
+        """Rotates, stores and attends. Consumes qkv, which is [rows, (heads + 2 * kv_heads) * head_size]."""
+
+    def copy_page(self, source: int, target: int, /) -> None: ...
+
+
+class Kernels(Protocol):
+    name: str
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
+        """Packs a weight of [outputs, inputs]. For gated_silu it is the gate's rows, then the up projection's."""
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Array], Array]: ...
+
+    def layer_norm(self, weight: Tensor, bias: Tensor, epsilon: float) -> Callable[[Array], Array]: ...
+
+    def rope(self, frequencies: Tensor, scale: float) -> Callable[[Array], Array]:
+        """A function from positions to the `rotations` that attention takes."""
+
+    def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention: ...
+
+    def batch(self, spans: list[Span]) -> Batch: ...
+
+    def score(self, logits: Array, queries: list[Score]) -> list[Pick | None]:
+        """None stands for a row with NaN in it."""
+
+    def sample(self, logits: Array, draws: list[Draw]) -> list[Pick | None]:
+        """None stands for a row with NaN in it, or with no token left to draw."""

@@ -1,0 +1,206 @@
+// Causal attention over paged keys and values. Prefill and decode are the same code, and both read from the pages.
+//
+// Order of each sum: a score runs over the head's dimensions; an output runs over positions from 0; the softmax
+// total has lane i add positions i, i + LANES, ... All three depend on the query's absolute position alone.
+#pragma once
+
+#include <vector>
+
+#include "memory.h"
+#include "rope.h"
+#include "thread_pool.h"
+#include "tile.h"
+
+namespace ISA {
+
+constexpr int PAGE_SIZE_TOKENS = 16;
+
+// The rows of one step.
+struct Batch {
+  // Consecutive tokens of one sequence.
+  struct Span {
+    int first_row, rows;
+    int start;   // position of the first row
+    int stored;  // positions below this are already in the pages, which others may share
+    std::vector<int> pages;
+  };
+  std::vector<Span> spans;
+  std::vector<int> tokens, positions, span_of_row;
+  int highest_page = -1;
+};
+
+template <class T>
+class Attention {
+ public:
+  const int layers, heads, kv_heads, head_size, pages;
+
+  Attention(ThreadPool& pool, int layers, int heads, int kv_heads, int head_size, int pages)
+      : layers(layers),
+        heads(heads),
+        kv_heads(kv_heads),
+        head_size(head_size),
+        pages(pages),
+        pool_(pool),
+        width_(round_up(head_size, LANES)),
+        storage_(map_zeroed(size_t(layers) * kv_heads * 2 * pages * block_size() * sizeof(T))) {}
+
+  void copy_page(int from, int to) {
+    for (size_t part = 0; part < size_t(layers) * kv_heads * 2; part++)
+      std::memmove(blocks(part) + to * block_size(), blocks(part) + from * block_size(), block_size() * sizeof(T));
+  }
+
+  // qkv: [rows][heads + 2 * kv_heads][head_size], rotated in place. rotations: [rows][head_size], or null.
+  // y: [rows][heads][head_size].
+  void apply(int layer, const Batch& batch, float* qkv, const float* rotations, float scale, float* y) {
+    for_each_row(pool_, batch.tokens.size(), [&](size_t row) {
+      float* own = qkv + row * qkv_size();
+      if (rotations)
+        for (int head = 0; head < heads + kv_heads; head++)
+          rotate(own + head * head_size, rotations + row * head_size, head_size);
+      store_row(layer, batch.spans[batch.span_of_row[row]], batch.positions[row], own);
+    });
+
+    // The query heads that share a KV head sit in one tile, which reads their keys and values once.
+    int group = heads / kv_heads;
+    std::vector<std::pair<const Batch::Span*, int>> tiles;
+    for (const auto& span : batch.spans)
+      for (int query = 0; query < span.rows * group; query += TILE_ROWS) tiles.emplace_back(&span, query);
+    pool_.run(kv_heads * tiles.size(), [&](int task) {
+      int kv_head = task / tiles.size();
+      const Batch::Span& span = *tiles[task % tiles.size()].first;
+      int first = tiles[task % tiles.size()].second;
+      with_rows(std::min(TILE_ROWS, span.rows * group - first), [&]<int ROWS>() {
+        Query queries[ROWS];
+        for (int r = 0; r < ROWS; r++) {
+          size_t token = (first + r) / group, head = kv_head * group + (first + r) % group;
+          size_t row = span.first_row + token;
+          queries[r] = {qkv + row * qkv_size() + head * head_size, y + (row * heads + head) * head_size,
+                        int(span.start + token + 1)};
+        }
+        attend(queries, keys(layer, kv_head), values(layer, kv_head), span.pages.data(), scale);
+      });
+    });
+  }
+
+ private:
+  static constexpr int PAGE = PAGE_SIZE_TOKENS;
+
+  struct Query {
+    const float* in;
+    float* out;
+    int length;  // how many positions it sees
+  };
+
+  // Each (layer, KV head, page) has a block of keys, [head_size][PAGE], and one of values, [PAGE][width_].
+  size_t block_size() const { return size_t(PAGE) * width_; }
+  T* blocks(size_t part) const { return reinterpret_cast<T*>(storage_.get()) + part * pages * block_size(); }
+  T* keys(int layer, int kv_head) const { return blocks((layer * kv_heads + kv_head) * 2); }
+  T* values(int layer, int kv_head) const { return blocks((layer * kv_heads + kv_head) * 2 + 1); }
+  size_t qkv_size() const { return size_t(heads + 2 * kv_heads) * head_size; }
+
+  void store_row(int layer, const Batch::Span& span, int position, const float* qkv) {
+    if (position < span.stored) return;
+    size_t block = span.pages[position / PAGE] * block_size();
+    int slot = position % PAGE;
+    for (int head = 0; head < kv_heads; head++) {
+      const float* key = qkv + (heads + head) * head_size;
+      const float* value = key + kv_heads * head_size;
+      T *key_block = keys(layer, head) + block, *value_block = values(layer, head) + block;
+      for (int d = 0; d < head_size; d++) key_block[block_index<T>(d, slot, PAGE)] = narrow<T>(key[d]);
+      for (int d = 0; d < head_size; d++) value_block[block_index<T>(slot, d, width_)] = narrow<T>(value[d]);
+    }
+  }
+
+  // The queries come in order of length.
+  template <int ROWS>
+  void attend(const Query (&queries)[ROWS], const T* keys, const T* values, const int* table, float scale) const {
+    int shortest = queries[0].length, longest = queries[ROWS - 1].length;
+    size_t stride = round_up(longest, 4 * LANES) + 16;  // the extra line keeps the rows out of one cache set
+    thread_local std::vector<float> scratch;
+    scratch.resize(std::max(scratch.size(), ROWS * (stride + 2 * width_)));
+    float *q = scratch.data(), *sums = q + ROWS * width_, *weights = sums + ROWS * width_;
+
+    for (int r = 0; r < ROWS; r++)
+      for (int d = 0; d < head_size; d++) q[r * width_ + d] = queries[r].in[d] * scale;
+    score<ROWS>(q, keys, table, longest, weights, stride);
+    float totals[ROWS];
+    for (int r = 0; r < ROWS; r++) totals[r] = exponentiate(weights + r * stride, queries[r].length);
+
+    // Together as far as all rows see, then each row goes on alone. Giving later positions a weight of zero instead
+    // would let a NaN there reach earlier tokens.
+    std::fill_n(sums, ROWS * width_, 0.f);
+    int shared = shortest == longest ? longest : shortest / PER_WORD<T> * PER_WORD<T>;
+    add_values<ROWS>(weights, stride, values, table, 0, shared, sums);
+    for (int r = 0; r < ROWS; r++) {
+      if (shared < queries[r].length)
+        add_values<1>(weights + r * stride, stride, values, table, shared, queries[r].length, sums + r * width_);
+      for (int d = 0; d < head_size; d++) queries[r].out[d] = sums[r * width_ + d] / totals[r];
+    }
+  }
+
+  // Scores whole tiles of positions. Those past a row's length are junk, which `exponentiate` masks.
+  template <int ROWS>
+  __attribute__((noinline)) void score(const float* q, const T* keys, const int* table, int length, float* scores,
+                                       size_t stride) const {
+    constexpr int VECTORS = tile_vectors(ROWS), POSITIONS = VECTORS * LANES;
+    auto block_at = [&](int position) { return keys + table[std::min(position, length - 1) / PAGE] * block_size(); };
+    for (int first = 0; first < length; first += POSITIONS) {
+      const T* columns[VECTORS];
+      for (int v = 0; v < VECTORS; v++)
+        columns[v] = block_at(first + v * LANES) + (first + v * LANES) % PAGE * PER_WORD<T>;
+      Tile<ROWS, VECTORS> tile;
+      Prefetch ahead{reinterpret_cast<const char*>(block_at(first + POSITIONS)), POSITIONS * 4};
+      tile.accumulate(q, width_, columns, PAGE, head_size, ahead);
+#pragma GCC unroll 32
+      for (int i = 0; i < ROWS * VECTORS; i++)
+        store(scores + i / VECTORS * stride + first + i % VECTORS * LANES, tile.sums[i / VECTORS][i % VECTORS]);
+    }
+  }
+
+  // Turns scores into e^(score - max) and returns their total.
+  static float exponentiate(float* scores, int length) {
+    std::fill(scores + length, scores + round_up(length, LANES), -INF);
+    Floats tops = splat(-INF), totals{};
+    for (int i = 0; i < length; i += LANES) tops = larger(tops, load(scores + i));
+    float top = max_lane(tops);
+    for (int i = 0; i < length; i += LANES) {
+      Floats weights = exp_nonpositive(load(scores + i) - top);
+      store(scores + i, weights);
+      totals += weights;
+    }
+    return sum_lanes(totals);
+  }
+
+  // sums[r] += weights[r][p] * value[p] for p in [from, to). `from` is at the start of a word.
+  template <int ROWS>
+  __attribute__((noinline)) void add_values(const float* weights, size_t stride, const T* values, const int* table,
+                                            int from, int to, float* sums) const {
+    constexpr int VECTORS = tile_vectors(ROWS);
+    for (int first = 0; first < width_; first += VECTORS * LANES) {
+      int dimensions[VECTORS];  // a tile that overhangs the head repeats its last vector
+      for (int v = 0; v < VECTORS; v++) dimensions[v] = std::min(first + v * LANES, width_ - LANES);
+      Tile<ROWS, VECTORS> tile;
+#pragma GCC unroll 32
+      for (int i = 0; i < ROWS * VECTORS; i++)
+        tile.sums[i / VECTORS][i % VECTORS] = load(sums + i / VECTORS * width_ + dimensions[i % VECTORS]);
+      for (int position = from, end; position < to; position = end) {
+        end = std::min(to, (position / PAGE + 1) * PAGE);
+        const T* row = values + table[position / PAGE] * block_size() + position % PAGE * width_;
+        const T* next = values + table[std::min(position + 2 * PAGE, to - 1) / PAGE] * block_size();
+        const T* columns[VECTORS];
+        for (int v = 0; v < VECTORS; v++) columns[v] = row + dimensions[v] * PER_WORD<T>;
+        Prefetch ahead{reinterpret_cast<const char*>(next + first * PER_WORD<T>), size_t(width_) * 4};
+        tile.accumulate(weights + position, stride, columns, width_, end - position, ahead);
+      }
+#pragma GCC unroll 32
+      for (int i = 0; i < ROWS * VECTORS; i++)
+        store(sums + i / VECTORS * width_ + dimensions[i % VECTORS], tile.sums[i / VECTORS][i % VECTORS]);
+    }
+  }
+
+  ThreadPool& pool_;
+  const int width_;  // head_size, padded to whole vectors
+  std::shared_ptr<char> storage_;
+};
+
+}  // namespace ISA

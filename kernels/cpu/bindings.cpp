@@ -1,0 +1,273 @@
+// The kernels as a Python module. Every shape and index is checked here, so the kernels themselves check nothing.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#include "attention.h"
+#include "linear.h"
+#include "norm.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ISA {
+
+template <class T, int DIMENSIONS>
+using Array = nb::ndarray<T, nb::ndim<DIMENSIONS>, nb::c_contig, nb::device::cpu>;
+using Rows = Array<const float, 2>;
+using Result = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+
+// What the kernels of one model share.
+struct Context {
+  explicit Context(int threads) : pool(threads) {}
+  ThreadPool pool;
+  Arena arena;
+};
+
+void require(bool holds, const char* message) {
+  if (!holds) throw nb::value_error(message);
+}
+
+bool within(int64_t index, int64_t size) { return index >= 0 && index < size; }
+
+template <class Matrix>
+bool has_shape(const Matrix& x, size_t rows, size_t columns) {
+  return x.shape(0) == rows && x.shape(1) == columns;
+}
+
+Result new_rows(size_t rows, size_t columns) {
+  void* data = ::operator new(rows * columns * sizeof(float), std::align_val_t{64});
+  nb::capsule owner(data, [](void* p) noexcept { ::operator delete(p, std::align_val_t{64}); });
+  return Result(data, {rows, columns}, owner);
+}
+
+template <class T>
+T field(nb::handle object, const char* name) {
+  return nb::cast<T>(object.attr(name));
+}
+
+Batch read_batch(nb::list spans) {
+  Batch batch;
+  for (nb::handle item : spans) {
+    auto tokens = field<std::vector<int>>(item, "tokens");
+    Batch::Span span{int(batch.tokens.size()), int(tokens.size()), field<int>(item, "start"),
+                     field<int>(item, "stored"), field<std::vector<int>>(item, "pages")};
+    require(span.start >= 0 && span.start + tokens.size() <= span.pages.size() * PAGE_SIZE_TOKENS,
+            "a span lies outside its pages");
+    for (int page : span.pages) {
+      require(page >= 0, "a page is outside the pool");
+      batch.highest_page = std::max(batch.highest_page, page);
+    }
+    for (int i = 0; i < span.rows; i++) {
+      batch.tokens.push_back(tokens[i]);
+      batch.positions.push_back(span.start + i);
+      batch.span_of_row.push_back(batch.spans.size());
+    }
+    batch.spans.push_back(std::move(span));
+  }
+  return batch;
+}
+
+Score read_score(nb::handle item, int vocabulary) {
+  Score query{field<int>(item, "row"), field<int>(item, "token"), field<int>(item, "alternatives"),
+              field<float>(item, "temperature")};
+  require(within(query.token, vocabulary), "a token is outside the vocabulary");
+  require(query.alternatives >= 0 && query.temperature > 0, "alternatives or temperature is out of range");
+  return query;
+}
+
+Draw read_draw(nb::handle item, int vocabulary) {
+  nb::object params = item.attr("params");
+  auto mode = field<std::string>(params, "logprobs_mode");
+  Draw draw{
+      .row = field<int>(item, "row"),
+      .seed = field<uint64_t>(item, "seed"),
+      .context_hash = field<uint64_t>(item, "context_hash"),
+      .temperature = field<float>(params, "temperature"),
+      .top_p = field<float>(params, "top_p"),
+      .min_p = field<float>(params, "min_p"),
+      .top_k = field<int>(params, "top_k"),
+      .repetition_penalty = field<float>(params, "repetition_penalty"),
+      .frequency_penalty = field<float>(params, "frequency_penalty"),
+      .presence_penalty = field<float>(params, "presence_penalty"),
+      .history = nullptr,
+      .bias = field<std::vector<std::pair<int, float>>>(item, "bias"),
+      .mode = mode == "raw"        ? LogprobsMode::raw
+              : mode == "tempered" ? LogprobsMode::tempered
+                                   : LogprobsMode::processed,
+      .alternatives = field<std::optional<int>>(params, "logprobs"),
+  };
+  if (nb::object history = item.attr("history"); !history.is_none()) {
+    auto counts = nb::cast<Array<const int32_t, 1>>(history, false);  // no conversion, so `item` keeps it alive
+    require(counts.size() == size_t(vocabulary), "history needs one count per token of the vocabulary");
+    draw.history = counts.data();
+  }
+  for (auto [token, bias] : draw.bias) require(within(token, vocabulary), "a token is outside the vocabulary");
+  require(draw.alternatives.value_or(0) >= 0 && draw.temperature >= 0, "alternatives or temperature is out of range");
+  return draw;
+}
+
+nb::object to_python(const std::optional<Pick>& pick) {
+  if (!pick) return nb::none();
+  nb::list alternatives;
+  for (auto [token, logprob] : pick->alternatives) alternatives.append(nb::make_tuple(token, logprob));
+  return nb::make_tuple(pick->token, pick->logprob, nb::tuple(alternatives));
+}
+
+// Runs `kernel` on the row of logits that each query names.
+template <auto read, auto kernel>
+nb::list pick_all(Context& context, Rows logits, nb::list items) {
+  int vocabulary = logits.shape(1);
+  std::vector<decltype(read(items, 0))> queries;
+  for (nb::handle item : items) {
+    queries.push_back(read(item, vocabulary));
+    require(within(queries.back().row, logits.shape(0)), "a row is outside the logits");
+  }
+  std::vector<std::optional<Pick>> picks(queries.size());
+  context.pool.run(queries.size(), [&](int i) {
+    picks[i] = kernel(logits.data() + size_t(queries[i].row) * vocabulary, vocabulary, queries[i]);
+  });
+  nb::list results;
+  for (const auto& pick : picks) results.append(to_python(pick));
+  return results;
+}
+
+template <class T>
+void bind_linear(nb::module_ m) {
+  nb::class_<Linear<T>>(m, "Linear")
+      .def(
+          "__init__",
+          [](Linear<T>* self, Context& context, Array<const T, 2> weight, std::optional<Array<const float, 1>> bias,
+             Activation activation) {
+            require(weight.size() > 0, "the weight is empty");
+            require(!bias || bias->size() == weight.shape(0), "the bias needs one value per row of the weight");
+            require(activation != Activation::gated_silu || weight.shape(0) % 2 == 0, "a gated weight has two halves");
+            new (self) Linear<T>(context.pool, context.arena, weight.data(), bias ? bias->data() : nullptr,
+                                 weight.shape(0), weight.shape(1), activation);
+          },
+          "context"_a, "weight"_a.noconvert(), "bias"_a.none(), "activation"_a, nb::keep_alive<1, 2>())
+      .def(
+          "__call__",
+          [](const Linear<T>& self, Rows x, std::optional<Rows> residual) {
+            require(x.shape(1) == size_t(self.inputs()), "x does not match the weight");
+            require(!residual || has_shape(*residual, x.shape(0), self.outputs()), "the residual does not match");
+            Result y = new_rows(x.shape(0), self.outputs());
+            self.apply(x.data(), x.shape(0), residual ? residual->data() : nullptr, y.data());
+            return y;
+          },
+          "x"_a, "residual"_a = nb::none())
+      .def("look_up", [](const Linear<T>& self, Array<const int, 1> ids) {
+        for (size_t i = 0; i < ids.size(); i++) require(within(ids(i), self.outputs()), "an id is outside the table");
+        Result y = new_rows(ids.size(), self.inputs());
+        self.look_up(ids.data(), ids.size(), y.data());
+        return y;
+      });
+}
+
+template <class T>
+void bind_attention(nb::module_ m) {
+  nb::class_<Attention<T>>(m, "Attention")
+      .def(
+          "__init__",
+          [](Attention<T>* self, Context& context, int layers, int heads, int kv_heads, int head_size, int pages) {
+            require(std::min({layers, heads, kv_heads, head_size, pages}) > 0, "sizes must be positive");
+            require(heads % kv_heads == 0 && head_size % 2 == 0, "heads must form whole groups and have an even size");
+            new (self) Attention<T>(context.pool, layers, heads, kv_heads, head_size, pages);
+          },
+          nb::keep_alive<1, 2>())
+      .def(
+          "__call__",
+          [](Attention<T>& self, int layer, Array<float, 2> qkv, const Batch& batch, float scale,
+             std::optional<Rows> rotations) {
+            size_t rows = batch.tokens.size();
+            require(within(layer, self.layers), "no such layer");
+            require(batch.highest_page < self.pages, "a page is outside the pool");
+            require(has_shape(qkv, rows, (self.heads + 2 * self.kv_heads) * self.head_size), "qkv does not match");
+            require(!rotations || has_shape(*rotations, rows, self.head_size), "the rotations do not match");
+            Result y = new_rows(rows, self.heads * self.head_size);
+            self.apply(layer, batch, qkv.data(), rotations ? rotations->data() : nullptr, scale, y.data());
+            return y;
+          },
+          "layer"_a, "qkv"_a, "batch"_a, "scale"_a, "rotations"_a = nb::none())
+      .def("copy_page", [](Attention<T>& self, int from, int to) {
+        require(within(from, self.pages) && within(to, self.pages), "a page is outside the pool");
+        self.copy_page(from, to);
+      });
+}
+
+void bind_norm(nb::module_ m) {
+  nb::class_<Norm>(m, "Norm")
+      .def(
+          "__init__",
+          [](Norm* self, Context& context, std::vector<float> weight, std::vector<float> bias, float epsilon,
+             bool centred) {
+            require(weight.size() == bias.size(), "the bias does not match the weight");
+            new (self) Norm{context.pool, std::move(weight), std::move(bias), epsilon, centred};
+          },
+          nb::keep_alive<1, 2>())
+      .def("__call__", [](const Norm& self, Rows x) {
+        require(x.shape(1) == self.weight.size(), "x does not match the weight");
+        Result y = new_rows(x.shape(0), x.shape(1));
+        self.apply(x.data(), x.shape(0), y.data());
+        return y;
+      });
+}
+
+Result rotations(const std::vector<float>& frequencies, float scale, Array<const int, 1> positions) {
+  size_t width = 2 * frequencies.size();
+  Result y = new_rows(positions.size(), width);
+  for (size_t i = 0; i < positions.size(); i++) fill_rotation(positions(i), frequencies, scale, y.data() + i * width);
+  return y;
+}
+
+std::vector<std::string> cpu_features() {
+  std::vector<std::string> features;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) features.push_back("avx2");
+  unsigned eax, ebx, ecx, edx;
+  bool bf16 = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 5);
+  if (bf16 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    features.push_back("avx512-bf16");
+#endif
+  return features;
+}
+
+void bind(nb::module_ m) {
+  auto view = [](const std::vector<int>& v) { return nb::ndarray<nb::numpy, const int>(v.data(), {v.size()}); };
+  m.attr("PAGE_SIZE") = PAGE_SIZE_TOKENS;
+  m.def("cpu_features", cpu_features);
+  nb::class_<Context>(m, "Context").def("__init__", [](Context* self, int threads) {
+    require(threads > 0, "threads must be positive");
+    new (self) Context(threads);
+  });
+  nb::class_<Batch>(m, "Batch")
+      .def("__init__", [](Batch* self, nb::list spans) { new (self) Batch(read_batch(spans)); })
+      .def_prop_ro("tokens", [view](const Batch& self) { return view(self.tokens); })
+      .def_prop_ro("positions", [view](const Batch& self) { return view(self.positions); });
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("gelu", Activation::gelu)
+      .value("gated_silu", Activation::gated_silu);
+  bind_linear<float>(m.def_submodule("float32"));
+  bind_attention<float>(m.def_submodule("float32"));
+  bind_linear<bfloat16>(m.def_submodule("bfloat16"));
+  bind_attention<bfloat16>(m.def_submodule("bfloat16"));
+  bind_norm(m);
+  m.def("rotations", rotations);
+  m.def("score", pick_all<read_score, score>);
+  m.def("sample", pick_all<read_draw, sample>);
+}
+
+}  // namespace ISA
+
+#define DEFINE_MODULE(name) NB_MODULE(name, m)
+DEFINE_MODULE(MODULE_NAME) { ISA::bind(m); }

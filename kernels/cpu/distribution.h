@@ -1,0 +1,150 @@
+// One row of logits as a distribution: tempering, truncation and logprobs, none of which sorts the vocabulary.
+// One thread handles a whole row, in order of token id. Equal values rank by lower id.
+#pragma once
+
+#include <vector>
+
+#include "simd.h"
+
+namespace ISA {
+
+struct Candidate {
+  int token;
+  float value;
+  bool outranks(const Candidate& other) const {
+    return value > other.value || (value == other.value && token < other.token);
+  }
+};
+
+class Distribution {
+ public:
+  // False if a logit is NaN or +inf.
+  bool assign(const float* logits, int size) {
+    size_ = size;
+    values_.resize(round_up(size, LANES));
+    std::fill(std::copy_n(logits, size, values_.begin()), values_.end(), -INF);
+    Ints bad{};
+    for_each_vector([&](int, Floats v) { bad |= ~(v < INF); });
+    return !any(bad);
+  }
+
+  int size() const { return size_; }
+  float& operator[](int token) { return values_[token]; }
+
+  // Calls body(first token, values). Lanes past the vocabulary are -inf.
+  template <class Body>
+  ALWAYS_INLINE void for_each_vector(Body body) const {
+    const float* values = values_.data();
+    for (int i = 0, size = size_; i < size; i += LANES) body(i, load(values + i));
+  }
+
+  // value = (value - max) / temperature, which all that follows relies on. Subtracting first means that no
+  // temperature overflows. False if no token is left.
+  bool temper(float temperature) {
+    Floats tops = splat(-INF);
+    for_each_vector([&](int, Floats v) { tops = larger(tops, v); });
+    float top = max_lane(tops);
+    if (!std::isfinite(top)) return false;
+    transform([&](int, Floats v) { return (v - top) / temperature; });
+    return true;
+  }
+
+  void keep_min_p(float min_p) { keep_down_to({size_, float(std::log(double(min_p)))}); }
+  void keep_top_k(int k) {
+    keep_leading([](Floats) { return splat(1); }, k);
+  }
+  void keep_top_p(float top_p) {
+    keep_leading([](Floats v) { return exp_nonpositive(v); }, top_p * total());
+  }
+
+  // Subtracting this from a value gives its logprob.
+  float log_total() const { return std::log(total()); }
+
+  // The k best, best first.
+  std::vector<Candidate> top(int k) const {
+    k = std::min(k, size_);
+    std::vector<Candidate> best;
+    if (k == 0) return best;
+    auto insert = [&](Candidate candidate) {
+      best.insert(std::upper_bound(best.begin(), best.end(), candidate, by_rank), candidate);
+    };
+    for (int token = 0; token < k; token++) insert({token, values_[token]});
+    for_each_vector([&](int first, Floats v) {
+      if (!any(v > best.back().value)) [[likely]]
+        return;
+      for (int token = std::max(first, k); token < first + LANES; token++) {
+        if (!(values_[token] > best.back().value)) continue;
+        best.pop_back();
+        insert({token, values_[token]});
+      }
+    });
+    return best;
+  }
+
+  // Masks every token that ranks below `last`.
+  void keep_down_to(Candidate last) {
+    transform([&](int first, Floats v) {
+      Ints kept = (v > last.value) | ((v == last.value) & (lane_numbers() + first <= last.token));
+      return kept ? v : splat(-INF);
+    });
+  }
+
+ private:
+  static bool by_rank(const Candidate& a, const Candidate& b) { return a.outranks(b); }
+
+  template <class Map>
+  ALWAYS_INLINE void transform(Map map) {
+    float* values = values_.data();
+    for_each_vector([&](int first, Floats v) { store(values + first, map(first, v)); });
+  }
+
+  // Short runs add up in float and the runs in double, so that a large vocabulary's tail is not rounded away.
+  double total() const {
+    constexpr int RUN = 32 * LANES;
+    double sum = 0;
+    for (int first = 0; first < size_; first += RUN) {
+      Floats run{};
+      for (int i = first; i < std::min(size_, first + RUN); i += LANES) run += exp_nonpositive(load(&values_[i]));
+      sum += sum_lanes(run);
+    }
+    return sum;
+  }
+
+  // Keeps the fewest best tokens, at least one, whose weights reach `target`. A histogram finds the bin in which
+  // that happens, and only that bin is sorted.
+  template <class Weigh>
+  void keep_leading(Weigh weigh, double target) {
+    constexpr int BINS = 2048, BINS_PER_NAT = 64;
+    auto bins_of = [](Floats v) {
+      return __builtin_convertvector(-larger(v * float(BINS_PER_NAT), splat(1 - BINS)), Ints);
+    };
+    double histogram[BINS] = {};
+    for_each_vector([&](int, Floats v) {
+      Ints bins = bins_of(v);
+      if (!any(bins < BINS - 1)) return;  // the last bin takes whatever is left, so its weight is not needed
+      Floats weights = weigh(v);
+      for (int lane = 0; lane < LANES; lane++) histogram[bins[lane]] += weights[lane];
+    });
+    int bin = 0;
+    double reached = 0;
+    while (bin < BINS - 1 && reached + histogram[bin] < target) reached += histogram[bin++];
+
+    std::vector<Candidate> border;
+    for_each_vector([&](int first, Floats v) {
+      Ints inside = (bins_of(v) == bin) & (v > -INF);
+      if (!any(inside)) return;
+      for (int lane = 0; lane < LANES; lane++)
+        if (inside[lane]) border.push_back({first + lane, v[lane]});
+    });
+    std::sort(border.begin(), border.end(), by_rank);
+    for (const Candidate& candidate : border) {
+      reached += weigh(splat(candidate.value))[0];
+      if (reached >= target || &candidate == &border.back()) return keep_down_to(candidate);
+    }
+  }
+
+  std::vector<float> values_;
+  int size_ = 0;
+};
+
+}  // namespace ISA

@@ -1,0 +1,44 @@
+// Long-lived memory for weights and the KV pool.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <memory>
+#include <new>
+
+#include "simd.h"
+
+namespace ISA {
+
+// Zeroed memory, on huge pages where the system has them. It takes up RAM only once it is written.
+inline std::shared_ptr<char> map_zeroed(size_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(start, bytes, MADV_HUGEPAGE);
+#endif
+  return {static_cast<char*>(start), [bytes](char* p) { munmap(p, bytes); }};
+}
+
+// Cuts matrices from large slabs, since many are smaller than a huge page. A slab lives as long as any of them.
+class Arena {
+ public:
+  std::shared_ptr<char> allocate(size_t bytes) {
+    bytes = round_up(bytes, 64);
+    if (used_ + bytes > size_) {
+      size_t size = std::max(bytes, SLAB);
+      slab_ = map_zeroed(size);
+      size_ = size;
+      used_ = 0;
+    }
+    used_ += bytes;
+    return {slab_, slab_.get() + used_ - bytes};
+  }
+
+ private:
+  static constexpr size_t SLAB = 64 << 20;
+  std::shared_ptr<char> slab_;
+  size_t size_ = 0, used_ = 0;
+};
+
+}  // namespace ISA

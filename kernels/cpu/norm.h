@@ -1,0 +1,37 @@
+// RMSNorm and LayerNorm. Order of each sum: lane i adds elements i, i + LANES, ...; then the lanes, in order.
+#pragma once
+
+#include <vector>
+
+#include "simd.h"
+#include "thread_pool.h"
+
+namespace ISA {
+
+struct Norm {
+  ThreadPool& pool;
+  std::vector<float> weight, bias;
+  float epsilon;
+  bool centred;  // LayerNorm subtracts the mean; RMSNorm does not
+
+  // x and y: [rows][weight.size()].
+  void apply(const float* x, int rows, float* y) const {
+    int size = weight.size();
+    for_each_row(pool, rows, [&](size_t row) { normalise(x + row * size, size, y + row * size); });
+  }
+
+  void normalise(const float* x, int size, float* y) const {
+    Floats sums{}, squares{};
+    if (centred)
+      for (int i = 0; i < size; i += LANES) sums += load_up_to(x + i, size - i);
+    float mean = sum_lanes(sums) / size;
+    for (int i = 0; i < size; i += LANES) {
+      Floats deviation = lane_numbers() < size - i ? load_up_to(x + i, size - i) - mean : Floats{};
+      squares = multiply_add(deviation, deviation, squares);
+    }
+    float scale = 1 / std::sqrt(sum_lanes(squares) / size + epsilon);
+    for (int i = 0; i < size; i++) y[i] = (x[i] - mean) * scale * weight[i] + bias[i];
+  }
+};
+
+}  // namespace ISA

@@ -1,0 +1,29 @@
+// Rotary position embedding, with a head's first half paired to its second.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "isa.h"
+
+namespace ISA {
+
+// Fills one position's row: the cosines, then the sines. The angle is a float32 product, as it was in training.
+inline void fill_rotation(int position, const std::vector<float>& frequencies, float scale, float* row) {
+  for (size_t i = 0; i < frequencies.size(); i++) {
+    double angle = float(position) * frequencies[i];
+    row[i] = float(std::cos(angle)) * scale;
+    row[frequencies.size() + i] = float(std::sin(angle)) * scale;
+  }
+}
+
+inline void rotate(float* __restrict head, const float* __restrict rotation, int head_size) {
+  int half = head_size / 2;
+  for (int i = 0; i < half; i++) {
+    float a = head[i], b = head[half + i], cosine = rotation[i], sine = rotation[half + i];
+    head[i] = a * cosine - b * sine;
+    head[half + i] = b * cosine + a * sine;
+  }
+}
+
+}  // namespace ISA

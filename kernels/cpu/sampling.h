@@ -1,0 +1,122 @@
+// Scoring a given token and drawing a new one. Both report through `describe`, which is why they agree to the bit.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "distribution.h"
+
+namespace ISA {
+
+enum class LogprobsMode { raw, tempered, processed };
+
+// The fields of Score and Draw are described in kernels/_interface.py.
+struct Score {
+  int row, token, alternatives;
+  float temperature;
+};
+
+struct Draw {
+  int row;
+  uint64_t seed, context_hash;
+  float temperature, top_p, min_p;
+  int top_k;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  const int32_t* history;
+  std::vector<std::pair<int, float>> bias;
+  LogprobsMode mode;
+  std::optional<int> alternatives;
+};
+
+struct Pick {
+  int token;
+  std::optional<float> logprob;
+  std::vector<Candidate> alternatives;
+};
+
+inline Pick describe(Distribution& distribution, int token, int alternatives) {
+  float log_total = distribution.log_total();
+  Pick pick{token, distribution[token] - log_total, distribution.top(alternatives)};
+  for (Candidate& alternative : pick.alternatives) alternative.value -= log_total;
+  return pick;
+}
+
+inline std::optional<Pick> score(const float* logits, int size, const Score& query) {
+  thread_local Distribution distribution;
+  if (!distribution.assign(logits, size) || !distribution.temper(query.temperature)) return std::nullopt;
+  return describe(distribution, query.token, query.alternatives);
+}
+
+// SplitMix64's output function and MurmurHash3's finaliser: each input bit flips about half of the output.
+inline uint64_t mix64(uint64_t x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+ALWAYS_INLINE Words mix32(Words x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
+// argmax(value + Gumbel noise), where a token's noise is a function of the key and its id alone.
+inline int gumbel_argmax(const Distribution& distribution, uint64_t key) {
+  int winner = 0;
+  double best = -INF;
+  distribution.for_each_vector([&](int first, Floats values) {
+    Words bits = mix32(mix32((Words)(lane_numbers() + first) ^ uint32_t(key)) + uint32_t(key >> 32));
+    // With u = (bits + 1/2) / 2^32, the noise -ln(-ln(1 - u)) is below -ln(u). Bounding that by u's exponent, with
+    // room for rounding, spares nearly every token its two logarithms.
+    Floats scaled = __builtin_convertvector((Ints)(bits >> 1), Floats) + 0.25f;  // at most u * 2^31
+    Floats exponents = __builtin_convertvector(((Ints)scaled >> 23) - (127 + 31), Floats);
+    Ints contends = values - exponents * float(M_LN2) + 0.01f > float(best);
+    if (!any(contends)) [[likely]]
+      return;
+    for (int lane = 0; lane < LANES; lane++) {
+      if (!contends[lane]) continue;
+      double noisy = values[lane] - std::log(-std::log1p(-(bits[lane] + 0.5) * 0x1p-32));
+      if (noisy > best) best = noisy, winner = first + lane;
+    }
+  });
+  return winner;
+}
+
+inline void penalise(Distribution& logits, const Draw& draw) {
+  constexpr float LARGEST = std::numeric_limits<float>::max();
+  for (int token = 0; token < logits.size(); token++) {
+    if (draw.history[token] == 0 || logits[token] == -INF) continue;
+    float logit = logits[token];
+    logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+    if (int count = draw.history[token] / 2) logit -= draw.frequency_penalty * count + draw.presence_penalty;
+    logits[token] = std::clamp(logit, -LARGEST, LARGEST);
+  }
+}
+
+inline std::optional<Pick> sample(const float* logits, int size, const Draw& draw) {
+  thread_local Distribution distribution;
+  if (!distribution.assign(logits, size)) return std::nullopt;
+  for (auto [token, bias] : draw.bias) distribution[token] += bias;
+  if (draw.history) penalise(distribution, draw);
+  bool greedy = draw.temperature == 0;
+  float temperature = greedy ? 1 : draw.temperature;
+  if (!distribution.temper(temperature)) return std::nullopt;
+
+  int token;
+  if (greedy) {
+    token = distribution.top(1)[0].token;
+  } else {
+    if (draw.min_p > 0) distribution.keep_min_p(draw.min_p);
+    if (draw.top_k > 0 && draw.top_k < size) distribution.keep_top_k(draw.top_k);
+    if (draw.top_p < 1) distribution.keep_top_p(draw.top_p);
+    token = gumbel_argmax(distribution, mix64(mix64(draw.seed) ^ draw.context_hash));
+  }
+
+  if (!draw.alternatives) return Pick{token, std::nullopt, {}};
+  if (draw.mode != LogprobsMode::processed)
+    return score(logits, size, {draw.row, token, *draw.alternatives, draw.mode == LogprobsMode::raw ? 1 : temperature});
+  if (greedy) distribution.keep_down_to({token, 0});
+  return describe(distribution, token, *draw.alternatives);
+}
+
+}  // namespace ISA

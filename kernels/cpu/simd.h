@@ -1,0 +1,103 @@
+// Vector helpers. A lane's result never depends on its neighbours or on an address.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "isa.h"
+
+namespace ISA {
+
+constexpr float INF = std::numeric_limits<float>::infinity();
+
+template <class Int>
+constexpr Int ceil_div(Int a, int b) {
+  return (a + b - 1) / b;
+}
+template <class Int>
+constexpr Int round_up(Int a, int b) {
+  return ceil_div(a, b) * b;
+}
+
+using bfloat16 = uint16_t;
+
+ALWAYS_INLINE float widen(float x) { return x; }
+ALWAYS_INLINE float widen(bfloat16 x) { return std::bit_cast<float>(uint32_t{x} << 16); }
+
+template <class T>
+ALWAYS_INLINE T narrow(float x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return x;
+  } else {
+    uint32_t bits = std::bit_cast<uint32_t>(x);
+    uint32_t nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return x == x ? nearest_even : 0x7fc0;
+  }
+}
+
+ALWAYS_INLINE Floats splat(float x) { return x - Floats{}; }
+
+ALWAYS_INLINE Ints lane_numbers() {
+  Ints numbers;
+  for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
+template <class Vector = Floats>
+ALWAYS_INLINE Vector load(const void* from) {
+  Vector v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+ALWAYS_INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+
+// For the end of a row, where `count` may be less than a vector. Missing lanes read as zero.
+ALWAYS_INLINE Floats load_up_to(const float* from, int count) {
+  if (count >= LANES) [[likely]]
+    return load(from);
+  Floats v{};
+  for (int i = 0; i < count; i++) v[i] = from[i];
+  return v;
+}
+ALWAYS_INLINE void store_up_to(float* to, Floats v, int count) {
+  if (count >= LANES) [[likely]]
+    return store(to, v);
+  for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
+ALWAYS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+ALWAYS_INLINE float sum_lanes(Floats v) {
+  float sum = v[0];
+  for (int i = 1; i < LANES; i++) sum += v[i];
+  return sum;
+}
+ALWAYS_INLINE float max_lane(Floats v) {
+  float top = v[0];
+  for (int i = 1; i < LANES; i++) top = std::max(top, v[i]);
+  return top;
+}
+
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2 and a Taylor series in r. NaN stays NaN.
+ALWAYS_INLINE Floats exp_nonpositive(Floats x) {
+  constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  constexpr float LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 0x1.7f7d1cp-20f;
+  Floats shifted = multiply_add(x, splat(M_LOG2E), splat(ROUNDER));
+  Floats n = shifted - ROUNDER;
+  Floats r = multiply_add(n, splat(-LN2_LOW), multiply_add(n, splat(-LN2_HIGH), x));
+  Floats series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f})
+    series = multiply_add(series, r, splat(term));
+  Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.f ? Floats{} : series * power;
+}
+
+ALWAYS_INLINE Floats sigmoid(Floats x) {
+  Floats e = exp_nonpositive((Floats)((Words)x | 0x80000000u));
+  return (x < 0.f ? e : splat(1)) / (1.f + e);
+}
+
+}  // namespace ISA

@@ -1,0 +1,132 @@
+// Threads that share out independent tasks. Which thread runs a task never changes its result.
+//
+// The server's other processes want the same cores, which is why this is not OpenMP: a job never waits for a thread
+// that has not joined it, a slow thread's tasks go to the others, and all spinning is bounded.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "isa.h"
+
+namespace ISA {
+
+// Waits for a condition on atomics: spinning at first, then asleep.
+class Signal {
+ public:
+  template <class Condition>
+  void wait(Condition holds) {
+    auto deadline = std::chrono::steady_clock::now() + SPIN;
+    do {
+      for (int i = 0; i < 32; i++) {
+        if (holds()) return;
+#if defined(__x86_64__)
+        _mm_pause();
+#endif
+      }
+    } while (std::chrono::steady_clock::now() < deadline);
+    std::unique_lock lock(mutex_);
+    sleepers_++;
+    woken_.wait(lock, holds);
+    sleepers_--;
+  }
+
+  void notify() {
+    if (sleepers_ == 0) return;
+    // Passing through the lock means that no sleeper is between its last check and its sleep.
+    mutex_.lock();
+    mutex_.unlock();
+    woken_.notify_all();
+  }
+
+ private:
+  static constexpr std::chrono::microseconds SPIN{100};  // outlasts the gap between two kernels of one step
+  std::atomic<int> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+};
+
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads) : shares_(threads) {
+    for (int self = 1; self < threads; self++) workers_.emplace_back([this, self] { serve(self); });
+  }
+
+  ~ThreadPool() {
+    stopping_ = true;
+    opened_.notify();
+    for (auto& worker : workers_) worker.join();
+  }
+
+  // Runs task(0) .. task(count - 1) and returns when all are done. One caller at a time; tasks must not throw.
+  template <class Task>
+  void run(int count, const Task& task) {
+    if (count <= 1 || workers_.empty()) {
+      for (int i = 0; i < count; i++) task(i);
+      return;
+    }
+    task_ = &task;
+    call_ = [](const void* erased, int i) { (*static_cast<const Task*>(erased))(i); };
+    // Consecutive tasks go to one thread, so that it streams through memory and its prefetches are of use.
+    int64_t threads = shares_.size();
+    for (int64_t t = 0; t < threads; t++) {
+      shares_[t].next.store(count * t / threads, std::memory_order_relaxed);
+      shares_[t].end = count * (t + 1) / threads;
+    }
+    phase_++;
+    opened_.notify();
+    work(0);
+    phase_++;
+    left_.wait([&] { return joined_ == 0; });
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int> next;
+    int end;
+  };
+
+  void work(size_t self) {
+    for (size_t t = 0; t < shares_.size(); t++) {
+      Share& share = shares_[(self + t) % shares_.size()];
+      for (int i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) call_(task_, i);
+    }
+  }
+
+  void serve(int self) {
+    for (uint64_t last = 0;;) {
+      uint64_t phase = last;
+      opened_.wait([&] { return stopping_ || (phase = phase_) != last; });
+      if (stopping_) return;
+      last = phase;
+      if (phase % 2 == 0) continue;
+      joined_++;
+      if (phase_ == phase) work(self);  // otherwise the job closed before this thread joined
+      if (--joined_ == 0) left_.notify();
+    }
+  }
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  const void* task_ = nullptr;
+  void (*call_)(const void*, int) = nullptr;
+  alignas(64) std::atomic<uint64_t> phase_ = 0;  // odd while a job is open
+  std::atomic<bool> stopping_ = false;
+  alignas(64) std::atomic<int> joined_ = 0;
+  Signal opened_, left_;
+};
+
+// Runs body(row) for each row, in tasks that are long enough to be worth handing to another thread.
+template <class Body>
+void for_each_row(ThreadPool& pool, int rows, const Body& body) {
+  constexpr int PER_TASK = 8;
+  pool.run((rows + PER_TASK - 1) / PER_TASK, [&](int task) {
+    for (int row = task * PER_TASK; row < rows && row < (task + 1) * PER_TASK; row++) body(size_t(row));
+  });
+}
+
+}  // namespace ISA

@@ -1,0 +1,100 @@
+// The one inner loop behind matmul and both halves of attention.
+//
+// Lanes run across output columns, and each lane adds its own products in order of depth. No sum is split or
+// reordered, so an output has the same bits in a tile of any shape, beside any other rows, on any thread.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "simd.h"
+
+namespace ISA {
+
+// A block is a [depth][width] matrix stored as 32-bit words: one float, or two bfloat16 neighbours in depth.
+template <class T>
+constexpr int PER_WORD = 4 / sizeof(T);
+
+template <class T>
+ALWAYS_INLINE size_t block_index(size_t k, int column, int width) {
+  return (k / PER_WORD<T> * width + column) * PER_WORD<T> + k % PER_WORD<T>;
+}
+
+// How many vectors of columns a tile of `rows` rows covers without running out of registers.
+constexpr int tile_vectors(int rows) { return rows * 4 <= TILE_SUMS ? 4 : 2; }
+
+// Calls body.operator()<ROWS>() with `rows` as a compile-time constant.
+template <int ROWS = TILE_ROWS, class Body>
+ALWAYS_INLINE void with_rows(int rows, Body&& body) {
+  if constexpr (ROWS == 1)
+    body.template operator()<1>();
+  else if (rows == ROWS)
+    body.template operator()<ROWS>();
+  else
+    with_rows<ROWS - 1>(rows, body);
+}
+
+// Memory to fetch while a tile computes. It moves on by `step` bytes with each word of depth.
+struct Prefetch {
+  const char* address;
+  size_t step;
+};
+
+template <int ROWS, int VECTORS>
+struct Tile {
+  Floats sums[ROWS][VECTORS] = {};
+
+  // sums[r][v] += x[r * x_stride + k] * (row k of a block of `width` columns, from columns[v] on), for k < depth.
+  // x is float, or bfloat16 where the CPU multiplies pairs; then `depth` is even.
+  template <class X, class T>
+  ALWAYS_INLINE void accumulate(const X* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t width,
+                                size_t depth, Prefetch ahead) {
+    size_t offset = 0;
+    for (const X* end = x + depth - depth % PER_WORD<T>; x != end; x += PER_WORD<T>, offset += width * PER_WORD<T>) {
+      for (int line = 0; line < VECTORS * LANES * 4; line += 64) __builtin_prefetch(ahead.address + line);
+      ahead.address += ahead.step;
+      add<0>(x, x_stride, columns, offset);
+      if constexpr (sizeof(T) < sizeof(X)) add<1>(x + 1, x_stride, columns, offset);
+    }
+    if (depth % PER_WORD<T>) add<0>(x, x_stride, columns, offset);
+  }
+
+ private:
+  template <int HALF, class T>
+  static ALWAYS_INLINE Floats unpack(const T* words) {
+    if constexpr (std::is_same_v<T, float>) return load(words);
+    return (Floats)(HALF ? load<Words>(words) & 0xffff0000u : load<Words>(words) << 16);
+  }
+
+  template <int HALF, class T>
+  ALWAYS_INLINE void add(const float* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t offset) {
+    // The same products either way; the shorter side stays in registers.
+    if constexpr (ROWS < VECTORS) {
+#pragma GCC unroll 8
+      for (int v = 0; v < VECTORS; v++)
+#pragma GCC unroll 8
+        for (int r = 0; r < ROWS; r++)
+          sums[r][v] = multiply_add(splat(x[r * x_stride]), unpack<HALF>(columns[v] + offset), sums[r][v]);
+    } else {
+#pragma GCC unroll 8
+      for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 8
+        for (int v = 0; v < VECTORS; v++)
+          sums[r][v] = multiply_add(splat(x[r * x_stride]), unpack<HALF>(columns[v] + offset), sums[r][v]);
+    }
+  }
+
+#ifdef HAS_BF16_DOT
+  template <int>
+  ALWAYS_INLINE void add(const bfloat16* x, size_t x_stride, const bfloat16* const (&columns)[VECTORS], size_t offset) {
+#pragma GCC unroll 8
+    for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 8
+      for (int v = 0; v < VECTORS; v++)
+        sums[r][v] =
+            dot_pairs(Words{} + load<uint32_t>(x + r * x_stride), load<Words>(columns[v] + offset), sums[r][v]);
+  }
+#endif
+};
+
+}  // namespace ISA

@@ -1,0 +1,27 @@
+"""Failures that are reported as a message and not as a traceback."""
+
+
+class StartupError(Exception):
+    """The server cannot start or go on. The message is one line that tells the operator why."""
+
+
+class RequestError(Exception):
+    """Ends one request. `param` names the field at fault, if there is one."""
+
+    status = 500
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class InvalidRequest(RequestError):
+    status = 400
+
+
+class UnknownModel(RequestError):
+    status = 404
+
+
+class Unavailable(RequestError):
+    status = 503

@@ -1,0 +1,156 @@
+"""Everything that travels round the ring: tokenizer manager -> scheduler -> detokenizer -> tokenizer manager.
+
+Messages are frozen and hold only tuples, so one that waits in a queue shares nothing that can change.
+`request` is an id that the tokenizer manager made and never reuses. `choice` is prompt number * n + sample number.
+"""
+
+from typing import Literal
+
+import msgspec
+
+LogprobsMode = Literal["raw", "tempered", "processed"]
+FinishReason = Literal["stop", "length"]
+Alternatives = tuple[tuple[int, float], ...]
+"""(token, logprob) pairs, best first."""
+Pick = tuple[int, float | None, Alternatives]
+"""A token with its logprob and alternatives. The logprob is None where none was asked for or none exists."""
+
+
+class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What to generate from a prompt, in no dialect's words. Only None means "not asked for"."""
+
+    n: int = 1
+    seed: int | None = None
+    max_tokens: int = 16
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None  # how many alternatives go with each output token's logprob
+    logprobs_mode: LogprobsMode = "raw"
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    prompt_logprobs_temperature: float = 1.0
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True, gc=False):
+    pass
+
+
+# From the tokenizer manager
+
+
+class Hello(_Message, frozen=True):
+    """The first message. It gives the detokenizer the very tokenizer that encodes the prompts."""
+
+    tokenizer_json: str
+
+
+class Generate(_Message, frozen=True):
+    """One prompt of a request. Its choices are numbered from `first_choice`, one per seed."""
+
+    request: int
+    first_choice: int
+    prompt: tuple[int, ...]
+    params: SamplingParams
+    seeds: tuple[int, ...]
+    end_tokens: tuple[int, ...] = ()  # stop_token_ids, and the model's EOS ids unless they are ignored
+    cache_salt: str | None = None
+
+
+class Abort(_Message, frozen=True):
+    """Nobody is listening any more: the scheduler and then the detokenizer forget the request."""
+
+    request: int
+
+
+class StopMatched(_Message, frozen=True):
+    """The detokenizer ended this choice on a stop string, so the scheduler can stop extending it."""
+
+    request: int
+    choice: int
+
+
+# From the scheduler
+
+
+class Ready(_Message, frozen=True):
+    """The answer to Hello, once the model is loaded."""
+
+    kv_pages: int
+    page_size: int
+    kernels: str
+    dtype: str
+    threads: int
+
+
+class StartupFailed(_Message, frozen=True):
+    reason: str
+
+
+class Load(_Message, frozen=True):
+    """Sent whenever it changes. `running` and `waiting` count choices."""
+
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    preemptions: int = 0
+
+
+class Prefilled(_Message, frozen=True):
+    """A prompt is computed. Sent once, ahead of any token of its choices."""
+
+    request: int
+    first_choice: int
+    params: SamplingParams
+    last_tokens: tuple[int, ...]  # the prompt's end, as context for decoding
+    cached_tokens: int
+    scores: tuple[Pick, ...]  # one per prompt token, or none if they were not asked for
+
+
+class Sampled(_Message, frozen=True):
+    request: int
+    choice: int
+    position: int  # among the choice's output tokens
+    pick: Pick
+    finish_reason: FinishReason | None
+
+
+class Failed(_Message, frozen=True):
+    request: int
+    choice: int
+    reason: str
+
+
+# From the detokenizer
+
+
+class Chunk(_Message, frozen=True):
+    """Exactly the tokens [start, end) of a choice, and their text.
+
+    A choice's chunks tile its output with no gap or overlap. The last one, and no other, has a finish reason.
+    """
+
+    request: int
+    choice: int
+    start: int
+    end: int
+    picks: tuple[Pick, ...]
+    text: str
+    text_offsets: tuple[int, ...]  # where each token begins in the choice's whole text, in characters
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+
+ToScheduler = Hello | Generate | Abort | StopMatched
+ToDetokenizer = Hello | Abort | Ready | StartupFailed | Load | Prefilled | Sampled | Failed
+ToManager = Ready | StartupFailed | Load | Prefilled | Failed | Chunk
