@@ -1,0 +1,173 @@
+"""A model folder's config files, normalised once: each fact has several spellings there and one here."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from samebit._errors import StartupError
+from samebit._model_files import read_json
+from samebit._settings import Settings
+
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Rope(msgspec.Struct, frozen=True, kw_only=True):
+    """Under the names that transformers gives to `rope_parameters`."""
+
+    rope_type: str
+    rope_theta: float
+    original_max_position_embeddings: _Size
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    folder: str
+    architecture: str
+    dtype: Literal["bfloat16", "float32"]
+    context_length: _Size
+    max_positions: _Size
+    vocab_size: _Size
+    layers: _Size
+    hidden_size: _Size
+    mlp_size: _Size
+    heads: _Size
+    kv_heads: _Size
+    head_size: _Size
+    norm_epsilon: float
+    tied_embeddings: bool
+    attention_bias: bool
+    mlp_bias: bool
+    rope: Rope | None = None
+    eos_token_ids: tuple[int, ...] = ()
+    sampling_defaults: dict[str, int | float] = {}
+
+
+def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
+    path = folder / "config.json"
+    raw = _without_nulls(read_json(path))
+    generation_path = folder / "generation_config.json"
+    generation = _without_nulls(read_json(generation_path)) if generation_path.exists() else {}
+    try:
+        architecture = _architecture(raw)
+        fields = _READERS[architecture](raw)
+        # float16 weights would lose three bits in bfloat16, so they are served as float32.
+        stored_dtype = "bfloat16" if raw.get("dtype", raw.get("torch_dtype")) == "bfloat16" else "float32"
+        defaults = generation if settings.sampling_defaults == "model" else {}
+        fields |= {
+            "folder": str(folder),
+            "architecture": architecture,
+            "dtype": stored_dtype if settings.dtype == "auto" else settings.dtype,
+            "context_length": settings.context_length or fields["context_length"],
+            "vocab_size": raw["vocab_size"],
+            "eos_token_ids": sorted({*_eos_ids(raw), *_eos_ids(generation)}),
+            "sampling_defaults": {name: defaults[name] for name in _SAMPLING_DEFAULTS if name in defaults},
+        }
+        config = msgspec.convert(fields, ModelConfig, strict=False)
+    except KeyError as error:
+        raise StartupError(f"{path} has no {error}") from None
+    except (msgspec.ValidationError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise StartupError(f"{path} has a value that makes no sense: {error}") from None
+    if config.heads % config.kv_heads or config.head_size % 2:
+        raise StartupError(f"{path}: attention heads must form whole groups and have an even size")
+    if config.context_length > config.max_positions:
+        raise StartupError(
+            f"--context-length {config.context_length} is more than the model's {config.max_positions} positions"
+        )
+    return config
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _eos_ids(config: dict[str, Any]) -> list[int]:
+    ids = config.get("eos_token_id", [])
+    return ids if isinstance(ids, list) else [ids]
+
+
+def _architecture(raw: dict[str, Any]) -> str:
+    by_type = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel"}
+    names = raw.get("architectures") or [by_type.get(raw["model_type"], raw["model_type"])]
+    for name in _READERS:
+        if name.lower() in map(str.lower, names):  # early conversions spelled it LLaMAForCausalLM
+            break
+    else:
+        raise StartupError(f"the architecture {names[0]} is not supported; samebit serves {' and '.join(_READERS)}")
+    if "quantization_config" in raw:
+        raise StartupError("quantized checkpoints are not supported")
+    return name
+
+
+def _require(raw: dict[str, Any], name: str, *supported: object) -> None:
+    """The first supported value is also the default."""
+    if raw.get(name, supported[0]) not in supported:
+        raise StartupError(f"config.json sets {name} to {raw[name]!r}, which is not supported")
+
+
+def _read_llama(raw: dict[str, Any]) -> dict[str, Any]:
+    _require(raw, "hidden_act", "silu", "swish")
+    heads, trained_length = raw["num_attention_heads"], raw.get("max_position_embeddings", 2048)
+    rope = _read_rope(raw, trained_length)
+    stretched = rope.original_max_position_embeddings * rope.factor if rope.rope_type in ("linear", "yarn") else 0
+    return {
+        "context_length": trained_length,
+        "max_positions": max(trained_length, int(stretched)),
+        "layers": raw["num_hidden_layers"],
+        "hidden_size": raw["hidden_size"],
+        "mlp_size": raw["intermediate_size"],
+        "heads": heads,
+        "kv_heads": raw.get("num_key_value_heads", heads),
+        "head_size": raw.get("head_dim", raw["hidden_size"] // heads),
+        "norm_epsilon": raw.get("rms_norm_eps", 1e-6),
+        "tied_embeddings": raw.get("tie_word_embeddings", False),
+        "attention_bias": raw.get("attention_bias", False),
+        "mlp_bias": raw.get("mlp_bias", False),
+        "rope": rope,
+    }
+
+
+def _read_rope(raw: dict[str, Any], trained_length: int) -> Rope:
+    rope = _without_nulls(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    rope.setdefault("rope_theta", raw.get("rope_theta", 10000.0))
+    rope.setdefault("original_max_position_embeddings", raw.get("original_max_position_embeddings", trained_length))
+    if rope["rope_type"] == "yarn":
+        rope.setdefault("factor", trained_length / rope["original_max_position_embeddings"])
+    # "dynamic" is the default within the trained length. Past it, as with "longrope", a position's angle depends on
+    # how long the sequence has grown, so no cache or chunking could give the same bits.
+    _require(rope, "rope_type", "default", "linear", "dynamic", "yarn", "llama3")
+    _require(raw | rope, "partial_rotary_factor", 1)
+    return msgspec.convert(rope, Rope, strict=False)
+
+
+def _read_gpt2(raw: dict[str, Any]) -> dict[str, Any]:
+    _require(raw, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+    _require(raw, "scale_attn_weights", True)
+    _require(raw, "scale_attn_by_inverse_layer_idx", False)
+    return {
+        "context_length": raw["n_positions"],
+        "max_positions": raw["n_positions"],
+        "layers": raw["n_layer"],
+        "hidden_size": raw["n_embd"],
+        "mlp_size": raw.get("n_inner", 4 * raw["n_embd"]),
+        "heads": raw["n_head"],
+        "kv_heads": raw["n_head"],
+        "head_size": raw["n_embd"] // raw["n_head"],
+        "norm_epsilon": raw.get("layer_norm_epsilon", 1e-5),
+        "tied_embeddings": raw.get("tie_word_embeddings", True),
+        "attention_bias": True,
+        "mlp_bias": True,
+    }
+
+
+_READERS = {"LlamaForCausalLM": _read_llama, "GPT2LMHeadModel": _read_gpt2}

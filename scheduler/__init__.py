@@ -1,0 +1,1 @@
+"""Decides what runs in each step, owns the KV pages and the prefix cache, and runs the model."""

@@ -1,0 +1,86 @@
+"""Weights by name. Each is checked for shape and read once, and one that no parameter asks for fails the load."""
+
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
+
+from samebit._errors import StartupError
+from samebit._model_files import weight_files
+
+# Checkpoints differ in whether they keep the base model's prefix, and old ones store buffers that are not weights.
+_PREFIXES = ("model.", "transformer.")
+_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+
+
+class Checkpoint(Protocol):
+    """Names are those of transformers, without the leading `model.` or `transformer.`."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, *shape: int) -> torch.Tensor: ...
+
+    def finish(self) -> None:
+        """Called once the model has taken all that it needs."""
+
+
+class SafetensorsCheckpoint:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._unread: dict[str, tuple[Path, str]] = {}
+        for path in weight_files(folder):
+            with _open(path) as file:
+                stored_names = file.keys()
+            for stored_name in stored_names:
+                name = stored_name.partition(".")[2] if stored_name.startswith(_PREFIXES) else stored_name
+                if name in self._unread:
+                    raise StartupError(f"{stored_name} is stored twice: in {self._unread[name][0]} and in {path}")
+                if not name.endswith(_BUFFERS):
+                    self._unread[name] = path, stored_name
+        self._progress = tqdm(total=len(self._unread), desc="Loading weights", unit=" tensors", delay=0.1)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._unread:
+            raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
+        path, stored_name = self._unread.pop(name)
+        with _open(path) as file:  # opened each time, so that the part already read does not stay mapped
+            tensor: torch.Tensor = file.get_tensor(stored_name)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{stored_name} in {path} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
+            )
+        self._progress.update()
+        return tensor
+
+    def finish(self) -> None:
+        self._progress.close()
+        for path, stored_name in self._unread.values():
+            raise StartupError(f"{stored_name} in {path} is not part of the model that config.json describes")
+
+
+class DummyCheckpoint:
+    """Random weights that depend only on their names."""
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        noise = 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        is_norm_scale = len(shape) == 1 and name.endswith("weight")
+        return 1 + noise if is_norm_scale else noise
+
+    def finish(self) -> None:
+        pass
+
+
+def _open(path: Path) -> safe_open:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None

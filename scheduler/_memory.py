@@ -1,0 +1,96 @@
+"""Gives sequences their pages: from the prefix cache, from the pool, or shared with a sibling."""
+
+from samebit.kernels._interface import PAGE_SIZE
+from samebit.scheduler._pages import PagePool
+from samebit.scheduler._radix_cache import RadixCache
+from samebit.scheduler._sequence import Sequence
+
+
+class KVMemory:
+    def __init__(self, pages: int, caching: bool) -> None:
+        self.pool = PagePool(pages)
+        self.cache = RadixCache(self.pool)
+        self.caching = caching
+        self._copies: list[tuple[int, int]] = []
+
+    @property
+    def available(self) -> int:
+        """Pages that no sequence holds."""
+        return len(self.pool.free) + len(self.cache.idle)
+
+    def attach(self, sequence: Sequence) -> None:
+        """Starts a sequence that holds nothing from what the cache has of its tokens and of their scores."""
+        sequence.path = self.cache.match(sequence.job.cache_salt, sequence.tokens)
+        sequence.pages = [node.page for node in sequence.path]
+        self._read_scores(sequence)
+        # The position before the first unknown token or score always runs, since its logits are what gives them.
+        first_unknown = len(sequence.scores) if sequence.needs_scores else len(sequence.tokens)
+        sequence.computed = min(sequence.stored, first_unknown - 1)
+
+    def reserve(self, sequence: Sequence, spare: int = 0) -> bool:
+        """Makes room to write all of the sequence's tokens, unless that leaves fewer than `spare` pages."""
+        pages, writing = sequence.pages, max(sequence.computed, sequence.stored) // PAGE_SIZE
+        shared = writing < len(pages) and self.pool.holders[pages[writing]] > 1
+        missing = -(-len(sequence.tokens) // PAGE_SIZE) - len(pages)
+        if missing + shared + spare > self.available:
+            return False
+        if shared:
+            source, pages[writing] = pages[writing], self._allocate()
+            self._copies.append((source, pages[writing]))
+            self.pool.release(source)
+        pages += [self._allocate() for _ in range(missing)]
+        return True
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        """The (source, target) pages to copy, in this order, before the step writes anything."""
+        copies, self._copies = self._copies, []
+        return copies
+
+    def advance(self, sequence: Sequence, tokens: int) -> None:
+        """Records that `tokens` more positions ran, and publishes the pages and scores that they completed."""
+        first_page = sequence.computed // PAGE_SIZE
+        sequence.computed += tokens
+        if not self.caching:
+            return
+        for number in range(len(sequence.path), sequence.computed // PAGE_SIZE):
+            node = self.cache.extend(sequence.path, sequence.job.cache_salt, sequence.tokens, sequence.pages[number])
+            sequence.path.append(node)
+            sequence.pages[number] = node.page
+        self._write_scores(sequence, first_page)
+
+    def share(self, sequence: Sequence, sibling: Sequence) -> None:
+        """Lets `sibling` read the sequence's pages. Whoever writes to the last, partial one copies it first."""
+        sibling.pages, sibling.path, sibling.computed = list(sequence.pages), list(sequence.path), sequence.computed
+        for page in sibling.pages:
+            self.pool.hold(page)
+
+    def release(self, sequence: Sequence) -> None:
+        for page in reversed(sequence.pages[len(sequence.path) :]):
+            self.pool.release(page)
+        self.cache.release(sequence.path)
+        sequence.pages, sequence.path, sequence.computed = [], [], 0
+
+    def _allocate(self) -> int:
+        if not self.pool.free:
+            self.cache.evict()
+        return self.pool.allocate()
+
+    def _read_scores(self, sequence: Sequence) -> None:
+        params, scores = sequence.job.params, sequence.scores
+        if params.prompt_logprobs is None or not sequence.needs_scores:
+            return
+        for node in sequence.path[len(scores) // PAGE_SIZE :]:
+            if not node.has_scores(params.prompt_logprobs, params.prompt_logprobs_temperature):
+                break
+            new = node.scores[len(scores) % PAGE_SIZE :]
+            scores += [(token, logprob, best[: params.prompt_logprobs]) for token, logprob, best in new]
+
+    def _write_scores(self, sequence: Sequence, first_page: int) -> None:
+        params = sequence.job.params
+        if params.prompt_logprobs is None:
+            return
+        for number in range(first_page, min(len(sequence.path), len(sequence.scores) // PAGE_SIZE)):
+            node = sequence.path[number]
+            if not node.has_scores(params.prompt_logprobs, params.prompt_logprobs_temperature):
+                node.scores = sequence.scores[number * PAGE_SIZE : (number + 1) * PAGE_SIZE]
+                node.alternatives, node.temperature = params.prompt_logprobs, params.prompt_logprobs_temperature

@@ -1,0 +1,24 @@
+"""One short file per architecture, written against the kernel interface."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from samebit._model_config import ModelConfig
+from samebit.kernels._interface import Array, Attention, Batch, Kernels
+from samebit.scheduler._checkpoint import Checkpoint
+from samebit.scheduler._models.gpt2 import GPT2
+from samebit.scheduler._models.llama import Llama
+
+
+class Model(Protocol):
+    def forward(self, batch: Batch, attention: Attention) -> Array:
+        """The last layer's output, [rows, hidden_size]."""
+
+    def logits(self, hidden: Array) -> Array:
+        """[rows, vocab_size], for some rows of that output."""
+
+
+MODELS: dict[str, Callable[[ModelConfig, Checkpoint, Kernels], Model]] = {
+    "LlamaForCausalLM": Llama,
+    "GPT2LMHeadModel": GPT2,
+}

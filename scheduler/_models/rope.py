@@ -1,0 +1,47 @@
+"""RoPE's frequencies, and the scalings that stretch them over a longer context."""
+
+import math
+
+import torch
+
+from samebit._model_config import Rope
+
+
+def rope_frequencies(rope: Rope, head_size: int) -> tuple[torch.Tensor, float]:
+    """Radians per position for each pair of dimensions, and a factor for the cosines and sines."""
+    # In float32, as in training: at far positions, a frequency's last bit moves the angle visibly.
+    plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    # Each scaling slows a frequency down by `factor` to some degree between 0 and 1.
+    slowed, scale = torch.zeros_like(plain), 1.0
+    if rope.rope_type == "linear":
+        slowed += 1
+    elif rope.rope_type == "llama3":
+        turns = rope.original_max_position_embeddings * plain / math.tau
+        slowed = 1 - _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
+    elif rope.rope_type == "yarn":
+        slowed, scale = _yarn_ramp(rope, head_size), _yarn_scale(rope)
+    return plain * (1 - slowed) + plain / rope.factor * slowed, scale
+
+
+def _ramp(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    return ((x - low) / ((high - low) or 1e-3)).clamp(0, 1)
+
+
+def _yarn_ramp(rope: Rope, head_size: int) -> torch.Tensor:
+    def pair_that_turns(times: float) -> float:
+        """The pair of dimensions that turns so many times over the original context."""
+        return head_size / 2 * math.log(rope.original_max_position_embeddings / (times * math.tau), rope.rope_theta)
+
+    low, high = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    return _ramp(torch.arange(head_size // 2, dtype=torch.float32), max(low, 0), min(high, head_size - 1))
+
+
+def _yarn_scale(rope: Rope) -> float:
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    growth = 0.1 * math.log(max(rope.factor, 1))
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return 1 + growth

@@ -1,0 +1,23 @@
+"""Who holds which page of the KV pool."""
+
+
+class PagePool:
+    """Reference counts. A page is held by each sequence that reads it, and once more if the prefix cache has it."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.holders = [0] * size
+        self.free = list(reversed(range(size)))  # a stack, so that memory never needed is never touched
+
+    def allocate(self) -> int:
+        page = self.free.pop()
+        self.holders[page] = 1
+        return page
+
+    def hold(self, page: int) -> None:
+        self.holders[page] += 1
+
+    def release(self, page: int) -> None:
+        self.holders[page] -= 1
+        if self.holders[page] == 0:
+            self.free.append(page)

@@ -1,0 +1,37 @@
+"""The scheduler's process: loads the model, answers the greeting, then steps the core."""
+
+import gc
+import threading
+from pathlib import Path
+
+from samebit._child import join_parent
+from samebit._errors import StartupError
+from samebit._messages import Hello, Ready, StartupFailed, ToScheduler
+from samebit._ring import Link
+from samebit.kernels._interface import PAGE_SIZE
+from samebit.scheduler._core import Scheduler
+
+
+def main() -> None:
+    assignment = join_parent()
+    link: Link[ToScheduler] = Link(Path(assignment.socket_folder), "scheduler")
+    from samebit.scheduler._runner import ModelRunner  # torch takes seconds, and the parent may end meanwhile
+
+    try:
+        runner = ModelRunner(assignment.config, assignment.settings)
+    except (StartupError, MemoryError) as error:
+        reason = "there is not enough memory for the model" if isinstance(error, MemoryError) else str(error)
+        link.send([StartupFailed(reason)])
+        threading.Event().wait()  # the parent reports it and ends this process
+        return
+    scheduler = Scheduler(runner, assignment.settings)
+    ready = Ready(runner.kv_pages, PAGE_SIZE, runner.kernels.name, assignment.config.dtype, runner.threads)
+    link.send([*link.receive(wait=True), ready])
+    gc.freeze()  # otherwise each full collection walks all of torch's objects
+    while True:
+        messages = link.receive(wait=scheduler.idle)
+        link.send(scheduler.step(message for message in messages if not isinstance(message, Hello)))
+
+
+if __name__ == "__main__":
+    main()

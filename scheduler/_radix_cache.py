@@ -1,0 +1,81 @@
+"""The prefix cache: a radix tree with one full page per node, which also keeps the page's prompt logprobs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from samebit._messages import Pick
+from samebit.kernels._interface import PAGE_SIZE
+from samebit.scheduler._pages import PagePool
+
+_Key = tuple[str | None, tuple[int, ...]]  # the cache salt and a page's tokens
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    page: int
+    key: _Key
+    siblings: dict[_Key, Node]  # the table that leads to this node
+    children: dict[_Key, Node] = field(default_factory=dict)
+    # A token's score depends only on the tokens up to it, which the path to its node spells out.
+    scores: Sequence[Pick] = ()
+    alternatives: int = -1
+    temperature: float = 1.0
+
+    def has_scores(self, alternatives: int, temperature: float) -> bool:
+        return self.alternatives >= alternatives and self.temperature == temperature
+
+
+class RadixCache:
+    """A sequence holds a whole path from the root and lets go of it leaf first, so the longest idle node is a leaf."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self.roots: dict[_Key, Node] = {}
+        self.idle: OrderedDict[Node, None] = OrderedDict()  # held by no sequence, least recently used first
+        self._pool = pool
+
+    def match(self, salt: str | None, tokens: Sequence[int]) -> list[Node]:
+        """The longest cached prefix. The caller holds its pages from now on."""
+        path: list[Node] = []
+        while node := self._children(path).get(_key(salt, tokens, len(path))):
+            self._hold(node)
+            path.append(node)
+        return path
+
+    def extend(self, path: list[Node], salt: str | None, tokens: Sequence[int], page: int) -> Node:
+        """The node for the page that follows `path`, which the caller has just filled.
+
+        If another sequence got there first, the caller's hold moves to that copy. The bits are the same.
+        """
+        children, key = self._children(path), _key(salt, tokens, len(path))
+        node = children.get(key)
+        if node is None:
+            node = children[key] = Node(page, key, children)
+        self._hold(node)
+        if node.page != page:
+            self._pool.release(page)
+        return node
+
+    def release(self, path: list[Node]) -> None:
+        for node in reversed(path):
+            self._pool.release(node.page)
+            if self._pool.holders[node.page] == 1:
+                self.idle[node] = None
+
+    def evict(self) -> None:
+        node, _ = self.idle.popitem(last=False)
+        del node.siblings[node.key]
+        self._pool.release(node.page)
+
+    def _hold(self, node: Node) -> None:
+        self._pool.hold(node.page)
+        self.idle.pop(node, None)
+
+    def _children(self, path: list[Node]) -> dict[_Key, Node]:
+        return path[-1].children if path else self.roots
+
+
+def _key(salt: str | None, tokens: Sequence[int], page_number: int) -> _Key:
+    return salt, tuple(tokens[page_number * PAGE_SIZE : (page_number + 1) * PAGE_SIZE])
