@@ -1,0 +1,1 @@
+"""Turns tokens into text, matches stop strings and cuts each choice into chunks."""

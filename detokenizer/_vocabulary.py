@@ -1,0 +1,100 @@
+"""What each token spells: its bytes, its label in logprobs, and decoders that turn tokens into text."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tokenizers
+
+from samebit.detokenizer._decoders import ByteDecoder, Decoder, WindowDecoder
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary:
+    """A model may have more ids than its tokenizer has tokens. Those spell nothing."""
+
+    def __init__(self, tokenizer_json: str) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special = frozenset(token for token, entry in added.items() if entry.special)
+        self._pieces: dict[int, str] = {token: piece for piece, token in self._tokenizer.get_vocab().items()}
+        self.longest_piece = max(map(len, self._pieces.values()))
+
+        decoder = self._tokenizer.decoder
+        spelling = _spelling(json.loads(decoder.__getstate__())) if decoder else None
+        self._bytes: dict[int, bytes] | None = None
+        self._strips_first_space = False
+        if spelling:
+            spell, self._strips_first_space = spelling
+            self._bytes = {token: spell(piece) for token, piece in self._pieces.items()}
+            self._bytes |= {token: entry.content.encode() for token, entry in added.items() if spell is _byte_level}
+
+    def decoder(self, skip_special: bool, context: Sequence[int]) -> Decoder:
+        """Decodes the tokens that follow `context`, which is empty at the start of a text."""
+        skipped = self._special if skip_special else frozenset()
+        if self._bytes is None:
+            return WindowDecoder(lambda ids: self._tokenizer.decode(ids, skip_special_tokens=False), skipped, context)
+        return ByteDecoder(self._bytes, skipped, strip_space=self._strips_first_space and not context)
+
+    def labels(self, size: int) -> list[str]:
+        """A label for each id, no two alike: its text, or else its bytes, or else its id."""
+        labels: list[str] = []
+        taken: set[str] = set()
+        for token in range(size):
+            piece = self._pieces.get(token, "")
+            label = piece if self._bytes is None else _label(self._bytes.get(token, b""), piece)
+            if not label or label in taken or label.startswith("token_id:"):
+                label = f"token_id:{token}"
+            labels.append(label)
+            taken.add(label)
+        return labels
+
+
+def _label(spelled: bytes, piece: str) -> str:
+    text = spelled.decode(errors="replace")
+    # SentencePiece has both `A` and the fallback `<0x41>`; the text goes to the first.
+    if text.encode() == spelled and not (len(spelled) == 1 and _BYTE_TOKEN.fullmatch(piece)):
+        return text
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the others as U+0100 onwards."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + number): byte for number, byte in enumerate(hidden)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+def _byte_level(piece: str) -> bytes:
+    try:
+        return bytes(map(_ALPHABET.__getitem__, piece))
+    except KeyError:
+        return piece.encode()
+
+
+def _spelling(decoder: dict[str, Any]) -> tuple[Callable[[str], bytes], bool] | None:
+    """How a piece becomes bytes and whether a text loses its first space, or None for a decoder that we don't know."""
+    steps = decoder["decoders"] if decoder["type"] == "Sequence" else [decoder]
+    match steps:
+        case [{"type": "ByteLevel"}]:
+            return _byte_level, False
+        case [{"type": "Metaspace", "replacement": space, "prepend_scheme": scheme}]:
+            return lambda piece: piece.replace(space, " ").encode(), scheme != "never"
+        case [
+            {"type": "Replace", "pattern": {"String": space}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+            *rest,
+        ] if rest in ([], [{"type": "Strip", "content": " ", "start": 1, "stop": 0}]):
+
+            def spell(piece: str) -> bytes:
+                byte = _BYTE_TOKEN.fullmatch(piece)
+                return bytes.fromhex(byte[1]) if byte else piece.replace(space, " ").encode()
+
+            return spell, bool(rest)
+    return None

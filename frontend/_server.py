@@ -1,0 +1,85 @@
+"""The first process: the HTTP server, and the engine beside it."""
+
+import asyncio
+import contextlib
+import errno
+import gc
+import json
+import shlex
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvloop
+from aiohttp import web
+
+from samebit._engine import Engine, prepare_model
+from samebit._errors import StartupError
+from samebit._model_config import ModelConfig
+from samebit._settings import Settings
+from samebit.frontend._app import make_app
+
+_BACKLOG = 2048  # a trainer opens its connections all at once
+_FAREWELL_SECONDS = 2  # how long open requests have to send their error
+
+
+def serve(settings: Settings) -> None:
+    # The port comes first, so that nobody waits for a download to learn that it is taken.
+    with _explaining_address_errors(settings):
+        family, kind, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    with listener, contextlib.suppress(asyncio.CancelledError):
+        uvloop.run(_serve(settings, prepare_model(settings), listener))
+
+
+async def _serve(settings: Settings, config: ModelConfig, listener: socket.socket) -> None:
+    engine = Engine(settings, config)
+    model_name = settings.served_model_name or settings.model_path
+    # Cancelling a handler when its client leaves is what aborts the request.
+    runner = web.AppRunner(
+        make_app(engine.manager, model_name),
+        handler_cancellation=True,
+        access_log=None,
+        shutdown_timeout=_FAREWELL_SECONDS,
+    )
+    await runner.setup()
+    with _explaining_address_errors(settings):
+        listener.listen(_BACKLOG)
+    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+
+    running = asyncio.create_task(engine.run())
+    announcing = asyncio.create_task(_announce(engine, model_name, listener))
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, lambda: running.cancelling() or running.cancel())
+    try:
+        await running
+    finally:
+        announcing.cancel()
+        await runner.cleanup()
+
+
+async def _announce(engine: Engine, model_name: str, listener: socket.socket) -> None:
+    await engine.ready.wait()
+    gc.freeze()  # otherwise each full collection walks all of transformers' objects
+    ready = engine.manager().ready
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    example = shlex.quote(json.dumps({"prompt": "The capital of France is", "max_tokens": 8, "logprobs": 1}))
+    print(
+        f"samebit is ready at {url} ({model_name}, {ready.dtype}, {ready.kernels}, threads: {ready.threads}, "
+        f"KV tokens: {ready.kv_pages * ready.page_size}). Try: curl {url}/v1/completions -d {example}",
+        flush=True,
+    )
+
+
+@contextlib.contextmanager
+def _explaining_address_errors(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise StartupError(f"port {settings.port} is in use on {settings.host}; pick another with --port") from None
+        raise StartupError(f"cannot listen on {settings.host}, port {settings.port}: {error}") from None

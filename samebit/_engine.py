@@ -1,0 +1,102 @@
+"""The three processes as one object: starts them, watches them and ends them together."""
+
+import asyncio
+import contextlib
+import signal
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import NoReturn
+
+from samebit._child import Assignment, spawn
+from samebit._errors import StartupError, Unavailable
+from samebit._messages import Hello, Ready, StartupFailed, ToManager
+from samebit._model_config import ModelConfig, read_model_config
+from samebit._model_files import fetch_weights, find_model
+from samebit._ring import Link, Role
+from samebit._settings import Settings
+from samebit.kernels._cpu import choose_build
+from samebit.tokenizer_manager._manager import TokenizerManager
+from samebit.tokenizer_manager._tokenizer import Tokenizer
+
+_LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path has to fit in about 100 bytes
+
+
+def prepare_model(settings: Settings) -> ModelConfig:
+    """Downloads the model if need be. The quick checks come before the weights."""
+    choose_build(settings.kernels)
+    folder = find_model(settings.model_path)
+    config = read_model_config(folder, settings)
+    if settings.load_format != "dummy":
+        fetch_weights(settings.model_path, folder)
+    return config
+
+
+class Engine:
+    def __init__(self, settings: Settings, config: ModelConfig) -> None:
+        self.ready = asyncio.Event()
+        self._settings = settings
+        self._config = config
+        self._manager: TokenizerManager | None = None
+        self._state = "starting"
+
+    def manager(self) -> TokenizerManager:
+        if self._manager is None:
+            raise Unavailable(f"the server is {self._state}")
+        return self._manager
+
+    async def run(self) -> NoReturn:
+        """Serves until it is cancelled, or raises StartupError. Either way open requests fail and no child is left."""
+        async with contextlib.AsyncExitStack() as stack:
+            fits = len(tempfile.gettempdir().encode()) <= _LONGEST_SOCKET_FOLDER
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="samebit-", dir=None if fits else "/tmp"))
+            link: Link[ToManager] = stack.enter_context(contextlib.closing(Link(Path(folder), "manager")))
+            assignment = Assignment(folder, self._settings, self._config)
+            scheduler = await stack.enter_async_context(_child("scheduler", assignment))
+            detokenizer = await stack.enter_async_context(_child("detokenizer", assignment))
+            serving = asyncio.create_task(self._serve(link))
+            reason = "the server is shutting down"
+            try:
+                done, _ = await asyncio.wait([scheduler, detokenizer, serving], return_when=asyncio.FIRST_COMPLETED)
+                error, *_ = [task.exception() for task in done]
+                assert error is not None
+                reason = str(error)
+                raise error
+            finally:
+                serving.cancel()
+                if self._manager is not None:
+                    self._manager.shut_down(reason)
+                self._manager, self._state = None, "shutting down"
+
+    async def _serve(self, link: Link[ToManager]) -> NoReturn:
+        tokenizer = await asyncio.to_thread(Tokenizer.load, self._config.folder)
+        link.send([Hello(tokenizer.json)])
+        ready, *_ = await link.receive_async()
+        if isinstance(ready, StartupFailed):
+            raise StartupError(ready.reason)
+        assert isinstance(ready, Ready)
+        self._manager = manager = TokenizerManager(self._config, tokenizer, ready, link.send)
+        self.ready.set()
+        while True:
+            manager.receive(await link.receive_async())
+            await asyncio.sleep(0)  # a full inbox must not keep the readers from running
+
+
+@contextlib.asynccontextmanager
+async def _child(role: Role, assignment: Assignment) -> AsyncIterator[asyncio.Task[NoReturn]]:
+    """Yields a task that fails when the child ends."""
+    process = await spawn(role, assignment)
+
+    async def watch() -> NoReturn:
+        code = await process.wait()
+        how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        raise StartupError(f"the {role} process {how}")
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield watcher
+    finally:
+        watcher.cancel()
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()  # children keep nothing that needs saving
+        await process.wait()

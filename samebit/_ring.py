@@ -1,0 +1,54 @@
+"""A process's place in the ring: a ZeroMQ inbox of its own, and an outbox that leads to the next process."""
+
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from samebit._messages import ToDetokenizer, ToManager, ToScheduler
+
+Role = Literal["manager", "scheduler", "detokenizer"]
+_In = TypeVar("_In")
+
+_NEXT: dict[Role, Role] = {"manager": "scheduler", "scheduler": "detokenizer", "detokenizer": "manager"}
+_INCOMING: dict[Role, Any] = {"manager": ToManager, "scheduler": ToScheduler, "detokenizer": ToDetokenizer}
+
+
+class Link(Generic[_In]):
+    """One frame is a list of messages. `folder` holds the sockets, and must be private to this user."""
+
+    def __init__(self, folder: Path, role: Role) -> None:
+        self._context = zmq.Context()
+        # A high-water mark could block every sender in the ring at once, so the queues have none.
+        self._context.sndhwm = self._context.rcvhwm = 0
+        self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.bind(f"ipc://{folder / role}")
+        self._outbox = self._context.socket(zmq.PUSH)
+        self._outbox.connect(f"ipc://{folder / _NEXT[role]}")
+        self._awaitable_inbox: zmq.asyncio.Socket | None = None
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder = msgspec.msgpack.Decoder(list[_INCOMING[role]])  # type: ignore[valid-type]
+
+    def send(self, messages: list[Any]) -> None:
+        if messages:
+            self._outbox.send(self._encoder.encode(messages))
+
+    def receive(self, wait: bool) -> list[_In]:
+        """All that has arrived. With `wait`, that is at least one frame."""
+        messages: list[_In] = self._decoder.decode(self._inbox.recv()) if wait else []
+        while self._inbox.get(zmq.EVENTS):
+            messages += self._decoder.decode(self._inbox.recv())
+        return messages
+
+    async def receive_async(self) -> list[_In]:
+        if self._awaitable_inbox is None:
+            self._awaitable_inbox = zmq.asyncio.Socket.from_socket(self._inbox)
+        await self._awaitable_inbox.poll()
+        return self.receive(wait=False)
+
+    def close(self) -> None:
+        if self._awaitable_inbox is not None:
+            self._awaitable_inbox.close(linger=0)
+        self._context.destroy(linger=0)

@@ -1,0 +1,78 @@
+"""The `launch_server` command."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from samebit._errors import StartupError
+from samebit._settings import Settings
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Serves until Ctrl-C or SIGTERM. Exits with status 1 and one line if the server cannot start or a process dies."""
+    settings = _parse(argv)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("samebit: %(message)s"))
+    logging.getLogger("samebit").addHandler(handler)
+    try:
+        from samebit.frontend._server import serve  # here, so that --help and a bad flag answer at once
+
+        serve(settings)
+    except StartupError as error:
+        sys.exit(f"samebit: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"samebit: error: {message} (see launch_server --help)\n")
+
+
+def _whole_number(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and lowest <= int(text) <= highest):
+            raise argparse.ArgumentTypeError(f"expected a whole number from {lowest} to {highest}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _chunk_size(text: str) -> int:
+    return 2**31 - 1 if text == "-1" else _whole_number(1)(text)
+
+
+def _parse(argv: Sequence[str] | None) -> Settings:
+    # No abbreviations: one that works today could become ambiguous when a flag is added.
+    parser = _Parser(prog="launch_server", description="Serve a language model over HTTP.", allow_abbrev=False)
+    add, count = parser.add_argument, _whole_number(1)
+    add("--model-path", "--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face model or a folder")
+    add("--served-model-name", metavar="NAME", help="the model's name in the API (default: the model path)")
+    add("--host", help="the address to listen on (default: %(default)s)")
+    add("--port", type=_whole_number(0, 65535), help="0 picks a free one (default: %(default)s)")
+    add("--dtype", choices=["auto", "bfloat16", "float32"], help="auto: bfloat16 if the checkpoint is, else float32")
+    add("--load-format", choices=["auto", "safetensors", "dummy"], help="dummy: random weights, none downloaded")
+    add("--kernels", metavar="{auto,avx512-bf16,avx2,portable}", help="auto: the fastest that this CPU runs")
+    add("--threads", type=_whole_number(1, 1024), metavar="N", help="compute threads (default: the usable cores)")
+    add("--context-length", type=count, metavar="N", help="most tokens in prompt plus output (default: the model's)")
+    add("--max-total-tokens", type=count, metavar="N", help="tokens in the KV pool (default: a quarter of free memory)")
+    add("--max-running-requests", type=count, metavar="N", help="most choices in one step (default: %(default)s)")
+    add(
+        "--chunked-prefill-size",
+        type=_chunk_size,
+        metavar="N",
+        help="most prompt tokens in one step; -1 for no limit (default: %(default)s)",
+    )
+    add("--disable-radix-cache", action="store_true", help="reuse nothing between requests")
+    add("--sampling-defaults", choices=["openai", "model"], help="model: take them from generation_config.json")
+    defaults = Settings(model_path="")
+    parser.set_defaults(**{name: getattr(defaults, name) for name in defaults.__struct_fields__})
+    return Settings(**vars(parser.parse_args(argv)))
+
+
+if __name__ == "__main__":
+    main()

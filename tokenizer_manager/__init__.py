@@ -1,0 +1,1 @@
+"""Validates and tokenizes requests, and routes the chunks that come back to their readers."""

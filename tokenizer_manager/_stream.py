@@ -1,0 +1,108 @@
+"""One request's output, from the ring to its reader. The whole response is the same chunks, merged."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from samebit._errors import RequestError
+from samebit._messages import Chunk, Prefilled
+from samebit.tokenizer_manager._tokenizer import Prompt
+
+
+@dataclass(slots=True)
+class Choice:
+    prompt: Prompt
+    seed: int
+    prefilled: Prefilled | None = None  # there before the choice's first chunk
+    received: int = 0  # tokens
+    finished: bool = False
+
+
+def merge(chunks: Sequence[Chunk]) -> Chunk:
+    """Joins consecutive chunks of one choice."""
+    first, last = chunks[0], chunks[-1]
+    if first is last:
+        return first
+    return Chunk(
+        first.request,
+        first.choice,
+        first.start,
+        last.end,
+        tuple(itertools.chain.from_iterable(chunk.picks for chunk in chunks)),
+        "".join(chunk.text for chunk in chunks),
+        tuple(itertools.chain.from_iterable(chunk.text_offsets for chunk in chunks)),
+        last.finish_reason,
+        last.stop_reason,
+    )
+
+
+class OutputStream:
+    def __init__(self, choices: list[Choice]) -> None:
+        self.choices = choices
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self._unfinished = len(choices)
+        self._backlog: dict[int, list[Chunk]] = {}
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def complete(self) -> bool:
+        return self._unfinished == 0
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(choice.received for choice in self.choices)
+
+    def put_prefilled(self, prefilled: Prefilled) -> None:
+        first = prefilled.first_choice
+        for choice in self.choices[first : first + prefilled.params.n]:
+            choice.prefilled = prefilled
+        self.prompt_tokens += len(self.choices[first].prompt.tokens)
+        self.cached_tokens += prefilled.cached_tokens
+
+    def put(self, chunk: Chunk) -> None:
+        """Raises if the chunk is not the next piece of its choice, so that a loss never looks like a short answer."""
+        choice = self.choices[chunk.choice]
+        follows = choice.prefilled is not None and not choice.finished and chunk.start == choice.received
+        if not follows or len(chunk.picks) != chunk.end - chunk.start:
+            raise RequestError(
+                f"internal error: choice {chunk.choice} got {len(chunk.picks)} tokens "
+                f"for [{chunk.start}, {chunk.end}) after {choice.received}"
+            )
+        choice.received, choice.finished = chunk.end, chunk.finish_reason is not None
+        self._unfinished -= choice.finished
+        self._backlog.setdefault(chunk.choice, []).append(chunk)
+        self._changed.set()
+
+    def fail(self, error: RequestError) -> None:
+        self._error = error
+        self._changed.set()
+
+    async def updates(self) -> AsyncIterator[list[Chunk]]:
+        """Each time, all that has come since the last: one chunk per choice that advanced. Errors come after them."""
+        while True:
+            self._changed.clear()
+            if self._backlog:
+                yield self._take()
+            elif self._ended():
+                return
+            else:
+                await self._changed.wait()
+
+    async def whole(self) -> list[Chunk]:
+        """One chunk per choice."""
+        while not self._ended():
+            self._changed.clear()
+            await self._changed.wait()
+        return self._take()
+
+    def _ended(self) -> bool:
+        if self._error is not None:
+            raise self._error
+        return self.complete
+
+    def _take(self) -> list[Chunk]:
+        backlog, self._backlog = self._backlog, {}
+        return [merge(backlog[choice]) for choice in sorted(backlog)]

@@ -1,0 +1,68 @@
+"""Turns what a client sent as a prompt into token ids, and into the text that an echo shows."""
+
+from __future__ import annotations
+
+import os
+
+import msgspec
+import tokenizers
+
+from samebit._errors import StartupError
+from samebit.detokenizer._vocabulary import Vocabulary
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    """`text` and `text_offsets` are filled only for an echo."""
+
+    tokens: tuple[int, ...]
+    text: str = ""
+    text_offsets: tuple[int, ...] = ()
+
+
+class Tokenizer:
+    def __init__(self, tokenizer_json: str, eos_token_id: int | None = None) -> None:
+        self.json = tokenizer_json
+        self.eos_token_id = eos_token_id
+        self.vocabulary = Vocabulary(tokenizer_json)
+        self._backend = tokenizers.Tokenizer.from_str(tokenizer_json)
+        # A tokenizer that was saved during training may still carry these, and would cut or pad prompts silently.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+    @classmethod
+    def load(cls, folder: str) -> Tokenizer:
+        """Through AutoTokenizer, which amends tokenizer.json from the other files, so that ids match the trainer's."""
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the scheduler's
+        from transformers import AutoTokenizer
+
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            backend = loaded.backend_tokenizer
+        except Exception as error:  # transformers and tokenizers raise every kind for a bad file
+            cause = " ".join(str(error).split())[:200]
+            raise StartupError(f"cannot load a tokenizer from {folder}: {cause}") from None
+        if backend.get_vocab_size() <= len(loaded.added_tokens_decoder):
+            raise StartupError(f"{folder} has no tokenizer files")  # transformers made up an empty one
+        return cls(backend.to_str(), loaded.eos_token_id)
+
+    def encode(self, text: str, add_special_tokens: bool, echo: bool) -> Prompt:
+        # Unlike `encode`, the batch form lets go of the GIL.
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        if not echo:
+            return Prompt(tuple(encoding.ids))
+        # The tokenizer's spans may leave out a token's spaces, and are empty for a token that it added.
+        offsets, covered = [], 0
+        for start, end in encoding.offsets:
+            offsets.append(min(start, covered) if start < end else covered)
+            covered = max(covered, end)
+        return Prompt(tuple(encoding.ids), text, tuple(offsets))
+
+    def decode(self, tokens: tuple[int, ...]) -> Prompt:
+        decoder = self.vocabulary.decoder(skip_special=False, context=())
+        pieces, offsets, length = [], [], 0
+        for token in tokens:
+            broken, text = decoder.feed(token)
+            pieces += [broken, text]
+            offsets.append(length + len(broken))
+            length += len(broken) + len(text)
+        return Prompt(tokens, "".join(pieces) + decoder.flush(), tuple(offsets))
