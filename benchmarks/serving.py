@@ -23,7 +23,7 @@ class WrongAnswer(Exception):
 def count_tokens(body: Body, events: list[Body], counts_prompts: bool) -> int:
     """The work that came back. `events` is the one response, or a stream's events. A short answer is an error."""
     prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
-    expected = len(prompts) * body.get("n", 1) * body["max_tokens"]
+    expected: int = len(prompts) * body.get("n", 1) * body["max_tokens"]
     generated = (events[-1].get("usage") or {}).get("completion_tokens")
     if generated != expected:
         raise WrongAnswer(f"expected {expected} output tokens and got {generated}: {str(events[-1])[:200]}")

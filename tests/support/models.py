@@ -1,0 +1,92 @@
+"""Real models and small random ones, run in this process on the real scheduler and kernels."""
+
+import pytest
+import torch
+import transformers
+
+from samebit._engine import prepare_model
+from samebit._messages import Generate, Prefilled, Sampled, SamplingParams
+from samebit._settings import Settings
+from samebit.kernels._cpu import runnable_builds
+from samebit.scheduler._core import Scheduler
+from samebit.scheduler._runner import ModelRunner
+
+from support.toy_tokenizers import EOS, TOY, VOCAB_SIZE
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+BUILDS = runnable_builds()
+# On the real models, `make test` takes the build that this CPU would serve with and `make test-slow` the others.
+REAL_MODEL_BUILDS = [
+    BUILDS[0],
+    *(pytest.param(b, marks=pytest.mark.slow) for b in BUILDS[1:] if b != "avx512-emulated" or BUILDS[0] == "avx2"),
+]
+
+PASSAGE = (
+    "The tide had been out for two hours when the survey party reached the edge of the salt marsh. They carried a "
+    "level, a staff, 40 metres of tape and a notebook whose pages had swollen with damp. Their task was simple to "
+    "state: find out whether the marsh was rising as fast as the sea. Every spring since 1987, someone had pushed a "
+    "steel rod into the same mud and written down a number. Most years it grew by three millimetres; after the storm "
+    "of 2013 it grew by eleven. “It isn't much,” said the oldest of them, “but it adds up.”\n\n"
+    "def mean_rise(readings):\n    return sum(b - a for a, b in zip(readings, readings[1:])) / (len(readings) - 1)\n\n"
+    "In the café afterwards, over tea that cost €2.50 a cup, they argued about what the figures meant. Sediment comes "
+    "from the river, and the river had been dammed. Roots bind the mud, and geese eat the roots. Nobody could say "
+    "which mattered more, so they agreed to come back in the autumn and measure it all again. 潮が満ちてきた。🌊"
+)
+
+
+def tiny_llama(**overrides):
+    sizes = {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6, "num_key_value_heads": 2}
+    options = sizes | {"head_dim": 20, "num_hidden_layers": 2, "max_position_embeddings": 256, "eos_token_id": EOS}
+    return _randomised(transformers.LlamaConfig(vocab_size=VOCAB_SIZE, **options | overrides))
+
+
+def tiny_gpt2(**overrides):
+    options = {"n_embd": 36, "n_head": 3, "n_layer": 2, "n_positions": 256, "bos_token_id": EOS, "eos_token_id": EOS}
+    return _randomised(transformers.GPT2Config(vocab_size=VOCAB_SIZE, **options | overrides))
+
+
+def _randomised(config):
+    """Large weights, biases and norm scales, so that a mistake in any of them shows in the logprobs."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.15 * torch.randn_like(parameter)
+    return model
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=TOY, eos_token="<eos>").save_pretrained(folder)
+    return folder
+
+
+def load(model_path, **settings):
+    settings = Settings(model_path=str(model_path), max_total_tokens=2048, **settings)
+    return Scheduler(ModelRunner(prepare_model(settings), settings), settings)
+
+
+def run(scheduler, tokens, **params):
+    """The picks for the prompt's tokens, and for the output's."""
+    params = SamplingParams(**{"max_tokens": 0, "prompt_logprobs": 0, "logprobs": 0} | params)
+    messages = scheduler.step([Generate(0, 0, tuple(tokens), params, seeds=(0,))])
+    while not scheduler.idle:
+        messages += scheduler.step([])
+    [scores] = [message.scores for message in messages if isinstance(message, Prefilled)]
+    return list(scores), [message.pick for message in messages if isinstance(message, Sampled)]
+
+
+def reference_logprobs(model, tokens):
+    """Row i is the distribution of token i + 1, by transformers."""
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0, :-1].double().log_softmax(-1)
+
+
+def errors(picks, reference):
+    """How far each logprob and alternative of picks[1:] lies from the reference."""
+    rows = zip(picks[1:], reference, strict=True)
+    return torch.tensor(
+        [abs(value - row[t]) for (token, logprob, best), row in rows for t, value in [(token, logprob), *best]]
+    )

@@ -1,0 +1,181 @@
+"""The three real cores in one thread, around a scripted model, so that a test decides every interleaving."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+import msgspec
+import numpy as np
+from aiohttp.test_utils import TestClient, TestServer
+
+from samebit._messages import Hello, Ready, ToDetokenizer, ToManager, ToScheduler
+from samebit._model_config import ModelConfig
+from samebit._settings import Settings
+from samebit.detokenizer._core import Detokenizer
+from samebit.frontend._app import make_app
+from samebit.kernels._cpu import CpuKernels
+from samebit.kernels._interface import PAGE_SIZE
+from samebit.scheduler._core import Scheduler
+from samebit.tokenizer_manager._manager import TokenizerManager
+from samebit.tokenizer_manager._seeds import choice_seeds
+from samebit.tokenizer_manager._tokenizer import Tokenizer
+
+from support.toy_tokenizers import END, EOS, TOY, VOCAB_SIZE
+
+CONFIG = ModelConfig(
+    folder="", architecture="", dtype="float32", context_length=8192, max_positions=8192, vocab_size=VOCAB_SIZE,
+    layers=1, hidden_size=1, mlp_size=1, heads=1, kv_heads=1, head_size=2, norm_epsilon=0, tied_embeddings=True,
+    attention_bias=False, mlp_bias=False, eos_token_ids=(EOS, END),
+)  # fmt: skip
+NAN = "nan"
+
+
+class ScriptedRunner:
+    """Logits are a hash of the context as it is read back from the pages, so any paging mistake changes the output."""
+
+    vocab_size = VOCAB_SIZE
+
+    def __init__(self, kv_pages):
+        self.kv_pages = kv_pages
+        self.steps = []  # the number of tokens in each span of each step
+        self.window = None  # how many positions the model reads; None for all
+        self.scripts = {}
+        self._pages = np.full((kv_pages, PAGE_SIZE), -1)
+        self._kernels = CpuKernels("auto", "float32", 1)
+
+    def script(self, seed, *outputs):
+        """Makes the choices of a request with this seed say `outputs`, one list of tokens each."""
+        self.scripts |= {
+            own: iter(output) for own, output in zip(choice_seeds(seed, len(outputs)), outputs, strict=True)
+        }
+
+    def run(self, step):
+        self.steps.append([len(span.tokens) for span in step.spans])
+        for source, target in step.copies:
+            self._pages[target] = self._pages[source]
+        rows = [(span, span.start + i, token) for span in step.spans for i, token in enumerate(span.tokens)]
+        written = [
+            (span.pages[at // PAGE_SIZE], at % PAGE_SIZE, token) for span, at, token in rows if at >= span.stored
+        ]
+        assert len({(page, slot) for page, slot, _ in written}) == len(written), "two rows write one slot"
+        for page, slot, token in written:
+            self._pages[page, slot] = token
+
+        def logits(query):
+            span, position, _ = rows[query.row]
+            first = 0 if self.window is None else max(0, position - self.window)
+            context = tuple(
+                int(self._pages[span.pages[at // PAGE_SIZE], at % PAGE_SIZE]) for at in range(first, position + 1)
+            )
+            return np.random.default_rng(abs(hash(context))).normal(0, 2, (1, VOCAB_SIZE)).astype(np.float32)
+
+        scores = [self._kernels.score(logits(query), [_first_row(query)])[0] for query in step.scores]
+        return scores, [self._draw(logits(query), _first_row(query)) for query in step.draws]
+
+    def _draw(self, logits, draw):
+        token = next(self.scripts.get(draw.seed, iter(())), None)
+        if token == NAN:
+            logits[0, 7] = np.nan
+        elif token is not None:
+            draw = msgspec.structs.replace(draw, bias=(*draw.bias, (token, 1000.0)))
+        return self._kernels.sample(logits, [draw])[0]
+
+
+def _first_row(query):
+    return msgspec.structs.replace(query, row=0)
+
+
+def check_invariants(scheduler):
+    memory, policy = scheduler.memory, scheduler.policy
+    nodes, frontier = [], list(memory.cache.roots.values())
+    while frontier:
+        nodes.append(frontier.pop())
+        frontier += nodes[-1].children.values()
+    readers = Counter(page for sequence in policy.running for page in sequence.pages)
+    holders = readers + Counter(node.page for node in nodes)
+    assert memory.pool.holders == [holders[page] for page in range(memory.pool.size)]
+    assert sorted(memory.pool.free) == [page for page in range(memory.pool.size) if not holders[page]]
+    assert set(memory.cache.idle) == {node for node in nodes if not readers[node.page]}
+    age = {node: index for index, node in enumerate(memory.cache.idle)}
+    assert all(age[child] < age[node] for node in age for child in node.children.values())
+    assert not any(sequence.pages for sequence in policy.waiting)
+    assert policy.waiting_choices == sum(sequence.choices for sequence in policy.waiting)
+    assert {s for live in scheduler.requests.values() for s in live.values()} == {*policy.running, *policy.waiting}
+
+
+class Ring:
+    def __init__(self, pages=512, config=CONFIG, **settings):
+        self.runner = ScriptedRunner(pages)
+        self.scheduler = Scheduler(self.runner, Settings(model_path="", **settings))
+        self.detokenizer = Detokenizer()
+        self.detokenizer.step([Hello(TOY.to_str())])
+        self.to_scheduler, self.to_detokenizer, self.to_manager = [], [], []
+        ready = Ready(pages, PAGE_SIZE, "scripted", "float32", 1)
+        self.manager = TokenizerManager(config, Tokenizer(TOY.to_str()), ready, self.to_scheduler.extend)
+        self.checked = True
+        self.wire_bytes = 0
+        self.steps_per_turn = 1  # while serving HTTP: how many steps pass before the readers get to run
+
+    @property
+    def busy(self):
+        return bool(self.to_scheduler or self.to_detokenizer or self.to_manager or not self.scheduler.idle)
+
+    def step_scheduler(self):
+        self.to_detokenizer += self.scheduler.step(self._carry(self.to_scheduler, ToScheduler))
+        if self.checked:
+            check_invariants(self.scheduler)
+
+    def step_detokenizer(self):
+        self.to_manager += self.detokenizer.step(self._carry(self.to_detokenizer, ToDetokenizer))
+
+    def step_manager(self):
+        self.manager.receive(self._carry(self.to_manager, ToManager))
+
+    def step(self, times=1):
+        for _ in range(times):
+            self.step_scheduler()
+            self.step_detokenizer()
+            self.step_manager()
+
+    def drain(self):
+        for _ in range(20000):
+            if not self.busy:
+                return
+            self.step()
+        raise AssertionError("the ring never became idle")
+
+    def assert_empty(self):
+        assert not (self.scheduler.requests or self.detokenizer.requests or self.manager.streams)
+        assert self.scheduler.memory.available == self.runner.kv_pages
+        assert (self.manager.load.running, self.manager.load.waiting, self.manager.load.used_pages) == (0, 0, 0)
+
+    async def run(self, *requests):
+        """Submits the requests together, and returns each one's stream and whole chunks."""
+        async with contextlib.AsyncExitStack() as stack:
+            streams = [await stack.enter_async_context(self.manager.generate(request)) for request in requests]
+            self.drain()
+            return [(stream, await asyncio.wait_for(stream.whole(), 10)) for stream in streams]
+
+    @contextlib.asynccontextmanager
+    async def serve(self, model_name="toy"):
+        async def pump():
+            while True:
+                for _ in range(self.steps_per_turn):
+                    if self.busy:
+                        self.step()
+                await asyncio.sleep(0 if self.busy else 0.001)
+
+        async with TestClient(TestServer(make_app(lambda: self.manager, model_name))) as client:
+            pumping = asyncio.create_task(pump())
+            try:
+                yield client
+            finally:
+                pumping.cancel()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await pumping
+
+    def _carry(self, queue, kind):
+        frame = msgspec.msgpack.encode(queue)
+        queue.clear()
+        self.wire_bytes += len(frame)
+        return msgspec.msgpack.decode(frame, type=list[kind])

@@ -1,0 +1,122 @@
+"""launch_server and its three processes, as an operator and the openai client meet them."""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+from support.client import until_metric
+from support.models import GPT2, save, tiny_llama
+from support.server import LAUNCH, launch
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save(tiny_llama(max_position_embeddings=100000), tmp_path_factory.mktemp("it's a model"))
+
+
+def failure(*flags):
+    """The one line with which launch_server refuses to start."""
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    result = subprocess.run([*LAUNCH, *map(str, flags)], capture_output=True, text=True, timeout=120, env=offline)
+    assert result.returncode in (1, 2) and result.stdout == ""
+    [line] = result.stderr.splitlines()
+    assert line.startswith("samebit: error: ")
+    return line
+
+
+def test_the_openai_client_and_the_ready_lines_example():
+    script = [Path(sys.executable).parent / "launch_server"]
+    with launch(GPT2, "--served-model-name", "gpt's 2", "--context-length", 64, command=script) as server:
+        assert set(server.children()) == {"scheduler", "detokenizer"}
+        example = subprocess.run(server.ready_line.partition("Try: ")[2], shell=True, capture_output=True, check=True)
+        assert json.loads(example.stdout)["usage"]["completion_tokens"] > 0
+
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            [model] = client.models.list()
+            assert (model.id, model.max_model_len) == ("gpt's 2", 64)
+            request = {"model": model.id, "prompt": "1, 2, 3,", "max_tokens": 4, "temperature": 0, "logprobs": 2}
+            [choice] = client.completions.create(**request).choices
+            parts = [event.choices[0] for event in client.completions.create(**request, stream=True)]
+            assert "".join(part.text for part in parts) == choice.text == " 4, 5,"
+            assert [value for part in parts for value in part.logprobs.token_logprobs] == choice.logprobs.token_logprobs
+            with pytest.raises(openai.BadRequestError, match="context length of 64"):
+                client.completions.create(**request | {"max_tokens": 64})
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status", "message"),
+    [
+        ("scheduler", signal.SIGKILL, 1, "the scheduler process was killed by signal 9"),
+        ("detokenizer", signal.SIGKILL, 1, "the detokenizer process was killed by signal 9"),
+        ("group", signal.SIGINT, 0, "shutting down"),  # Ctrl-C
+        ("group", signal.SIGTERM, 0, "shutting down"),
+        ("group", signal.SIGKILL, -9, None),
+    ],
+)
+async def test_when_one_process_ends_all_end(folder, tmp_path, victim, number, status, message):
+    sockets = tmp_path.parent / f"t{victim[0]}{number:d}"
+    sockets.mkdir()
+    with launch(folder, env=os.environ | {"TMPDIR": str(sockets)}) as server:
+        children = server.children()
+        handles = [os.pidfd_open(pid) for pid in children.values()]
+        [private] = sockets.glob("samebit-*")
+        assert private.stat().st_mode & 0o777 == 0o700
+        body = {"prompt": "Sea", "max_tokens": 99000, "ignore_eos": True, "stream": True}
+        async with server.client() as client, client.post("/v1/completions", json=body) as response:
+            await until_metric(client, "vllm:num_requests_running", 1)
+            os.kill(children.get(victim, -server.process.pid), number)
+            if message:
+                *_, last, done = (await response.text()).strip().split("\n\n")
+                assert message in json.loads(last.removeprefix("data: "))["error"]["message"]
+                assert done == "data: [DONE]"
+        assert server.process.wait(30) == status
+        for handle in handles:
+            assert select.select([handle], [], [], 30)[0], "a child is still running"
+            os.close(handle)
+        assert not private.exists()
+        log = server.log.read_text()
+        assert "Traceback" not in log and (message in log if status == 1 else "error" not in log)
+
+
+def test_a_long_temporary_path_and_dummy_weights(folder, tmp_path):
+    deep = tmp_path / ("long" * 30)
+    deep.mkdir()
+    with launch(
+        folder, "--load-format", "dummy", "--dtype", "bfloat16", env=os.environ | {"TMPDIR": str(deep)}
+    ) as server:
+        assert "bfloat16" in server.ready_line
+
+
+def test_a_port_in_use(folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} is in use" in failure("--model-path", folder, "--port", port)
+
+
+@pytest.mark.parametrize("name", ["nobody/no-such-model", "./no/such/folder", "not a name"])
+def test_a_wrong_model_name(name):
+    line = failure("--model-path", name, "--port", 0)
+    assert name in line and "is not a folder" in line
+
+
+def test_an_unsupported_architecture(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["BertForMaskedLM"]}')
+    assert "BertForMaskedLM is not supported" in failure("--model-path", tmp_path, "--port", 0)
+
+
+def test_a_checkpoint_that_fails_in_the_scheduler(tmp_path):
+    (save(tiny_llama(), tmp_path) / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert "cannot read" in failure("--model-path", tmp_path, "--port", 0)
+
+
+@pytest.mark.parametrize("flags", ["--threads 0", "--port 70000", "--dtype int4", "--kernels sse", "--tp-size 2"])
+def test_a_bad_flag(folder, flags):
+    assert flags.split()[0] in failure("--model-path", folder, "--port", 0, *flags.split())

@@ -1,0 +1,195 @@
+"""Small random models against transformers, and model folders in the forms that people have them."""
+
+import codecs
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+from samebit._engine import prepare_model
+from samebit._errors import StartupError
+from samebit._settings import Settings
+from samebit.scheduler import _host, _runner
+from samebit.tokenizer_manager._tokenizer import Tokenizer
+
+from support.models import BUILDS, errors, load, reference_logprobs, run, save, tiny_gpt2, tiny_llama
+
+TOKENS = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()
+STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
+ROPES = [
+    {"rope_type": "linear", "factor": 2.0},
+    {"rope_type": "dynamic", "factor": 2.0},
+    {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCH},
+    {"rope_type": "yarn", **STRETCH},
+    {"rope_type": "yarn", "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False, "attention_factor": 1.2, **STRETCH},
+    {"rope_type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5, **STRETCH},
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save(tiny_llama(), tmp_path / "a model")
+
+
+def scores(folder, **settings):
+    return run(load(folder, **settings), TOKENS, prompt_logprobs=3)[0]
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: t.clone() for name, t in safetensors.torch.load_file(folder / "model.safetensors").items()}
+    safetensors.torch.save_file(edit(tensors), folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (tiny_llama, {}),
+        (tiny_llama, {"tie_word_embeddings": True, "num_key_value_heads": 6}),
+        (tiny_llama, {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+        *((tiny_llama, {"rope_parameters": rope | {"rope_theta": 500.0}}) for rope in ROPES),
+        (tiny_gpt2, {}),
+        (tiny_gpt2, {"n_inner": 50, "tie_word_embeddings": False}),
+    ],
+)
+def test_float32_matches_transformers(tmp_path, make, options):
+    model = make(**options)
+    assert errors(scores(save(model, tmp_path)), reference_logprobs(model, TOKENS)).max() < 1e-4
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("make", [tiny_llama, tiny_gpt2])
+def test_decoding_and_rescoring_give_the_same_bits(tmp_path, build, dtype, make):
+    settings = {"kernels": build, "dtype": dtype}
+    prompt, output = run(load(save(make(), tmp_path), threads=1, **settings), TOKENS[:21], max_tokens=53)
+    rescorer = load(tmp_path, threads=3, chunked_prefill_size=19, **settings)
+    assert run(rescorer, [token for token, _, _ in prompt + output])[0] == prompt + output
+
+
+def test_logits_are_computed_in_slices_and_only_for_rows_that_need_them(folder, monkeypatch):
+    expected = scores(folder)
+    monkeypatch.setattr(_runner, "_LOGITS_BYTES", 40 * 4 * prepare_model(Settings(model_path=str(folder))).vocab_size)
+    scheduler, sizes = load(folder, disable_radix_cache=True), []
+    model = scheduler._runner._model
+    monkeypatch.setattr(model, "logits", lambda rows, real=model.logits: sizes.append(len(rows)) or real(rows))
+    assert run(scheduler, TOKENS, prompt_logprobs=3)[0] == expected
+    run(scheduler, TOKENS, prompt_logprobs=None, max_tokens=1)
+    assert sizes == [40, 40, 40, 29, 1]
+
+
+def test_shards_follow_the_index_and_a_missing_one_fails(folder, tmp_path):
+    sharded = save(tiny_llama(), tmp_path / "sharded", max_shard_size="100KB")
+    shards = sorted(sharded.glob("*.safetensors"))
+    assert len(shards) > 2
+    (sharded / "model-00009-of-00009.safetensors").write_text("left over from another run")
+    assert scores(sharded) == scores(folder)
+    shards[1].unlink()
+    with pytest.raises(StartupError, match=f"has no {shards[1].name}"):
+        load(sharded)
+
+
+def test_tied_embeddings_are_the_same_under_either_name_or_both(tmp_path):
+    expected = scores(save(tiny_llama(tie_word_embeddings=True), tmp_path))
+    edit_tensors(tmp_path, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
+    assert scores(tmp_path) == expected
+    edit_tensors(tmp_path, lambda tensors: {name: t for name, t in tensors.items() if "embed_tokens" not in name})
+    assert scores(tmp_path) == expected
+
+
+def test_older_spellings_of_rope_give_the_same_bits(folder):
+    plain, config = scores(folder), folder / "config.json"
+    edit_json(config, rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0})
+    expected = scores(folder)
+    assert expected != plain
+    for key in "type", "rope_type":
+        edit_json(config, rope_parameters=None, rope_theta=500, rope_scaling={key: "linear", "factor": 2})
+        assert scores(folder) == expected
+
+
+def test_a_config_saved_on_windows_in_a_folder_under_home(folder, monkeypatch):
+    expected, config = scores(folder), folder / "config.json"
+    config.write_bytes(codecs.BOM_UTF8 + config.read_bytes().replace(b"\n", b"\r\n"))
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert scores("~/a model/") == expected
+
+
+def test_eos_ids_and_sampling_defaults_come_from_the_generation_config(folder):
+    edit_json(folder / "config.json", eos_token_id=None)
+    edit_json(folder / "generation_config.json", eos_token_id=[47, 43], temperature=0.6, top_k=None)
+    config = prepare_model(Settings(model_path=str(folder)))
+    assert (config.eos_token_ids, config.sampling_defaults) == ((43, 47), {})
+    assert prepare_model(Settings(model_path=str(folder), sampling_defaults="model")).sampling_defaults == {
+        "temperature": 0.6
+    }
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+@pytest.mark.parametrize(("stored", "served"), [("bfloat16", "bfloat16"), ("float16", "float32"), (None, "float32")])
+def test_dtype_auto_never_rounds_the_checkpoint(folder, key, stored, served):
+    edit_json(folder / "config.json", **{"dtype": None, key: stored})
+    assert prepare_model(Settings(model_path=str(folder))).dtype == served
+
+
+def test_dummy_weights_need_no_checkpoint_and_repeat(folder):
+    (folder / "model.safetensors").unlink()
+    assert scores(folder, load_format="dummy") == scores(folder, load_format="dummy")
+    with pytest.raises(StartupError, match=r"has no model\.safetensors"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "the architecture MambaForCausalLM is not supported"),
+        ({"hidden_act": "relu"}, "hidden_act to 'relu'"),
+        ({"rope_scaling": {"type": "longrope"}}, "rope_type to 'longrope'"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"hidden_size": None}, "has no 'hidden_size'"),
+        ({"num_attention_heads": 0}, "makes no sense"),
+        ({"num_key_value_heads": 4}, "whole groups"),
+        ({"num_hidden_layers": 3}, "has no tensor layers.2.input_layernorm.weight"),
+        ({"num_hidden_layers": 1}, "model.layers.1.* is not part of the model"),
+        (
+            {"intermediate_size": 99},
+            r"gate_proj.weight in .* has shape \[100, 72\], but config.json implies \[99, 72\]",
+        ),
+    ],
+)
+def test_a_config_that_cannot_be_served_as_it_is_names_the_cause(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(StartupError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_truncated_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-100])
+    with pytest.raises(StartupError, match=name):
+        load(folder)
+
+
+@pytest.mark.parametrize("make", [tiny_llama, tiny_gpt2])
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path, make):
+    make().save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="tokenizer"):
+        Tokenizer.load(str(tmp_path))
+
+
+def test_limits_beyond_the_model_or_the_machine_are_refused(folder, monkeypatch):
+    with pytest.raises(StartupError, match="257 is more than the model's 256 positions"):
+        load(folder, context_length=257)
+    monkeypatch.setattr(_runner, "free_memory", lambda: 64000)
+    with pytest.raises(StartupError, match="100 tokens would fit"):
+        load(folder)
+
+
+def test_a_containers_limits_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(_host, "_CGROUP", tmp_path)
+    for name, text in {"cpu.max": "50000 100000", "memory.max": "5000", "memory.stat": "anon 1000\nfile 3000"}.items():
+        (tmp_path / name).write_text(text)
+    assert (_host.usable_cores(), _host.free_memory()) == (1, 4000)

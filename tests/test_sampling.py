@@ -1,0 +1,160 @@
+"""The fused logprob and sampling kernels."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from samebit._messages import Generate, SamplingParams
+from samebit.kernels._cpu import CpuKernels
+from samebit.kernels._interface import Draw, Score
+from samebit.scheduler._sampler import Sampler
+from samebit.tokenizer_manager._seeds import choice_seeds
+
+from support import reference
+from support.models import BUILDS
+
+PROMPT, OUTPUT = (1, 2, 3), [3, 4, 4, 9]
+SETTINGS = [
+    {},
+    {"temperature": 0.6},
+    {"temperature": 1.7, "top_k": 9},
+    {"top_p": 0.8},
+    {"min_p": 0.05},
+    {"temperature": 1.3, "min_p": 0.001, "top_k": 30, "top_p": 0.9},
+    {"repetition_penalty": 1.6, "frequency_penalty": 0.4, "presence_penalty": -0.7, "logit_bias": ((4, 2.5), (7, -3))},
+]
+
+
+@pytest.fixture(params=BUILDS)
+def kernels(request):
+    return CpuKernels(request.param, "float32", 2)
+
+
+def random_logits(size, spread=2.0):
+    return spread * torch.randn(1, size, generator=torch.Generator().manual_seed(size))
+
+
+def draw_after_output(params, size, seed=0):
+    sampler = Sampler(Generate(0, 0, PROMPT, params, (seed,)), seed, size)
+    for token in OUTPUT:
+        sampler.draw(0)
+        sampler.accept(token)
+    return sampler.draw(0)
+
+
+def sample_one(kernels, logits, seed=0, **params):
+    [pick] = kernels.sample(np.array([logits], np.float32), [Draw(0, SamplingParams(**params), seed, 0)])
+    return pick
+
+
+@pytest.mark.parametrize("size", [1, 5, 50257])
+@pytest.mark.parametrize("temperature", [1.0, 0.25])
+def test_scores_match_the_reference(kernels, size, temperature):
+    logits = random_logits(size, 4) - 100
+    expected = (logits[0].double() / temperature).log_softmax(-1)
+    [(token, logprob, best)] = kernels.score(logits.numpy(), [Score(0, size - 1, 20, temperature)])
+    assert (token, logprob) == (size - 1, pytest.approx(expected[-1].item(), abs=1e-5))
+    assert [token for token, _ in best] == expected.topk(min(size, 20)).indices.tolist()
+    assert all(value == pytest.approx(expected[token].item(), abs=1e-5) for token, value in best)
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize(("size", "spread"), [(43, 2), (3001, 0.01), (3001, 3)])
+def test_the_processed_distribution_matches_a_full_sort(kernels, settings, size, spread):
+    logits, params = random_logits(size, spread), SamplingParams(logprobs=size, logprobs_mode="processed", **settings)
+    [(_, _, best)] = kernels.sample(logits.numpy(), [draw_after_output(params, size)])
+    expected = reference.processed_logprobs(logits[0], params, PROMPT, OUTPUT)
+    np.testing.assert_allclose([value for _, value in sorted(best)], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+@pytest.mark.parametrize("varying", ["seed", "context"])
+def test_draws_fit_their_distribution(kernels, settings, varying):
+    size, count = 203, 40000
+    logits, params = random_logits(size), SamplingParams(**settings)
+    base = draw_after_output(params, size)
+    keys = [(i, 0) if varying == "seed" else (0, i) for i in range(count)]
+    picks = kernels.sample(logits.numpy(), [Draw(0, params, *key, base.bias, base.history) for key in keys])
+    observed = np.bincount([token for token, _, _ in picks], minlength=size)
+    expected = count * reference.processed_logprobs(logits[0], params, PROMPT, OUTPUT).exp().numpy()
+    assert not observed[expected == 0].any()
+    bins = np.where(expected < 10, size, np.arange(size))  # rare tokens count together
+    observed, expected = np.bincount(bins, observed), np.bincount(bins, expected)
+    assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+def test_a_long_tail_of_rare_tokens_gets_its_share():
+    logits = np.zeros((1, 49152), np.float32)
+    logits[0, 0] = math.log(49151)  # half of the mass
+    draws = [Draw(0, SamplingParams(), seed, 0) for seed in range(8000)]
+    tokens = np.array([token for token, _, _ in CpuKernels("auto", "float32", 2).sample(logits, draws)])
+    assert stats.binomtest(int((tokens == 0).sum()), len(tokens)).pvalue > 1e-3
+    assert stats.kstest(tokens[tokens > 0] / 49152, "uniform").pvalue > 1e-3
+
+
+def test_successive_draws_and_sibling_choices_are_independent():
+    kernels, logits = CpuKernels("auto", "float32", 1), np.zeros((1, 8), np.float32)
+    job = Generate(0, 0, PROMPT, SamplingParams(), ())
+    samplers = [Sampler(job, seed, 8) for seed in choice_seeds(41, 2)]
+    tokens = []
+    for _ in range(6000):
+        tokens.append([token for token, _, _ in kernels.sample(logits, [sampler.draw(0) for sampler in samplers])])
+        for sampler in samplers:
+            sampler.accept(tokens[-1][0])  # one context, so that only the seeds differ
+    first, second = np.array(tokens).T
+    for pairs in 8 * first[:-1:2] + first[1::2], 8 * first + second:
+        assert stats.chisquare(np.bincount(pairs, minlength=64)).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("raw", -0.2231), ("tempered", -0.0308), ("processed", 0)])
+def test_each_mode_reports_its_own_distribution(kernels, mode, expected):
+    pick = sample_one(kernels, np.log([0.8, 0.2]), temperature=0.4, top_p=0.7, logprobs=0, logprobs_mode=mode)
+    assert pick == (0, pytest.approx(expected, abs=1e-4), ())
+
+
+def test_ties_go_to_the_lowest_id(kernels):
+    logits = [0.0] * 21 + [3.0] * 30
+    assert sample_one(kernels, logits, temperature=0)[0] == 21
+    assert {sample_one(kernels, logits, seed, top_k=3)[0] for seed in range(60)} == {21, 22, 23}
+    assert {sample_one(kernels, logits, seed, top_p=1e-30)[0] for seed in range(20)} == {21}
+    assert [token for token, _ in sample_one(kernels, logits, logprobs=3)[2]] == [21, 22, 23]
+
+
+def test_top_k_reaches_tokens_far_below_the_best(kernels):
+    _, _, best = sample_one(kernels, [0, -50, -70, -60], top_k=3, logprobs=4, logprobs_mode="processed")
+    assert best == ((0, 0), (1, -50), (3, -60), (2, -math.inf))
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-38, 1e-45])
+def test_a_vanishing_temperature_is_greedy(kernels, temperature):
+    pick = sample_one(kernels, [1, 30, -5], temperature=temperature, top_p=0.5, logprobs=1, logprobs_mode="processed")
+    assert pick == (1, 0, ((1, 0),))
+
+
+def test_more_alternatives_change_nothing(kernels):
+    logits = random_logits(999)[0].tolist()
+    token, logprob, best = sample_one(kernels, logits, logprobs=999)
+    assert dict(best)[token] == logprob
+    for count in 0, 1, 20:
+        assert sample_one(kernels, logits, logprobs=count) == (token, logprob, best[:count])
+    assert sample_one(kernels, logits) == (token, None, ())
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_row_that_is_not_finite_fails_alone(kernels, bad):
+    logits = random_logits(37).repeat(2, 1).numpy()
+    draws, scores = [Draw(row, SamplingParams(), 0, 0) for row in (0, 1)], [Score(row, 0, 1) for row in (0, 1)]
+    drawn, scored = kernels.sample(logits, draws)[1], kernels.score(logits, scores)[1]
+    logits[0, 36] = bad
+    assert kernels.sample(logits, draws) == [None, drawn]
+    assert kernels.score(logits, scores) == [None, scored]
+
+
+def test_neighbouring_seeds_share_no_choice_and_all_fit_a_double():
+    seeds = [seed for request in (0, 41, 42, -2, 2**63 - 1) for seed in choice_seeds(request, 50)]
+    assert len(set(seeds)) == len(seeds)
+    assert all(0 <= seed < 2**53 for seed in seeds)
+    assert choice_seeds(0, 1) == (0,)
