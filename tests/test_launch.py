@@ -1,5 +1,6 @@
 """launch_server and its three processes, as an operator and the openai client meet them."""
 
+import asyncio
 import json
 import os
 import select
@@ -12,7 +13,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from support.client import until_metric
+from support.client import events, until_metric, whole
 from support.models import GPT2, save, tiny_llama
 from support.server import LAUNCH, launch
 
@@ -84,6 +85,19 @@ async def test_when_one_process_ends_all_end(folder, tmp_path, victim, number, s
         assert not private.exists()
         log = server.log.read_text()
         assert "Traceback" not in log and (message in log if status == 1 else "error" not in log)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_leaves_frees_its_choices_and_pages(folder, stream):
+    with launch(folder) as server:
+        async with server.client() as client:
+            ask = events if stream else whole
+            asking = asyncio.create_task(ask(client, prompt="Sea", n=8, max_tokens=99000, ignore_eos=True))
+            await until_metric(client, "vllm:num_requests_running", 8)
+            asking.cancel()
+            async with asyncio.timeout(20):  # running to the end would take minutes
+                await until_metric(client, "vllm:kv_cache_usage_perc", 0)
+        assert "Traceback" not in server.log.read_text()
 
 
 def test_a_long_temporary_path_and_dummy_weights(folder, tmp_path):
