@@ -1,17 +1,25 @@
 """The detokenizer, with no sockets: the scheduler's messages in, the tokenizer manager's out."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
-from samebit._messages import Abort, Chunk, Hello, Prefilled, Sampled, ToDetokenizer, ToManager
+from samebit._messages import Abort, Chunk, Hello, Opened, Prefilled, Sampled, SamplingParams, ToDetokenizer, ToManager
 from samebit.detokenizer._choice import ChoiceCutter
 from samebit.detokenizer._vocabulary import Vocabulary
+
+
+@dataclass(slots=True)
+class _Request:
+    params: SamplingParams
+    unfinished: int
+    cutters: dict[int, ChoiceCutter] = field(default_factory=dict)
 
 
 class Detokenizer:
     _vocabulary: Vocabulary  # from Hello, which comes before any request
 
     def __init__(self) -> None:
-        self.requests: dict[int, dict[int, ChoiceCutter]] = {}
+        self.requests: dict[int, _Request] = {}
 
     def step(self, messages: Iterable[ToDetokenizer]) -> list[ToManager]:
         outbox: list[ToManager] = []
@@ -20,7 +28,9 @@ class Detokenizer:
                 case Sampled():
                     outbox += self._cut(message)
                 case Prefilled():
-                    outbox += [message, *self._open(message)]
+                    outbox += [message, *self._start(message)]
+                case Opened():
+                    self.requests[message.request] = _Request(message.params, message.choices)
                 case Abort():
                     self.requests.pop(message.request, None)
                 case Hello():
@@ -29,22 +39,26 @@ class Detokenizer:
                     outbox.append(message)
         return outbox
 
-    def _open(self, prefilled: Prefilled) -> Iterator[Chunk]:
-        request, params = prefilled.request, prefilled.params
-        for choice in range(prefilled.first_choice, prefilled.first_choice + params.n):
-            if params.max_tokens == 0:
-                yield Chunk(request, choice, 0, 0, (), "", (), "length")
+    def _start(self, prefilled: Prefilled) -> Iterator[Chunk]:
+        request = self.requests[prefilled.request]
+        for choice in range(prefilled.first_choice, prefilled.first_choice + prefilled.choices):
+            if request.params.max_tokens == 0:
+                yield self._finish(Chunk(prefilled.request, choice, 0, 0, (), "", (), "length"))
             else:
-                decoder = self._vocabulary.decoder(params.skip_special_tokens, prefilled.last_tokens)
-                self.requests.setdefault(request, {})[choice] = ChoiceCutter(request, choice, params, decoder)
+                decoder = self._vocabulary.decoder(request.params.skip_special_tokens, prefilled.last_tokens)
+                request.cutters[choice] = ChoiceCutter(prefilled.request, choice, request.params, decoder)
 
     def _cut(self, sampled: Sampled) -> Iterator[Chunk]:
-        choices = self.requests.get(sampled.request, {})
-        if sampled.choice not in choices:
+        request = self.requests.get(sampled.request)
+        if request is None or sampled.choice not in request.cutters:
             return  # the scheduler ran on past a stop string before it heard of it
-        if chunk := choices[sampled.choice].feed(sampled):
-            if chunk.finish_reason:
-                del choices[sampled.choice]
-                if not choices:
-                    del self.requests[sampled.request]
-            yield chunk
+        if chunk := request.cutters[sampled.choice].feed(sampled):
+            yield self._finish(chunk) if chunk.finish_reason else chunk
+
+    def _finish(self, last: Chunk) -> Chunk:
+        request = self.requests[last.request]
+        request.cutters.pop(last.choice, None)
+        request.unfinished -= 1
+        if request.unfinished == 0:
+            del self.requests[last.request]
+        return last

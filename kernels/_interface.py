@@ -55,7 +55,7 @@ class Draw(msgspec.Struct):
     params: SamplingParams
     seed: int
     context_hash: int
-    bias: Sequence[tuple[int, float]] = ()  # minus infinity bans a token
+    bias: NDArray[np.float32] | None = None  # per token id; minus infinity bans one
     history: NDArray[np.int32] | None = None  # per token id: 2 * times generated, + 1 if it is in the prompt
 
 

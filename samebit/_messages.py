@@ -56,13 +56,10 @@ class Hello(_Message, frozen=True):
 
 
 class Generate(_Message, frozen=True):
-    """One prompt of a request. Its choices are numbered from `first_choice`, one per seed."""
-
     request: int
-    first_choice: int
-    prompt: tuple[int, ...]
+    prompts: tuple[tuple[int, ...], ...]
     params: SamplingParams
-    seeds: tuple[int, ...]
+    seeds: tuple[int, ...]  # one per choice
     end_tokens: tuple[int, ...] = ()  # stop_token_ids, and the model's EOS ids unless they are ignored
     cache_salt: str | None = None
 
@@ -106,12 +103,20 @@ class Load(_Message, frozen=True):
     preemptions: int = 0
 
 
+class Opened(_Message, frozen=True):
+    """Tells the detokenizer of a request, ahead of anything else about it."""
+
+    request: int
+    choices: int
+    params: SamplingParams
+
+
 class Prefilled(_Message, frozen=True):
     """A prompt is computed. Sent once, ahead of any token of its choices."""
 
     request: int
     first_choice: int
-    params: SamplingParams
+    choices: int
     last_tokens: tuple[int, ...]  # the prompt's end, as context for decoding
     cached_tokens: int
     scores: tuple[Pick, ...]  # one per prompt token, or none if they were not asked for
@@ -152,5 +157,5 @@ class Chunk(_Message, frozen=True):
 
 
 ToScheduler = Hello | Generate | Abort | StopMatched
-ToDetokenizer = Hello | Abort | Ready | StartupFailed | Load | Prefilled | Sampled | Failed
+ToDetokenizer = Hello | Abort | Ready | StartupFailed | Load | Opened | Prefilled | Sampled | Failed
 ToManager = Ready | StartupFailed | Load | Prefilled | Failed | Chunk

@@ -5,12 +5,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from samebit._messages import Abort, Failed, Generate, Load, Pick, Prefilled, Sampled, StopMatched, ToDetokenizer
+from samebit._messages import (
+    Abort,
+    Failed,
+    Generate,
+    Load,
+    Opened,
+    Pick,
+    Prefilled,
+    Sampled,
+    StopMatched,
+    ToDetokenizer,
+)
 from samebit._settings import Settings
 from samebit.kernels._interface import Score, Span
 from samebit.scheduler._memory import KVMemory
 from samebit.scheduler._policy import BatchPolicy
-from samebit.scheduler._sampler import Sampler
+from samebit.scheduler._sampler import SamplingRules
 from samebit.scheduler._sequence import Sequence
 from samebit.scheduler._step import Runner, Step
 
@@ -24,7 +35,7 @@ class _Work:
     sequence: Sequence
     tokens: int
     scores: int
-    samplers: list[Sampler]  # one per choice that draws a token
+    draws: int
 
 
 class Scheduler:
@@ -53,15 +64,21 @@ class Scheduler:
         live = self.requests.get(message.request, {})
         match message:
             case Generate():
-                sequence = Sequence.first_of(message, self._runner.vocab_size)
-                self._register(sequence)
-                self.policy.enqueue(sequence)
+                self._open(message)
             case Abort():
                 for sequence in list(live.values()):
                     self._end(sequence)
                 self._outbox.append(message)
             case StopMatched() if message.choice in live:
                 self._end(live[message.choice])
+
+    def _open(self, request: Generate) -> None:
+        self._outbox.append(Opened(request.request, len(request.seeds), request.params))
+        rules = SamplingRules(request, self._runner.vocab_size)
+        for number in range(len(request.prompts)):
+            sequence = Sequence.first_of(request, number, rules)
+            self._register(sequence)
+            self.policy.enqueue(sequence)
 
     def _run(self, plan: dict[Sequence, int]) -> None:
         step, works, row = Step(self.memory.take_copies()), [], 0
@@ -71,48 +88,52 @@ class Scheduler:
         scores, draws = map(iter, self._runner.run(step))
         for work in works:
             own_scores = list(itertools.islice(scores, work.scores))
-            own_draws = list(itertools.islice(draws, len(work.samplers)))
+            own_draws = list(itertools.islice(draws, work.draws))
             if _all_finite(own_scores) and _all_finite(own_draws):
                 self._apply(work, own_scores, own_draws)
             else:
                 reason = "the model's logits are NaN, or no token is left to sample"
-                self._outbox.append(Failed(work.sequence.job.request, work.sequence.choice, reason))
+                self._outbox.append(Failed(work.sequence.request_id, work.sequence.choice, reason))
                 self._end(work.sequence)
 
     def _add_to(self, step: Step, row: int, sequence: Sequence, tokens: int) -> _Work:
-        job, params, start = sequence.job, sequence.job.params, sequence.computed
+        params, start = sequence.request.params, sequence.computed
         end = start + tokens
         step.spans.append(Span(sequence.tokens[start:end], start, sequence.pages, sequence.stored))
-        work = _Work(sequence, tokens, 0, [])
+        work = _Work(sequence, tokens, scores=0, draws=0)
         if params.prompt_logprobs is not None:
             # The logits at one position score the token at the next.
-            for position in range(len(sequence.scores), min(end + 1, len(job.prompt))):
-                target = job.prompt[position]
+            for position in range(len(sequence.scores), min(end + 1, len(sequence.prompt))):
+                target = sequence.prompt[position]
                 source = row + position - 1 - start
                 step.scores.append(Score(source, target, params.prompt_logprobs, params.prompt_logprobs_temperature))
                 work.scores += 1
         if end == len(sequence.tokens) and params.max_tokens > 0:
-            seeds = job.seeds[1 : sequence.choices]
-            siblings = [Sampler(job, seed, self._runner.vocab_size, sequence.sampler) for seed in seeds]
-            work.samplers = [sequence.sampler, *siblings]
-            step.draws += [sampler.draw(row + tokens - 1) for sampler in work.samplers]
+            work.draws = sequence.choices
+            seeds = sequence.request.seeds[sequence.choice : sequence.choice + work.draws]
+            step.draws += sequence.sampler.draws(row + tokens - 1, seeds)
         return work
 
     def _apply(self, work: _Work, scores: list[Pick], draws: list[Pick]) -> None:
-        sequence, job = work.sequence, work.sequence.job
+        sequence = work.sequence
         sequence.scores += scores
         self.memory.advance(sequence, work.tokens)
         if sequence.uncomputed:
             return
         if sequence.in_prompt:
-            context, cached = job.prompt[-_DECODING_CONTEXT:], sequence.cached_tokens or 0
             self._outbox.append(
-                Prefilled(job.request, job.first_choice, job.params, context, cached, tuple(sequence.scores))
+                Prefilled(
+                    sequence.request_id,
+                    sequence.choice,
+                    sequence.choices,
+                    sequence.prompt[-_DECODING_CONTEXT:],
+                    sequence.cached_tokens or 0,
+                    tuple(sequence.scores),
+                )
             )
         # The siblings go first, since the sequence's own token may end it and free the pages that they share.
         for number in range(1, len(draws)):
-            sibling = Sequence(job, job.first_choice + number, list(job.prompt), work.samplers[number])
-            sibling.scores = sequence.scores
+            sibling = sequence.sibling(number)
             if self._append(sibling, draws[number]):
                 self._register(sibling)
                 self.policy.fork(sequence, sibling)
@@ -121,26 +142,26 @@ class Scheduler:
 
     def _append(self, sequence: Sequence, pick: Pick) -> bool:
         """Returns whether the choice goes on."""
-        position = sequence.sampler.generated
+        position = len(sequence.sampler.output)
         sequence.tokens.append(pick[0])
         finish_reason = sequence.sampler.accept(pick[0])
-        self._outbox.append(Sampled(sequence.job.request, sequence.choice, position, pick, finish_reason))
+        self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, pick, finish_reason))
         return finish_reason is None
 
     def _register(self, sequence: Sequence) -> None:
-        self.requests.setdefault(sequence.job.request, {})[sequence.choice] = sequence
+        self.requests.setdefault(sequence.request_id, {})[sequence.choice] = sequence
 
     def _end(self, sequence: Sequence) -> None:
         """The one way out, for every kind of ending."""
         self.policy.remove(sequence)
-        live = self.requests[sequence.job.request]
+        live = self.requests[sequence.request_id]
         del live[sequence.choice]
         if not live:
-            del self.requests[sequence.job.request]
+            del self.requests[sequence.request_id]
 
     def _report_load(self) -> None:
         used = self.memory.pool.size - self.memory.available
-        load = Load(self.policy.running_choices, self.policy.waiting_choices, used, self.policy.preemptions)
+        load = Load(*self.policy.count_choices(), used, self.policy.preemptions)
         if load != self._reported:
             self._outbox.append(load)
             self._reported = load

@@ -20,7 +20,7 @@ class KVMemory:
 
     def attach(self, sequence: Sequence) -> None:
         """Starts a sequence that holds nothing from what the cache has of its tokens and of their scores."""
-        sequence.path = self.cache.match(sequence.job.cache_salt, sequence.tokens)
+        sequence.path = self.cache.match(sequence.request.cache_salt, sequence.tokens)
         sequence.pages = [node.page for node in sequence.path]
         self._read_scores(sequence)
         # The position before the first unknown token or score always runs, since its logits are what gives them.
@@ -53,7 +53,9 @@ class KVMemory:
         if not self.caching:
             return
         for number in range(len(sequence.path), sequence.computed // PAGE_SIZE):
-            node = self.cache.extend(sequence.path, sequence.job.cache_salt, sequence.tokens, sequence.pages[number])
+            node = self.cache.extend(
+                sequence.path, sequence.request.cache_salt, sequence.tokens, sequence.pages[number]
+            )
             sequence.path.append(node)
             sequence.pages[number] = node.page
         self._write_scores(sequence, first_page)
@@ -76,7 +78,7 @@ class KVMemory:
         return self.pool.allocate()
 
     def _read_scores(self, sequence: Sequence) -> None:
-        params, scores = sequence.job.params, sequence.scores
+        params, scores = sequence.request.params, sequence.scores
         if params.prompt_logprobs is None or not sequence.needs_scores:
             return
         for node in sequence.path[len(scores) // PAGE_SIZE :]:
@@ -86,7 +88,7 @@ class KVMemory:
             scores += [(token, logprob, best[: params.prompt_logprobs]) for token, logprob, best in new]
 
     def _write_scores(self, sequence: Sequence, first_page: int) -> None:
-        params = sequence.job.params
+        params = sequence.request.params
         if params.prompt_logprobs is None:
             return
         for number in range(first_page, min(len(sequence.path), len(sequence.scores) // PAGE_SIZE)):

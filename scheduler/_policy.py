@@ -11,37 +11,39 @@ _LOOKAHEAD = 64  # how many waiting sequences one step may pass over
 
 
 class BatchPolicy:
-    """A waiting sequence holds no pages. A running one holds pages for all of its tokens but the newest."""
+    """A waiting sequence holds no pages. An admitted one does, and the oldest `max_running` of those run.
+
+    The rest are forked choices that found no room in the batch. They keep their share of the prompt's pages.
+    """
 
     def __init__(self, memory: KVMemory, max_running: int, prefill_budget: int) -> None:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, None] = {}  # oldest first
-        self.waiting_choices = 0
+        self.admitted: dict[Sequence, None] = {}  # oldest first
+        self._waiting_choices = 0
         self.preemptions = 0
         self._memory = memory
         self._max_running = max_running
         self._prefill_budget = prefill_budget
 
-    @property
-    def running_choices(self) -> int:
-        return sum(sequence.choices for sequence in self.running)
+    def count_choices(self) -> tuple[int, int]:
+        """How many run, and how many do not."""
+        running = self._running()
+        admitted = sum(sequence.choices for sequence in running) + len(self.admitted) - len(running)
+        return min(admitted, self._max_running), max(0, admitted - self._max_running) + self._waiting_choices
 
     def enqueue(self, sequence: Sequence, first: bool = False) -> None:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=not first)
-        self.waiting_choices += sequence.choices
+        self._waiting_choices += sequence.choices
 
     def fork(self, sequence: Sequence, sibling: Sequence) -> None:
-        if len(self.running) < self._max_running:
-            self._memory.share(sequence, sibling)
-            self.running[sibling] = None
-        else:
-            self.enqueue(sibling, first=True)
+        self._memory.share(sequence, sibling)
+        self.admitted[sibling] = None
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
             self._dequeue(sequence)
-        self.running.pop(sequence, None)
+        self.admitted.pop(sequence, None)
         self._memory.release(sequence)
 
     def plan(self) -> dict[Sequence, int]:
@@ -49,7 +51,7 @@ class BatchPolicy:
         preempted = self._make_room()
         plan: dict[Sequence, int] = {}
         budget = self._prefill_budget
-        for sequence in self.running:
+        for sequence in self._running():
             if sequence.decoding:
                 plan[sequence] = 1
             elif budget:
@@ -59,22 +61,25 @@ class BatchPolicy:
             self._admit(plan, budget)
         return plan
 
+    def _running(self) -> list[Sequence]:
+        return list(itertools.islice(self.admitted, self._max_running))
+
     def _make_room(self) -> bool:
         """Preempts the youngest until the rest have their pages. The oldest always fits, so work always goes on."""
         before = self.preemptions
-        for sequence in list(self.running):
-            while sequence in self.running and not self._memory.reserve(sequence):
-                youngest = next(reversed(self.running))
+        for sequence in self._running():
+            while sequence in self.admitted and not self._memory.reserve(sequence):
+                youngest = next(reversed(self.admitted))
                 self.remove(youngest)
                 self.enqueue(youngest, first=True)
                 self.preemptions += 1
         return self.preemptions > before
 
     def _admit(self, plan: dict[Sequence, int], budget: int) -> None:
-        choices = self.running_choices
-        prefilling = [sequence for sequence in self.running if not sequence.decoding]
-        for sequence in list(itertools.islice(self.waiting, max(0, self._max_running - choices) + _LOOKAHEAD)):
-            if not budget or (choices and choices + sequence.choices > self._max_running):
+        choices, _ = self.count_choices()
+        prefilling = [sequence for sequence in self._running() if not sequence.decoding]
+        for sequence in list(itertools.islice(self.waiting, self._max_running - choices + _LOOKAHEAD)):
+            if not budget or choices >= self._max_running:
                 return
             self._memory.attach(sequence)
             if self._memory.caching and any(_will_cache_next_page(other, sequence) for other in prefilling):
@@ -85,7 +90,7 @@ class BatchPolicy:
                 self._memory.release(sequence)
                 return
             self._dequeue(sequence)
-            self.running[sequence] = None
+            self.admitted[sequence] = None
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
             prefilling.append(sequence)
@@ -95,7 +100,7 @@ class BatchPolicy:
 
     def _dequeue(self, sequence: Sequence) -> None:
         del self.waiting[sequence]
-        self.waiting_choices -= sequence.choices
+        self._waiting_choices -= sequence.choices
 
 
 def _will_cache_next_page(running: Sequence, waiting: Sequence) -> bool:
@@ -103,7 +108,7 @@ def _will_cache_next_page(running: Sequence, waiting: Sequence) -> bool:
     end = ((waiting.computed + 1) // PAGE_SIZE + 1) * PAGE_SIZE
     return (
         running.computed + 1 < end <= min(len(running.tokens), len(waiting.tokens))
-        and running.job.cache_salt == waiting.job.cache_salt
+        and running.request.cache_salt == waiting.request.cache_salt
         and running.tokens[end - 1] == waiting.tokens[end - 1]  # spares most pairs the long comparison
         and running.tokens[:end] == waiting.tokens[:end]
     )

@@ -1,7 +1,9 @@
 """What a choice's next draw depends on besides the logits, kept up to date at constant cost per token."""
 
+from __future__ import annotations
+
 import functools
-import math
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,35 +19,61 @@ def _roll(context_hash: int, token: int) -> int:
     return (context_hash * _BASE + token + 1) % _MODULUS
 
 
+class SamplingRules:
+    """What all choices of a request share. The arrays are made when first needed, so a waiting request has none."""
+
+    def __init__(self, request: Generate, vocab_size: int) -> None:
+        self.params = params = request.params
+        self.vocab_size = vocab_size
+        self.end_tokens = frozenset(request.end_tokens)
+        self.penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
+
+    @functools.cached_property
+    def bias(self) -> NDArray[np.float32] | None:
+        return self._new_bias() if self.params.logit_bias else None
+
+    @functools.cached_property
+    def bias_before_min_tokens(self) -> NDArray[np.float32]:
+        bias = self._new_bias()
+        bias[list(self.end_tokens)] = -np.inf
+        return bias
+
+    def _new_bias(self) -> NDArray[np.float32]:
+        bias = np.zeros(self.vocab_size, np.float32)
+        for token, value in self.params.logit_bias:
+            bias[token] = value
+        return bias
+
+
 class Sampler:
     """The noise is keyed by the seed and a hash of all tokens so far, whichever of them came as the prompt."""
 
-    def __init__(self, job: Generate, seed: int, vocab_size: int, sibling: "Sampler | None" = None) -> None:
-        """`sibling` is a sampler for the same job that has not drawn yet, whose work this one reuses."""
-        params = job.params
-        self.generated = 0
-        self._job = job
-        self._seed = seed
-        self._vocab_size = vocab_size
-        self._context_hash: int = sibling._context_hash if sibling else functools.reduce(_roll, job.prompt, 0)
-        self._penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
+    def __init__(self, rules: SamplingRules, prompt: tuple[int, ...], context_hash: int | None = None) -> None:
+        self.output: list[int] = []
+        self._rules = rules
+        self._prompt = prompt
+        self._context_hash = functools.reduce(_roll, prompt, 0) if context_hash is None else context_hash
         self._history: NDArray[np.int32] | None = None
 
-    def draw(self, row: int) -> Draw:
-        params = self._job.params
-        bias = params.logit_bias
-        if self.generated < params.min_tokens:
-            bias += tuple((token, -math.inf) for token in self._job.end_tokens)
-        if self._penalised and self._history is None:
-            self._history = np.zeros(self._vocab_size, np.int32)
-            self._history[list(self._job.prompt)] = 1
-        return Draw(row, params, self._seed, self._context_hash, bias, self._history)
+    def sibling(self) -> Sampler:
+        """For another choice of the same prompt. Valid until this one accepts a token."""
+        return Sampler(self._rules, self._prompt, self._context_hash)
+
+    def draws(self, row: int, seeds: Iterable[int]) -> list[Draw]:
+        rules = self._rules
+        if rules.penalised and self._history is None:
+            self._history = np.zeros(rules.vocab_size, np.int32)
+            self._history[list(self._prompt)] = 1
+            for token in self.output:
+                self._history[token] += 2
+        bias = rules.bias_before_min_tokens if len(self.output) < rules.params.min_tokens else rules.bias
+        return [Draw(row, rules.params, seed, self._context_hash, bias, self._history) for seed in seeds]
 
     def accept(self, token: int) -> FinishReason | None:
-        self.generated += 1
+        self.output.append(token)
         self._context_hash = _roll(self._context_hash, token)
         if self._history is not None:
             self._history[token] += 2
-        if token in self._job.end_tokens:
+        if token in self._rules.end_tokens:
             return "stop"
-        return "length" if self.generated == self._job.params.max_tokens else None
+        return "length" if len(self.output) == self._rules.params.max_tokens else None

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 from samebit._messages import Generate, Pick
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._radix_cache import Node
-from samebit.scheduler._sampler import Sampler
+from samebit.scheduler._sampler import Sampler, SamplingRules
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Until its prompt is computed, a job's first choice stands for all of them; then it forks.
+    """Until it is computed, a prompt's first choice stands for all of them; then it forks.
 
     Preemption takes away `pages`, `path` and `computed`. Everything else lasts, so the choice goes on as it would have.
     """
 
-    job: Generate
+    request: Generate
     choice: int
+    prompt: tuple[int, ...]
     tokens: list[int]  # the prompt, then the output
     sampler: Sampler
     pages: list[int] = field(default_factory=list)
@@ -28,17 +29,26 @@ class Sequence:
     scores: list[Pick] = field(default_factory=list)  # of the prompt's tokens, by position
 
     @classmethod
-    def first_of(cls, job: Generate, vocab_size: int) -> Sequence:
-        scores: list[Pick] = [] if job.params.prompt_logprobs is None else [(job.prompt[0], None, ())]
-        return cls(job, job.first_choice, list(job.prompt), Sampler(job, job.seeds[0], vocab_size), scores=scores)
+    def first_of(cls, request: Generate, number: int, rules: SamplingRules) -> Sequence:
+        prompt = request.prompts[number]
+        scores: list[Pick] = [] if request.params.prompt_logprobs is None else [(prompt[0], None, ())]
+        return cls(request, number * request.params.n, prompt, list(prompt), Sampler(rules, prompt), scores=scores)
+
+    def sibling(self, number: int) -> Sequence:
+        sampler = self.sampler.sibling()
+        return Sequence(self.request, self.choice + number, self.prompt, list(self.prompt), sampler, scores=self.scores)
+
+    @property
+    def request_id(self) -> int:
+        return self.request.request
 
     @property
     def in_prompt(self) -> bool:
-        return len(self.tokens) == len(self.job.prompt)
+        return len(self.tokens) == len(self.prompt)
 
     @property
     def choices(self) -> int:
-        return len(self.job.seeds) if self.in_prompt else 1
+        return self.request.params.n if self.in_prompt else 1
 
     @property
     def uncomputed(self) -> int:
@@ -55,4 +65,4 @@ class Sequence:
 
     @property
     def needs_scores(self) -> bool:
-        return 0 < len(self.scores) < len(self.job.prompt)
+        return 0 < len(self.scores) < len(self.prompt)

@@ -10,7 +10,7 @@ from scipy import stats
 from samebit._messages import Generate, SamplingParams
 from samebit.kernels._cpu import CpuKernels
 from samebit.kernels._interface import Draw, Score
-from samebit.scheduler._sampler import Sampler
+from samebit.scheduler._sampler import Sampler, SamplingRules
 from samebit.tokenizer_manager._seeds import choice_seeds
 
 from support import reference
@@ -37,12 +37,18 @@ def random_logits(size, spread=2.0):
     return spread * torch.randn(1, size, generator=torch.Generator().manual_seed(size))
 
 
-def draw_after_output(params, size, seed=0):
-    sampler = Sampler(Generate(0, 0, PROMPT, params, (seed,)), seed, size)
-    for token in OUTPUT:
-        sampler.draw(0)
-        sampler.accept(token)
-    return sampler.draw(0)
+def new_sampler(params, size):
+    return Sampler(SamplingRules(Generate(0, (PROMPT,), params, ()), size), PROMPT)
+
+
+def draw_after_output(params, size):
+    """Part of the output comes before the first draw, as for a forked choice, and part after it."""
+    sampler = new_sampler(params, size)
+    for part in OUTPUT[:2], OUTPUT[2:]:
+        for token in part:
+            sampler.accept(token)
+        [draw] = sampler.draws(0, [0])
+    return draw
 
 
 def sample_one(kernels, logits, seed=0, **params):
@@ -97,13 +103,10 @@ def test_a_long_tail_of_rare_tokens_gets_its_share():
 
 def test_successive_draws_and_sibling_choices_are_independent():
     kernels, logits = CpuKernels("auto", "float32", 1), np.zeros((1, 8), np.float32)
-    job = Generate(0, 0, PROMPT, SamplingParams(), ())
-    samplers = [Sampler(job, seed, 8) for seed in choice_seeds(41, 2)]
-    tokens = []
+    sampler, tokens = new_sampler(SamplingParams(), 8), []
     for _ in range(6000):
-        tokens.append([token for token, _, _ in kernels.sample(logits, [sampler.draw(0) for sampler in samplers])])
-        for sampler in samplers:
-            sampler.accept(tokens[-1][0])  # one context, so that only the seeds differ
+        tokens.append([token for token, _, _ in kernels.sample(logits, sampler.draws(0, choice_seeds(41, 2)))])
+        sampler.accept(tokens[-1][0])
     first, second = np.array(tokens).T
     for pairs in 8 * first[:-1:2] + first[1::2], 8 * first + second:
         assert stats.chisquare(np.bincount(pairs, minlength=64)).pvalue > 1e-3

@@ -132,6 +132,34 @@ async def test_no_step_has_more_choices_than_max_running_requests():
     assert max(map(len, ring.runner.steps)) == 3
 
 
+async def test_choices_that_find_no_room_in_the_batch_keep_their_prefill():
+    ring = Ring(max_running_requests=4, disable_radix_cache=True)
+    await run_checked(ring, request(tokens(500), n=16, max_tokens=20))
+    assert computed_tokens(ring) == 500 + 16 * 19
+
+
+async def test_a_large_n_does_not_wait_for_an_empty_batch():
+    ring = Ring(max_running_requests=4)
+    async with (
+        ring.manager.generate(request(tokens(3), max_tokens=100)),
+        ring.manager.generate(request(tokens(4), n=9, max_tokens=2)) as large,
+        ring.manager.generate(request(tokens(5), max_tokens=1)) as behind,
+    ):
+        ring.step(5)
+        assert large.complete and behind.complete
+
+
+async def test_a_requests_parameters_are_not_copied_for_each_prompt_or_choice(ring):
+    draws, run = [], ring.runner.run
+    ring.runner.run = lambda step: draws.extend(step.draws) or run(step)
+    stop = tuple(str(number) * 500 for number in range(60))
+    params = {"n": 3, "min_tokens": 1, "max_tokens": 1, "logit_bias": ((5, 1.0),), "presence_penalty": 1, "stop": stop}
+    await ring.run(request(*[(1,)] * 50, **params))
+    assert ring.wire_bytes < 3 * len("".join(stop))
+    assert len(draws) == 150
+    assert (len({id(draw.bias) for draw in draws}), len({id(draw.history) for draw in draws})) == (1, 50)
+
+
 @pytest.mark.parametrize("cache_off", [False, True])
 async def test_preempted_choices_go_on_as_they_would_have(cache_off):
     ring = Ring(pages=6, disable_radix_cache=cache_off)

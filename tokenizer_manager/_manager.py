@@ -54,17 +54,11 @@ class TokenizerManager:
 
         request_id = next(self._ids)
         end_tokens = tuple(sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos)}))
-        jobs: list[ToScheduler] = []
-        choices: list[Choice] = []
-        for prompt in prompts:
-            seeds = choice_seeds(params.seed, params.n)
-            jobs.append(
-                Generate(request_id, len(choices), prompt.tokens, params, seeds, end_tokens, request.cache_salt)
-            )
-            choices += [Choice(prompt, seed) for seed in seeds]
+        choices = [Choice(prompt, seed) for prompt in prompts for seed in choice_seeds(params.seed, params.n)]
+        tokens, seeds = tuple(prompt.tokens for prompt in prompts), tuple(choice.seed for choice in choices)
         self.streams[request_id] = stream = OutputStream(choices)
         try:
-            self._send(jobs)
+            self._send([Generate(request_id, tokens, params, seeds, end_tokens, request.cache_salt)])
             yield stream
         finally:
             self._release(request_id)

@@ -57,7 +57,7 @@ class OutputStream:
 
     def put_prefilled(self, prefilled: Prefilled) -> None:
         first = prefilled.first_choice
-        for choice in self.choices[first : first + prefilled.params.n]:
+        for choice in self.choices[first : first + prefilled.choices]:
             choice.prefilled = prefilled
         self.prompt_tokens += len(self.choices[first].prompt.tokens)
         self.cached_tokens += prefilled.cached_tokens

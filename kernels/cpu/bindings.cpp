@@ -2,7 +2,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -84,6 +83,15 @@ Score read_score(nb::handle item, int vocabulary) {
   return query;
 }
 
+// The data of an array with one value per token, or null for None. It is not copied, so its owner must outlive it.
+template <class T>
+const T* per_token(nb::handle values, int vocabulary) {
+  if (values.is_none()) return nullptr;
+  auto array = nb::cast<Array<const T, 1>>(values, false);
+  require(array.size() == size_t(vocabulary), "an array needs one value per token of the vocabulary");
+  return array.data();
+}
+
 Draw read_draw(nb::handle item, int vocabulary) {
   nb::object params = item.attr("params");
   auto mode = field<std::string>(params, "logprobs_mode");
@@ -98,19 +106,13 @@ Draw read_draw(nb::handle item, int vocabulary) {
       .repetition_penalty = field<float>(params, "repetition_penalty"),
       .frequency_penalty = field<float>(params, "frequency_penalty"),
       .presence_penalty = field<float>(params, "presence_penalty"),
-      .history = nullptr,
-      .bias = field<std::vector<std::pair<int, float>>>(item, "bias"),
+      .bias = per_token<float>(item.attr("bias"), vocabulary),
+      .history = per_token<int32_t>(item.attr("history"), vocabulary),
       .mode = mode == "raw"        ? LogprobsMode::raw
               : mode == "tempered" ? LogprobsMode::tempered
                                    : LogprobsMode::processed,
       .alternatives = field<std::optional<int>>(params, "logprobs"),
   };
-  if (nb::object history = item.attr("history"); !history.is_none()) {
-    auto counts = nb::cast<Array<const int32_t, 1>>(history, false);  // no conversion, so `item` keeps it alive
-    require(counts.size() == size_t(vocabulary), "history needs one count per token of the vocabulary");
-    draw.history = counts.data();
-  }
-  for (auto [token, bias] : draw.bias) require(within(token, vocabulary), "a token is outside the vocabulary");
   require(draw.alternatives.value_or(0) >= 0 && draw.temperature >= 0, "alternatives or temperature is out of range");
   return draw;
 }

@@ -38,6 +38,10 @@ class Distribution {
     for (int i = 0, size = size_; i < size; i += LANES) body(i, load(values + i));
   }
 
+  void add(const float* bias) {
+    transform([&](int first, Floats v) { return v + load_up_to(bias + first, size_ - first); });
+  }
+
   // value = (value - max) / temperature, which all that follows relies on. Subtracting first means that no
   // temperature overflows. False if no token is left.
   bool temper(float temperature) {

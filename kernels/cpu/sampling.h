@@ -22,8 +22,8 @@ struct Draw {
   float temperature, top_p, min_p;
   int top_k;
   float repetition_penalty, frequency_penalty, presence_penalty;
+  const float* bias;
   const int32_t* history;
-  std::vector<std::pair<int, float>> bias;
   LogprobsMode mode;
   std::optional<int> alternatives;
 };
@@ -96,7 +96,7 @@ inline void penalise(Distribution& logits, const Draw& draw) {
 inline std::optional<Pick> sample(const float* logits, int size, const Draw& draw) {
   thread_local Distribution distribution;
   if (!distribution.assign(logits, size)) return std::nullopt;
-  for (auto [token, bias] : draw.bias) distribution[token] += bias;
+  if (draw.bias) distribution.add(draw.bias);
   if (draw.history) penalise(distribution, draw);
   bool greedy = draw.temperature == 0;
   float temperature = greedy ? 1 : draw.temperature;

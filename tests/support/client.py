@@ -14,13 +14,13 @@ def strict_json(text):
 
 
 async def whole(client, **body):
-    async with asyncio.timeout(600), client.post("/v1/completions", json=body) as response:
+    async with client.post("/v1/completions", json=body) as response:
         assert response.status == 200, await response.text()
         return strict_json(await response.text())
 
 
 async def events(client, **body):
-    async with asyncio.timeout(600), client.post("/v1/completions", json=body | {"stream": True}) as response:
+    async with client.post("/v1/completions", json=body | {"stream": True}) as response:
         assert (response.status, response.content_type) == (200, "text/event-stream"), await response.text()
         *frames, done, rest = (await response.text()).split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")

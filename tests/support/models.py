@@ -71,7 +71,7 @@ def load(model_path, **settings):
 def run(scheduler, tokens, **params):
     """The picks for the prompt's tokens, and for the output's."""
     params = SamplingParams(**{"max_tokens": 0, "prompt_logprobs": 0, "logprobs": 0} | params)
-    messages = scheduler.step([Generate(0, 0, tuple(tokens), params, seeds=(0,))])
+    messages = scheduler.step([Generate(0, (tuple(tokens),), params, seeds=(0,))])
     while not scheduler.idle:
         messages += scheduler.step([])
     [scores] = [message.scores for message in messages if isinstance(message, Prefilled)]

@@ -6,6 +6,7 @@ from collections import Counter
 
 import msgspec
 import numpy as np
+from aiohttp import ClientTimeout
 from aiohttp.test_utils import TestClient, TestServer
 
 from samebit._messages import Hello, Ready, ToDetokenizer, ToManager, ToScheduler
@@ -77,7 +78,9 @@ class ScriptedRunner:
         if token == NAN:
             logits[0, 7] = np.nan
         elif token is not None:
-            draw = msgspec.structs.replace(draw, bias=(*draw.bias, (token, 1000.0)))
+            bias = np.zeros(VOCAB_SIZE, np.float32)
+            bias[token] = 1000
+            draw = msgspec.structs.replace(draw, bias=bias)
         return self._kernels.sample(logits, [draw])[0]
 
 
@@ -91,7 +94,7 @@ def check_invariants(scheduler):
     while frontier:
         nodes.append(frontier.pop())
         frontier += nodes[-1].children.values()
-    readers = Counter(page for sequence in policy.running for page in sequence.pages)
+    readers = Counter(page for sequence in policy.admitted for page in sequence.pages)
     holders = readers + Counter(node.page for node in nodes)
     assert memory.pool.holders == [holders[page] for page in range(memory.pool.size)]
     assert sorted(memory.pool.free) == [page for page in range(memory.pool.size) if not holders[page]]
@@ -99,8 +102,8 @@ def check_invariants(scheduler):
     age = {node: index for index, node in enumerate(memory.cache.idle)}
     assert all(age[child] < age[node] for node in age for child in node.children.values())
     assert not any(sequence.pages for sequence in policy.waiting)
-    assert policy.waiting_choices == sum(sequence.choices for sequence in policy.waiting)
-    assert {s for live in scheduler.requests.values() for s in live.values()} == {*policy.running, *policy.waiting}
+    assert sum(policy.count_choices()) == sum(sequence.choices for sequence in [*policy.admitted, *policy.waiting])
+    assert {s for live in scheduler.requests.values() for s in live.values()} == {*policy.admitted, *policy.waiting}
 
 
 class Ring:
@@ -165,7 +168,8 @@ class Ring:
                         self.step()
                 await asyncio.sleep(0 if self.busy else 0.001)
 
-        async with TestClient(TestServer(make_app(lambda: self.manager, model_name))) as client:
+        server = TestServer(make_app(lambda: self.manager, model_name))
+        async with TestClient(server, timeout=ClientTimeout(total=30)) as client:
             pumping = asyncio.create_task(pump())
             try:
                 yield client

@@ -21,7 +21,7 @@ class Server:
     log: Path
 
     def client(self):
-        return aiohttp.ClientSession(self.url, timeout=aiohttp.ClientTimeout(total=None))
+        return aiohttp.ClientSession(self.url, timeout=aiohttp.ClientTimeout(total=600))
 
     def children(self):
         """Process ids by role."""
