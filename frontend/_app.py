@@ -23,7 +23,7 @@ def make_app(manager: Callable[[], TokenizerManager], model_name: str) -> web.Ap
 
     async def models(request: web.Request) -> web.Response:
         card = {"id": model_name, "object": "model", "created": created, "owned_by": "samebit", "root": model_name}
-        limits = {"parent": None, "max_model_len": manager().config.context_length}
+        limits = {"parent": None, "max_model_len": manager().max_length}
         return json_response({"object": "list", "data": [card | limits]})
 
     async def health(request: web.Request) -> web.Response:

@@ -11,7 +11,7 @@ from aiohttp import web
 from samebit._errors import InvalidRequest, UnknownModel
 from samebit._messages import Chunk, LogprobsMode, Pick, SamplingParams
 from samebit.frontend._fields import parse_fields, without_nulls
-from samebit.frontend._wire import event_stream, floored, json_response, read_json
+from samebit.frontend._wire import encode_each, event_stream, floored, json_response, read_json
 from samebit.tokenizer_manager._manager import TokenizerManager
 from samebit.tokenizer_manager._request import Request
 from samebit.tokenizer_manager._stream import OutputStream
@@ -70,12 +70,14 @@ _REFUSED: dict[str, Sequence[object]] = {
     **dict.fromkeys(["prompt_logprobs", "truncate_prompt_tokens", "prompt_embeds", "lora_path", "messages"], ()),
     **dict.fromkeys(["max_new_tokens", "max_completion_tokens", "sampling_params", "sampling_seed"], ()),
     **dict.fromkeys(["prompt_token_ids", "token_ids", "input_ids"], ()),
+    "extra_body": [{}],  # the SDK's argument, whose contents belong at the top level
 }
 
 
 async def complete(http: web.Request, manager: TokenizerManager, model_name: str) -> web.StreamResponse:
-    fields = manager.config.sampling_defaults | without_nulls(await read_json(http))
+    fields: dict[str, Any] = manager.config.sampling_defaults | without_nulls(await read_json(http))
     body = parse_fields(fields, _Body, _REFUSED)
+    parse_fields(fields.get("stream_options", {}), _StreamOptions, {})  # for its misspellings
     if body.model and body.model != model_name:
         raise UnknownModel(f"the model {body.model[:200]!r} does not exist; this server has {model_name!r}", "model")
     async with manager.generate(_to_request(body)) as stream:
@@ -127,21 +129,21 @@ class _Renderer:
         }
 
     async def whole(self) -> dict[str, Any]:
-        choices = [self._choice(chunk) for chunk in await self._stream.whole()]
+        choices = await encode_each(map(self._choice, await self._stream.whole()))
         return {**self._head, "choices": choices, "usage": self._total_usage()}
 
-    async def events(self) -> AsyncIterator[list[dict[str, Any]]]:
+    async def events(self) -> AsyncIterator[list[Any]]:
         options = self._body.stream_options
         continuous = options.include_usage and options.continuous_usage_stats
         async for chunks in self._stream.updates():
-            yield [
+            yield await encode_each(
                 {
                     **self._head,
                     "choices": [self._choice(chunk)],
                     "usage": self._own_usage(chunk) if continuous else None,
                 }
                 for chunk in chunks
-            ]
+            )
         if options.include_usage:
             yield [{**self._head, "choices": [], "usage": self._total_usage()}]
 

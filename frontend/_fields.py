@@ -47,7 +47,7 @@ def without_nulls(body: dict[str, Any]) -> dict[str, Any]:
 def _note_unknown(name: str, known: Sequence[str]) -> None:
     if name in _logged:
         return
-    if meant := difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1, cutoff=0.86):
+    if meant := difflib.get_close_matches(name.lower().replace("-", "_"), known, n=1, cutoff=0.85):
         raise InvalidRequest(f"unknown field {name!r}; did you mean {meant[0]!r}?", name)
     if len(_logged) < _MOST_UNKNOWN:
         _logged.add(name)

@@ -1,8 +1,9 @@
 """JSON and server-sent events, for every dialect."""
 
+import asyncio
 import codecs
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ LOGPROB_FLOOR = -9999.0
 """JSON has no minus infinity, so lower logprobs are written as this."""
 
 _ERROR_TYPES = {404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
+_BYTES_PER_TURN = 1 << 16
 _encode = msgspec.json.Encoder().encode
 _log = logging.getLogger(__name__)
 
@@ -31,6 +33,18 @@ async def read_json(request: web.Request) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise InvalidRequest("the body must be a JSON object")
     return body
+
+
+async def encode_each(values: Iterable[object]) -> list[msgspec.Raw]:
+    """Encodes the parts of a response one by one, and lets other requests run in between if they are large."""
+    parts, since_pause = [], 0
+    for value in values:
+        parts.append(msgspec.Raw(_encode(value)))
+        since_pause += len(parts[-1])
+        if since_pause > _BYTES_PER_TURN:
+            since_pause = 0
+            await asyncio.sleep(0)
+    return parts
 
 
 def json_response(body: object, status: int = 200) -> web.Response:

@@ -9,6 +9,8 @@ import logging
 import pytest
 from msgspec.structs import replace
 
+from samebit.frontend._wire import encode_each
+
 from support.client import events, metrics, streamed, until_metric, whole
 from support.scripted import CONFIG, Ring
 from support.toy_tokenizers import END, EOS, PAD, VOCAB_SIZE, ids
@@ -209,6 +211,9 @@ async def test_an_unknown_field_is_logged_once_as_text(client, caplog):
         ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
         ({"prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
         ({"max_new_tokens": 5}, "max_new_tokens", "not supported"),
+        ({"extra_body": {"top_k": 5}}, "extra_body", "not supported"),
+        ({"sed": 1}, "sed", "did you mean 'seed'"),
+        ({"stream": True, "stream_options": {"include_usge": True}}, "include_usge", "did you mean 'include_usage'"),
         ({"temprature": 0.5}, "temprature", "did you mean 'temperature'"),
         ({"maxTokens": 5, "stream": True}, "maxTokens", "did you mean 'max_tokens'"),
     ],
@@ -244,6 +249,14 @@ async def test_a_request_that_can_never_fit_the_pool_is_refused():
         response = await client.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": 31})
         assert response.status == 400
         assert "--max-total-tokens) of 32" in (await response.json())["error"]["message"]
+        assert (await (await client.get("/v1/models")).json())["data"][0]["max_model_len"] == 32
+
+
+async def test_other_requests_run_while_a_large_response_is_encoded():
+    order = []
+    asyncio.get_running_loop().call_soon(order.append, "other")
+    await encode_each(order.append(part) or "x" * 10**5 for part in ("first", "second"))
+    assert order == ["first", "other", "second"]
 
 
 async def test_the_models_sampling_defaults_fill_only_what_is_unset(client):

@@ -34,6 +34,7 @@ class TokenizerManager:
         self.config = config
         self.ready = ready
         self.load = Load()
+        self.max_length = min(config.context_length, ready.kv_pages * ready.page_size)  # of a prompt plus its output
         self.labels = tokenizer.vocabulary.labels(config.vocab_size)
         self.streams: dict[int, OutputStream] = {}
         self._tokenizer = tokenizer
@@ -114,12 +115,11 @@ class TokenizerManager:
         length, max_tokens = len(prompt.tokens), request.params.max_tokens
         if length == 0:
             raise InvalidRequest("a prompt is empty; it needs at least one token", "prompt")
-        pool = self.ready.kv_pages * self.ready.page_size
-        for limit, name in (context, "context length"), (pool, "KV pool (--max-total-tokens)"):
-            if length + max_tokens > limit:
-                raise InvalidRequest(
-                    f"the prompt's {length} tokens plus max_tokens of {max_tokens} exceed the {name} of {limit}",
-                    "prompt" if length > limit else "max_tokens",
-                )
+        if length + max_tokens > self.max_length:
+            limit = "context length" if self.max_length == context else "KV pool (--max-total-tokens)"
+            raise InvalidRequest(
+                f"the prompt's {length} tokens plus max_tokens of {max_tokens} exceed the {limit} of {self.max_length}",
+                "prompt" if length > self.max_length else "max_tokens",
+            )
         check_token_ids("prompt", prompt.tokens, self.config.vocab_size)
         return self._tokenizer.decode(source) if request.echo and not isinstance(source, str) else prompt
