@@ -5,6 +5,8 @@ import contextlib
 import errno
 import gc
 import json
+import logging
+import resource
 import shlex
 import signal
 import socket
@@ -12,6 +14,7 @@ from collections.abc import Iterator
 
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from samebit._engine import Engine, prepare_model
 from samebit._errors import StartupError
@@ -24,6 +27,8 @@ _FAREWELL_SECONDS = 2  # how long open requests have to send their error
 
 
 def serve(settings: Settings) -> None:
+    _allow_many_connections()
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     # The port comes first, so that nobody waits for a download to learn that it is taken.
     with _explaining_address_errors(settings):
         family, kind, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
@@ -73,6 +78,18 @@ async def _announce(engine: Engine, model_name: str, listener: socket.socket) ->
         f"KV tokens: {ready.kv_pages * ready.page_size}). Try: curl {url}/v1/completions -d {example}",
         flush=True,
     )
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files is less than one batch of rollouts."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Malformed HTTP gets its 400. A traceback for it would only fill the log with the client's bytes."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 @contextlib.contextmanager

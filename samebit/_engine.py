@@ -5,6 +5,7 @@ import contextlib
 import signal
 import tempfile
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
@@ -25,9 +26,10 @@ _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path has to fit in about 10
 def prepare_model(settings: Settings) -> ModelConfig:
     """Downloads the model if need be. The quick checks come before the weights."""
     choose_build(settings.kernels)
-    folder = find_model(settings.model_path)
+    needs_weights = settings.load_format != "dummy"
+    folder = find_model(settings.model_path, needs_weights)
     config = read_model_config(folder, settings)
-    if settings.load_format != "dummy":
+    if needs_weights:
         fetch_weights(settings.model_path, folder)
     return config
 
@@ -69,7 +71,10 @@ class Engine:
                 self._manager, self._state = None, "shutting down"
 
     async def _serve(self, link: Link[ToManager]) -> NoReturn:
-        tokenizer = await asyncio.to_thread(Tokenizer.load, self._config.folder)
+        loader = ThreadPoolExecutor(1)  # not the loop's own, for which shutting down would have to wait
+        loading = loader.submit(Tokenizer.load, self._config.folder)
+        loader.shutdown(wait=False)
+        tokenizer = await asyncio.wrap_future(loading)
         link.send([Hello(tokenizer.json)])
         ready, *_ = await link.receive_async()
         if isinstance(ready, StartupFailed):

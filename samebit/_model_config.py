@@ -1,5 +1,6 @@
 """A model folder's config files, normalised once: each fact has several spellings there and one here."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -96,16 +97,15 @@ def _eos_ids(config: dict[str, Any]) -> list[int]:
 
 
 def _architecture(raw: dict[str, Any]) -> str:
-    by_type = {"llama": "LlamaForCausalLM", "gpt2": "GPT2LMHeadModel"}
-    names = raw.get("architectures") or [by_type.get(raw["model_type"], raw["model_type"])]
-    for name in _READERS:
-        if name.lower() in map(str.lower, names):  # early conversions spelled it LLaMAForCausalLM
-            break
-    else:
-        raise StartupError(f"the architecture {names[0]} is not supported; samebit serves {' and '.join(_READERS)}")
+    name = raw.get("architectures") or raw["model_type"]
+    name = name if isinstance(name, str) else name[0]
+    # A bare base model will do if its head is tied; if not, loading names the missing tensor.
+    family = re.sub("(forcausallm|lmheadmodel|model)$", "", name.lower())
+    if family not in _READERS:
+        raise StartupError(f"the architecture {name} is not supported; samebit serves {', '.join(_READERS)}")
     if "quantization_config" in raw:
         raise StartupError("quantized checkpoints are not supported")
-    return name
+    return family
 
 
 def _require(raw: dict[str, Any], name: str, *supported: object) -> None:
@@ -170,4 +170,4 @@ def _read_gpt2(raw: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-_READERS = {"LlamaForCausalLM": _read_llama, "GPT2LMHeadModel": _read_gpt2}
+_READERS = {"llama": _read_llama, "gpt2": _read_gpt2}

@@ -1,14 +1,18 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from samebit._errors import StartupError
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_SMALL_FILES = {_INDEX, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"}
+_SMALL_FILES |= {"vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"}
+_HUB_TIMEOUT_SECONDS = 10
+_log = logging.getLogger(__name__)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -23,22 +27,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def find_model(model_path: str) -> Path:
+def find_model(model_path: str, needs_weights: bool = False) -> Path:
     """The model's folder. From the Hub this fetches all but the weights, so that a bad config fails early."""
     folder = Path(model_path).expanduser()
     if folder.is_dir():
         return folder.resolve()
     if folder.exists() or model_path.startswith((".", "/", "~")):
         raise StartupError(f"{model_path} is not a folder; --model-path takes a model's folder or its Hub name")
-    return _download(model_path, _SMALL_FILES)
+    return _find_on_hub(model_path, needs_weights)
 
 
 def fetch_weights(model_path: str, folder: Path) -> None:
-    if not Path(model_path).expanduser().is_dir():
-        _download(model_path, [path.name for path in weight_files(folder)], revision=folder.name)
     for path in weight_files(folder):
-        if not path.is_file():
+        if path.is_file():
+            continue
+        if Path(model_path).expanduser().is_dir():
             raise StartupError(f"{model_path} has no {path.name}; samebit reads weights from safetensors files")
+        _log.info("downloading %s", path.name)  # the Hub's own progress bar shows only on a terminal
+        _download(model_path, str(path.relative_to(folder)), revision=folder.name)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -51,15 +57,49 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted({folder / str(name) for name in shards.values()})
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+# The Hub's client, its HTTP library and the disk each have errors of their own, hence the broad catches below.
+def _find_on_hub(name: str, needs_weights: bool) -> Path:
+    import huggingface_hub
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        listing = huggingface_hub.model_info(name, timeout=_HUB_TIMEOUT_SECONDS).siblings or []
+    except Exception as error:
+        if cached := _cached_copy(name, needs_weights):
+            _log.warning("using the cached copy of %s (%s)", name, _first_line(error))
+            return cached
+        raise StartupError(
+            f"{name!r} is not a folder, nor a model that could be found on the Hugging Face Hub ({_first_line(error)})"
+        ) from None
+    folder = _download(name, "config.json").parent
+    for file in sorted(_SMALL_FILES.intersection(entry.rfilename for entry in listing)):
+        _download(name, file, revision=folder.name)  # the folder is named after its commit
+    return folder
+
+
+def _cached_copy(name: str, needs_weights: bool) -> Path | None:
+    """Weights are fetched last, so a copy without them may also lack a small file, such as the one with the EOS ids."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # not even a valid name
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    return folder if not needs_weights or all(path.is_file() for path in weight_files(folder)) else None
+
+
+def _download(name: str, file: str, revision: str | None = None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file, revision=revision))
     except errors.GatedRepoError:
         raise StartupError(f"{name} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
-    except Exception as error:  # the Hub's client, its HTTP library and the disk each have errors of their own
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(
-            f"{name!r} is not a folder, nor a model that could be fetched from the Hugging Face Hub ({cause})"
-        ) from None
+    except Exception as error:
+        raise StartupError(f"cannot fetch {file} of {name} ({_first_line(error)})") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -2,6 +2,8 @@
 
 import argparse
 import logging
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -12,20 +14,24 @@ from samebit._settings import Settings
 __all__ = ["main"]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """Serves until Ctrl-C or SIGTERM. Exits with status 1 and one line if the server cannot start or a process dies."""
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Serves until Ctrl-C or SIGTERM, then ends the process. If the server fails, one line says why."""
+    # Until the event loop takes the signals there is nothing to clean up, and a download may be deep in native code.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     settings = _parse(argv)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("samebit: %(message)s"))
     logging.getLogger("samebit").addHandler(handler)
-    try:
-        from samebit.frontend._server import serve  # here, so that --help and a bad flag answer at once
+    logging.getLogger("samebit").setLevel(logging.INFO)
+    from samebit.frontend._server import serve  # here, so that --help and a bad flag answer at once
 
+    status = 0
+    try:
         serve(settings)
     except StartupError as error:
-        sys.exit(f"samebit: error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+        print(f"samebit: error: {error}", file=sys.stderr, flush=True)
+        status = 1
+    os._exit(status)  # the children are gone; a normal exit would wait for a thread that still loads the tokenizer
 
 
 class _Parser(argparse.ArgumentParser):

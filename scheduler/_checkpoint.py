@@ -55,6 +55,8 @@ class SafetensorsCheckpoint:
             raise StartupError(
                 f"{stored_name} in {path} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise StartupError(f"{stored_name} in {path} is {tensor.dtype}; quantized checkpoints are not supported")
         self._progress.update()
         return tensor
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import aiohttp
 import openai
 import pytest
 
@@ -33,6 +34,7 @@ def failure(*flags):
     return line
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of OpenAI's own completions route
 def test_the_openai_client_and_the_ready_lines_example():
     script = [Path(sys.executable).parent / "launch_server"]
     with launch(GPT2, "--served-model-name", "gpt's 2", "--context-length", 64, command=script) as server:
@@ -97,6 +99,44 @@ async def test_a_client_that_leaves_frees_its_choices_and_pages(folder, stream):
             asking.cancel()
             async with asyncio.timeout(20):  # running to the end would take minutes
                 await until_metric(client, "vllm:kv_cache_usage_perc", 0)
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_ctrl_c_while_waiting_for_the_hub():
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
+        hub.settimeout(60)
+        command = [*LAUNCH, "--model-path", "lab/tiny", "--port", "0"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, env=env) as process, hub.accept()[0]:
+            process.send_signal(signal.SIGINT)
+            assert (process.wait(30), process.stderr.read()) == (-signal.SIGINT, b"")
+
+
+async def test_while_the_tokenizer_loads_health_is_503_and_ctrl_c_works(folder, tmp_path):
+    (tmp_path / "transformers.py").write_text("import time\nprint('importing', flush=True)\ntime.sleep(100)")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*LAUNCH, "--model-path", folder, "--port", str(port)]
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE, env=env)
+    assert await process.stdout.readline() == b"importing\n"
+    async with aiohttp.request("GET", f"http://127.0.0.1:{port}/health") as response:
+        process.send_signal(signal.SIGINT)
+        assert response.status == 503
+    assert await asyncio.wait_for(process.wait(), 30) == 0
+
+
+async def test_more_connections_than_the_soft_limit_and_malformed_http(folder):
+    with launch(folder, command=["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh", *LAUNCH]) as server:
+        address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+        connections = [await asyncio.open_connection(*address) for _ in range(100)]
+        for reader, writer in connections:
+            writer.write(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
+        for reader, writer in connections:
+            writer.write(b"GET /health HTTP/1.1\r\nnot a header\r\n\r\n")
+            assert b" 400 " in await reader.readline()
+            writer.close()
         assert "Traceback" not in server.log.read_text()
 
 

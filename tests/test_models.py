@@ -2,9 +2,12 @@
 
 import codecs
 import json
+import shutil
+import socket
 
 import pytest
 import safetensors.torch
+import sentencepiece
 import torch
 
 from samebit._engine import prepare_model
@@ -13,7 +16,7 @@ from samebit._settings import Settings
 from samebit.scheduler import _host, _runner
 from samebit.tokenizer_manager._tokenizer import Tokenizer
 
-from support.models import BUILDS, errors, load, reference_logprobs, run, save, tiny_gpt2, tiny_llama
+from support.models import BUILDS, PASSAGE, errors, load, reference_logprobs, run, save, tiny_gpt2, tiny_llama
 
 TOKENS = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -99,6 +102,52 @@ def test_tied_embeddings_are_the_same_under_either_name_or_both(tmp_path):
     assert scores(tmp_path) == expected
     edit_tensors(tmp_path, lambda tensors: {name: t for name, t in tensors.items() if "embed_tokens" not in name})
     assert scores(tmp_path) == expected
+
+
+def test_a_base_model_with_a_tied_head_serves_like_the_whole(tmp_path):
+    model = tiny_gpt2()
+    assert scores(save(model.transformer, tmp_path / "base")) == scores(save(model, tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("architectures", [None, "LlamaForCausalLM", ["LLaMAForCausalLM"]])
+def test_other_spellings_of_the_architecture(folder, architectures):
+    edit_json(folder / "config.json", architectures=architectures)
+    assert prepare_model(Settings(model_path=str(folder))).architecture == "llama"
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantized_tensors_are_refused(folder, dtype):
+    edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"].to(dtype)})
+    with pytest.raises(StartupError, match=f"lm_head.weight in .* is {dtype}"):
+        load(folder)
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    options = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "normalization_rule_name": "identity"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PASSAGE.splitlines()), model_prefix=tmp_path / "tokenizer", **options
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    tokenizer, text = Tokenizer.load(str(tmp_path)), "The marsh was rising ☂"
+    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(text)
+    assert tokenizer.encode(text, add_special_tokens=True, echo=False).tokens == (1, *expected)
+    assert tokenizer.decode(tuple(expected)).text == text
+
+
+def test_a_cached_model_starts_when_the_hub_does_not_answer(folder, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "cache" / "models--lab--tiny", "c" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("samebit._model_files._HUB_TIMEOUT_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert scores("lab/tiny") == scores(folder)
+        (repository / "snapshots" / commit / "model.safetensors").unlink()
+        with pytest.raises(StartupError, match="nor a model that could be found"):
+            load("lab/tiny")
 
 
 def test_older_spellings_of_rope_give_the_same_bits(folder):

@@ -18,7 +18,4 @@ class Model(Protocol):
         """[rows, vocab_size], for some rows of that output."""
 
 
-MODELS: dict[str, Callable[[ModelConfig, Checkpoint, Kernels], Model]] = {
-    "LlamaForCausalLM": Llama,
-    "GPT2LMHeadModel": GPT2,
-}
+MODELS: dict[str, Callable[[ModelConfig, Checkpoint, Kernels], Model]] = {"llama": Llama, "gpt2": GPT2}
