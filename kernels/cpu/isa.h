@@ -28,25 +28,34 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));  // also the type 
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 ALWAYS_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
-// Each word holds two bfloat16 values. Adds both products to the lane's sum.
-ALWAYS_INLINE Floats dot_pairs(Words a, Words b, Floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+// `pair` and each word of `pairs` hold two bfloat16 values. Adds both products to each lane's sum.
+ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(pair), (__m512bh)pairs);
+}
 
 #elif defined(ISA_AVX512_EMULATED)
 
 // The three operations above on AVX2, so that the rest of the AVX-512 build can be tested on any recent x86 CPU.
+union Halves {
+  Floats whole;
+  __m256 half[2];
+};
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-  Floats out;
-  for (int i = 0; i < LANES; i++) out[i] = __builtin_fmaf(a[i], b[i], sum[i]);
-  return out;
+  Halves x{a}, y{b}, out{sum};
+  for (int i = 0; i < 2; i++) out.half[i] = _mm256_fmadd_ps(x.half[i], y.half[i], out.half[i]);
+  return out.whole;
 }
 ALWAYS_INLINE bool any(Ints mask) {
-  int merged = 0;
-  for (int i = 0; i < LANES; i++) merged |= mask[i];
-  return merged;
+  Halves bits{(Floats)mask};
+  return _mm256_movemask_ps(_mm256_or_ps(bits.half[0], bits.half[1]));
 }
-ALWAYS_INLINE Floats dot_pairs(Words a, Words b, Floats sum) {
-  sum = multiply_add((Floats)(a & 0xffff0000u), (Floats)(b & 0xffff0000u), sum);
-  return multiply_add((Floats)(a << 16), (Floats)(b << 16), sum);
+ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
+  Halves high{(Floats)(pairs & 0xffff0000u)}, low{(Floats)(pairs << 16)}, out{sum};
+  for (int i = 0; i < 2; i++) {
+    out.half[i] = _mm256_fmadd_ps((__m256)_mm256_set1_epi32(pair & 0xffff0000u), high.half[i], out.half[i]);
+    out.half[i] = _mm256_fmadd_ps((__m256)_mm256_set1_epi32(pair << 16), low.half[i], out.half[i]);
+  }
+  return out.whole;
 }
 
 #elif defined(ISA_AVX2)

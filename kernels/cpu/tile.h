@@ -91,8 +91,7 @@ struct Tile {
     for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 8
       for (int v = 0; v < VECTORS; v++)
-        sums[r][v] =
-            dot_pairs(Words{} + load<uint32_t>(x + r * x_stride), load<Words>(columns[v] + offset), sums[r][v]);
+        sums[r][v] = dot_pairs(load<uint32_t>(x + r * x_stride), load<Words>(columns[v] + offset), sums[r][v]);
   }
 #endif
 };
