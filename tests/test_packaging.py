@@ -42,7 +42,9 @@ async def test_it_serves(installed):
     [packages] = installed.parent.glob("lib/python*/site-packages")
     [record] = packages.glob("samebit-*.dist-info/RECORD")
     assert {line.split("/")[0] for line in record.read_text().splitlines()} == {"..", "samebit", record.parent.name}
-    with launch(SMOL, command=[installed / "launch_server"]) as server:
-        async with server.client() as client:
-            answer = await whole(client, prompt="The capital of France is", max_tokens=1, temperature=0)
-    assert answer["choices"][0]["text"] == " Paris"
+    from_the_checkout = {"command": [installed / "python", "-m", "samebit.launch_server"], "cwd": CHECKOUT}
+    for options in {"command": [installed / "launch_server"]}, from_the_checkout:
+        with launch(SMOL, **options) as server:
+            async with server.client() as client:
+                answer = await whole(client, prompt="The capital of France is", max_tokens=1, temperature=0)
+        assert answer["choices"][0]["text"] == " Paris"
