@@ -16,13 +16,13 @@ class Vocabulary:
     """A model may have more ids than its tokenizer has tokens. Those spell nothing."""
 
     def __init__(self, tokenizer_json: str) -> None:
-        self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
-        added = self._tokenizer.get_added_tokens_decoder()
+        self.tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+        added = self.tokenizer.get_added_tokens_decoder()
         self._special = frozenset(token for token, entry in added.items() if entry.special)
-        self._pieces: dict[int, str] = {token: piece for piece, token in self._tokenizer.get_vocab().items()}
+        self._pieces: dict[int, str] = {token: piece for piece, token in self.tokenizer.get_vocab().items()}
         self.longest_piece = max(map(len, self._pieces.values()))
 
-        decoder = self._tokenizer.decoder
+        decoder = self.tokenizer.decoder
         spelling = _spelling(json.loads(decoder.__getstate__())) if decoder else None
         self._bytes: dict[int, bytes] | None = None
         self._strips_first_space = False
@@ -35,7 +35,7 @@ class Vocabulary:
         """Decodes the tokens that follow `context`, which is empty at the start of a text."""
         skipped = self._special if skip_special else frozenset()
         if self._bytes is None:
-            return WindowDecoder(lambda ids: self._tokenizer.decode(ids, skip_special_tokens=False), skipped, context)
+            return WindowDecoder(lambda ids: self.tokenizer.decode(ids, skip_special_tokens=False), skipped, context)
         return ByteDecoder(self._bytes, skipped, strip_space=self._strips_first_space and not context)
 
     def labels(self, size: int) -> list[str]:

@@ -10,7 +10,8 @@ from aiohttp import web
 
 from samebit._errors import InvalidRequest, UnknownModel
 from samebit._messages import Chunk, LogprobsMode, Pick, SamplingParams
-from samebit.frontend._fields import parse_fields, without_nulls
+from samebit._nulls import without_nulls
+from samebit.frontend._fields import parse_fields
 from samebit.frontend._wire import encode_each, event_stream, floored, json_response, read_json
 from samebit.tokenizer_manager._manager import TokenizerManager
 from samebit.tokenizer_manager._request import Request

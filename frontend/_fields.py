@@ -40,10 +40,6 @@ def parse_fields(body: dict[str, Any], into: type[_Body], refused: Mapping[str, 
         raise InvalidRequest(str(error), field[1] if field else None) from None
 
 
-def without_nulls(body: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in body.items() if value is not None}
-
-
 def _note_unknown(name: str, known: Sequence[str]) -> None:
     if name in _logged:
         return

@@ -40,11 +40,10 @@ class Engine:
         self._settings = settings
         self._config = config
         self._manager: TokenizerManager | None = None
-        self._state = "starting"
 
     def manager(self) -> TokenizerManager:
         if self._manager is None:
-            raise Unavailable(f"the server is {self._state}")
+            raise Unavailable("the server is shutting down" if self.ready.is_set() else "the server is starting")
         return self._manager
 
     async def run(self) -> NoReturn:
@@ -68,7 +67,7 @@ class Engine:
                 serving.cancel()
                 if self._manager is not None:
                     self._manager.shut_down(reason)
-                self._manager, self._state = None, "shutting down"
+                self._manager = None
 
     async def _serve(self, link: Link[ToManager]) -> NoReturn:
         loader = ThreadPoolExecutor(1)  # not the loop's own, for which shutting down would have to wait

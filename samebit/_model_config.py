@@ -8,6 +8,7 @@ import msgspec
 
 from samebit._errors import StartupError
 from samebit._model_files import read_json
+from samebit._nulls import without_nulls
 from samebit._settings import Settings
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -55,9 +56,9 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
     path = folder / "config.json"
-    raw = _without_nulls(read_json(path))
+    raw = without_nulls(read_json(path))
     generation_path = folder / "generation_config.json"
-    generation = _without_nulls(read_json(generation_path)) if generation_path.exists() else {}
+    generation = without_nulls(read_json(generation_path)) if generation_path.exists() else {}
     try:
         architecture = _architecture(raw)
         fields = _READERS[architecture](raw)
@@ -85,10 +86,6 @@ def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
             f"--context-length {config.context_length} is more than the model's {config.max_positions} positions"
         )
     return config
-
-
-def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def _eos_ids(config: dict[str, Any]) -> list[int]:
@@ -137,7 +134,7 @@ def _read_llama(raw: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_rope(raw: dict[str, Any], trained_length: int) -> Rope:
-    rope = _without_nulls(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    rope = without_nulls(raw.get("rope_scaling") or raw.get("rope_parameters") or {})
     rope.setdefault("rope_type", rope.get("type", "default"))
     rope.setdefault("rope_theta", raw.get("rope_theta", 10000.0))
     rope.setdefault("original_max_position_embeddings", raw.get("original_max_position_embeddings", trained_length))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 
 import msgspec
-import tokenizers
 
 from samebit._errors import StartupError
 from samebit.detokenizer._vocabulary import Vocabulary
@@ -24,7 +23,7 @@ class Tokenizer:
         self.json = tokenizer_json
         self.eos_token_id = eos_token_id
         self.vocabulary = Vocabulary(tokenizer_json)
-        self._backend = tokenizers.Tokenizer.from_str(tokenizer_json)
+        self._backend = self.vocabulary.tokenizer
         # A tokenizer that was saved during training may still carry these, and would cut or pad prompts silently.
         self._backend.no_truncation()
         self._backend.no_padding()

@@ -245,7 +245,6 @@ std::vector<std::string> cpu_features() {
 
 void bind(nb::module_ m) {
   auto view = [](const std::vector<int>& v) { return nb::ndarray<nb::numpy, const int>(v.data(), {v.size()}); };
-  m.attr("PAGE_SIZE") = PAGE_SIZE_TOKENS;
   m.def("cpu_features", cpu_features);
   nb::class_<Context>(m, "Context").def("__init__", [](Context* self, int threads) {
     require(threads > 0, "threads must be positive");
