@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from samebit._messages import Chunk, FinishReason, Pick, Sampled, SamplingParams
+from samebit._messages import Chunk, FinishReason, GenerationParams, Pick, Sampled
 from samebit.detokenizer._decoders import Decoder
 from samebit.detokenizer._stop_strings import StopMatcher
 
@@ -17,7 +17,7 @@ class _Held:
 
 
 class ChoiceCutter:
-    def __init__(self, request: int, choice: int, params: SamplingParams, decoder: Decoder) -> None:
+    def __init__(self, request: int, choice: int, params: GenerationParams, decoder: Decoder) -> None:
         self._request = request
         self._choice = choice
         self._params = params
@@ -29,7 +29,7 @@ class ChoiceCutter:
 
     def feed(self, sampled: Sampled) -> Chunk | None:
         """The tokens that this one lets go, if any. Nothing may follow a chunk with a finish reason."""
-        params, token = self._params, sampled.pick[0]
+        params, token = self._params, sampled.pick.token
         is_end_token = sampled.finish_reason == "stop"
         if is_end_token and not params.include_stop_str_in_output:
             broken, text = self._decoder.flush(), ""

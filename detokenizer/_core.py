@@ -3,14 +3,24 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from samebit._messages import Abort, Chunk, Hello, Opened, Prefilled, Sampled, SamplingParams, ToDetokenizer, ToManager
+from samebit._messages import (
+    Abort,
+    Chunk,
+    GenerationParams,
+    Hello,
+    Opened,
+    Prefilled,
+    Sampled,
+    ToDetokenizer,
+    ToManager,
+)
 from samebit.detokenizer._choice import ChoiceCutter
 from samebit.detokenizer._vocabulary import Vocabulary
 
 
 @dataclass(slots=True)
 class _Request:
-    params: SamplingParams
+    params: GenerationParams
     unfinished: int
     cutters: dict[int, ChoiceCutter] = field(default_factory=dict)
 

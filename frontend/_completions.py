@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from samebit._errors import InvalidRequest, UnknownModel
-from samebit._messages import Chunk, LogprobsMode, Pick, SamplingParams
+from samebit._messages import Chunk, GenerationParams, LogprobsMode, Pick
 from samebit._nulls import without_nulls
 from samebit.frontend._fields import parse_fields
 from samebit.frontend._wire import encode_each, event_stream, floored, json_response, read_json
@@ -37,7 +37,7 @@ class _Body(msgspec.Struct, frozen=True, kw_only=True):
     seed: int = -1
     stop: str | tuple[str, ...] = ()
     logit_bias: dict[int, float] = {}
-    # From here on, each goes to SamplingParams as it is.
+    # From here on, each goes to GenerationParams as it is.
     n: int = 1
     max_tokens: int = 16
     min_tokens: int = 0
@@ -91,7 +91,7 @@ def _to_request(body: _Body) -> Request:
         raise InvalidRequest("best_of is not supported; ask for n choices with logprobs and pick one", "best_of")
     if not body.stream and any(msgspec.structs.astuple(body.stream_options)):
         raise InvalidRequest("stream_options needs stream to be true", "stream_options")
-    shared = {name: getattr(body, name) for name in SamplingParams.__struct_fields__ if hasattr(body, name)}
+    shared = {name: getattr(body, name) for name in GenerationParams.__struct_fields__ if hasattr(body, name)}
     translated: dict[str, Any] = {
         "seed": None if body.seed == -1 else body.seed,
         "stop": (body.stop,) if isinstance(body.stop, str) else body.stop,
@@ -100,7 +100,7 @@ def _to_request(body: _Body) -> Request:
     }
     return Request(
         prompts=_prompts(body.prompt),
-        params=SamplingParams(**shared | translated),
+        params=GenerationParams(**shared | translated),
         add_special_tokens=body.add_special_tokens,
         echo=body.echo,
         cache_salt=body.cache_salt,
@@ -167,18 +167,20 @@ class _Renderer:
             "token_bounds": (chunk.start, chunk.end),
         }
         if body.return_token_ids:
-            rendered["token_ids"] = [token for token, _, _ in chunk.picks]
+            rendered["token_ids"] = [pick.token for pick in chunk.picks]
             rendered["prompt_token_ids"] = prompt.tokens if first else None
         return rendered
 
     def _logprobs(self, picks: Sequence[Pick], offsets: list[int]) -> dict[str, Any]:
         label = self._label
         return {
-            "tokens": [label(token) for token, _, _ in picks],
-            "token_logprobs": [floored(logprob) for _, logprob, _ in picks],
+            "tokens": [label(pick.token) for pick in picks],
+            "token_logprobs": [floored(pick.logprob) for pick in picks],
             "top_logprobs": [
-                None if logprob is None else {label(t): floored(value) for t, value in ((token, logprob), *best)}
-                for token, logprob, best in picks
+                None
+                if p.logprob is None
+                else {label(t): floored(v) for t, v in ((p.token, p.logprob), *p.alternatives)}
+                for p in picks
             ],
             "text_offset": offsets,
         }

@@ -58,10 +58,10 @@ class CpuKernels:
         return cast(Linear, packed)
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> _Function:
-        return cast(_Function, self._native.Norm(self._context, weight.tolist(), [0.0] * len(weight), epsilon, False))
+        return self._norm(weight, weight.new_zeros(weight.shape), epsilon, centred=False)
 
     def layer_norm(self, weight: Tensor, bias: Tensor, epsilon: float) -> _Function:
-        return cast(_Function, self._native.Norm(self._context, weight.tolist(), bias.tolist(), epsilon, True))
+        return self._norm(weight, bias, epsilon, centred=True)
 
     def rope(self, frequencies: Tensor, scale: float) -> _Function:
         return functools.partial(self._native.rotations, frequencies.tolist(), scale)
@@ -73,7 +73,11 @@ class CpuKernels:
         return cast(Batch, self._native.Batch(spans))
 
     def score(self, logits: Array, queries: list[Score]) -> list[Pick | None]:
-        return cast("list[Pick | None]", self._native.score(self._context, logits, queries))
+        return [fields and Pick(*fields) for fields in self._native.score(self._context, logits, queries)]
 
     def sample(self, logits: Array, draws: list[Draw]) -> list[Pick | None]:
-        return cast("list[Pick | None]", self._native.sample(self._context, logits, draws))
+        return [fields and Pick(*fields) for fields in self._native.sample(self._context, logits, draws)]
+
+    def _norm(self, weight: Tensor, bias: Tensor, epsilon: float, centred: bool) -> _Function:
+        values = weight.flatten().tolist(), bias.flatten().tolist()
+        return cast(_Function, self._native.Norm(self._context, *values, epsilon, centred, weight.shape[-1]))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import msgspec
 
-from samebit._messages import Pick, SamplingParams
+from samebit._messages import GenerationParams, Pick
 
 if TYPE_CHECKING:
     import numpy as np
@@ -43,20 +43,22 @@ class Score(msgspec.Struct):
     token: int
     alternatives: int
     temperature: float = 1.0
+    listed: tuple[int, ...] = ()
 
 
 class Draw(msgspec.Struct):
     """Asks for a token from one row of logits. The result is a pure function of that row and these fields.
 
-    The steps, in order: bias, penalties, temperature, min_p, top_k, top_p.
+    The steps, in order: bias, mask, penalties, temperature, min_p, top_k, top_p.
     """
 
     row: int
-    params: SamplingParams
+    params: GenerationParams
     seed: int
     context_hash: int
     bias: NDArray[np.float32] | None = None  # per token id; minus infinity bans one
     history: NDArray[np.int32] | None = None  # per token id: 2 * times generated, + 1 if it is in the prompt
+    allowed: NDArray[np.uint8] | None = None  # the mask: one bit per token id, lowest first
 
 
 class Batch(Protocol):
@@ -77,8 +79,19 @@ class Linear(Protocol):
 class Attention(Protocol):
     """Causal attention, together with the pages that hold every layer's keys and values."""
 
-    def __call__(self, layer: int, qkv: Array, batch: Batch, scale: float, rotations: Array | None = None) -> Array:
-        """Rotates, stores and attends. Consumes qkv, which is [rows, (heads + 2 * kv_heads) * head_size]."""
+    def __call__(
+        self,
+        layer: int,
+        qkv: Array,
+        batch: Batch,
+        scale: float,
+        rotations: Array | None = None,
+        window: int | None = None,
+    ) -> Array:
+        """Rotates, stores and attends. Consumes qkv, which is [rows, (heads + 2 * kv_heads) * head_size].
+
+        With a `window`, a token sees only so many positions, its own included.
+        """
 
     def copy_page(self, source: int, target: int, /) -> None: ...
 
@@ -89,7 +102,8 @@ class Kernels(Protocol):
     def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         """Packs a weight of [outputs, inputs]. For gated_silu it is the gate's rows, then the up projection's."""
 
-    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Array], Array]: ...
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Array], Array]:
+        """A weight of [heads, size] normalises each of a row's first heads by itself, and leaves the rest as it is."""
 
     def layer_norm(self, weight: Tensor, bias: Tensor, epsilon: float) -> Callable[[Array], Array]: ...
 

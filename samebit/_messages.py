@@ -10,13 +10,21 @@ import msgspec
 
 LogprobsMode = Literal["raw", "tempered", "processed"]
 FinishReason = Literal["stop", "length"]
-Alternatives = tuple[tuple[int, float], ...]
-"""(token, logprob) pairs, best first."""
-Pick = tuple[int, float | None, Alternatives]
-"""A token with its logprob and alternatives. The logprob is None where none was asked for or none exists."""
+Logprobs = tuple[tuple[int, float], ...]
+"""(token, logprob) pairs."""
 
 
-class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Pick(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A token, and what was asked about its position. Only the token is set where nothing was, or nothing exists."""
+
+    token: int
+    logprob: float | None = None
+    rank: int = 0  # from 1, in the order of the alternatives
+    alternatives: Logprobs = ()  # best first; equal ones by id
+    listed: Logprobs = ()  # of the request's `listed_tokens`
+
+
+class GenerationParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What to generate from a prompt, in no dialect's words. Only None means "not asked for"."""
 
     n: int = 1
@@ -40,6 +48,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     logprobs_mode: LogprobsMode = "raw"
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
     prompt_logprobs_temperature: float = 1.0
+    listed_tokens: tuple[int, ...] = ()  # their logprobs go with each other logprob
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True, gc=False):
@@ -58,7 +67,7 @@ class Hello(_Message, frozen=True):
 class Generate(_Message, frozen=True):
     request: int
     prompts: tuple[tuple[int, ...], ...]
-    params: SamplingParams
+    params: GenerationParams
     seeds: tuple[int, ...]  # one per choice
     end_tokens: tuple[int, ...] = ()  # stop_token_ids, and the model's EOS ids unless they are ignored
     cache_salt: str | None = None
@@ -108,7 +117,7 @@ class Opened(_Message, frozen=True):
 
     request: int
     choices: int
-    params: SamplingParams
+    params: GenerationParams
 
 
 class Prefilled(_Message, frozen=True):

@@ -12,6 +12,7 @@ from samebit._nulls import without_nulls
 from samebit._settings import Settings
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
+_Window = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -47,8 +48,11 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     head_size: _Size
     norm_epsilon: float
     tied_embeddings: bool
-    attention_bias: bool
-    mlp_bias: bool
+    qkv_bias: bool = False
+    output_bias: bool = False  # of attention
+    mlp_bias: bool = False
+    head_norm: bool = False  # of queries and keys
+    windows: tuple[_Window | None, ...] = ()  # per layer, how many positions a token sees; empty if all see all
     rope: Rope | None = None
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, int | float] = {}
@@ -56,12 +60,13 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
     path = folder / "config.json"
-    raw = without_nulls(read_json(path))
+    written = read_json(path)
+    raw = without_nulls(written)
     generation_path = folder / "generation_config.json"
     generation = without_nulls(read_json(generation_path)) if generation_path.exists() else {}
     try:
         architecture = _architecture(raw)
-        fields = _READERS[architecture](raw)
+        fields = _READERS[architecture](without_nulls(_WHEN_ABSENT.get(architecture, {}) | written))
         # float16 weights would lose three bits in bfloat16, so they are served as float32.
         stored_dtype = "bfloat16" if raw.get("dtype", raw.get("torch_dtype")) == "bfloat16" else "float32"
         defaults = generation if settings.sampling_defaults == "model" else {}
@@ -127,10 +132,37 @@ def _read_llama(raw: dict[str, Any]) -> dict[str, Any]:
         "head_size": raw.get("head_dim", raw["hidden_size"] // heads),
         "norm_epsilon": raw.get("rms_norm_eps", 1e-6),
         "tied_embeddings": raw.get("tie_word_embeddings", False),
-        "attention_bias": raw.get("attention_bias", False),
+        "qkv_bias": raw.get("attention_bias", False),
+        "output_bias": raw.get("attention_bias", False),
         "mlp_bias": raw.get("mlp_bias", False),
         "rope": rope,
     }
+
+
+def _read_mistral(raw: dict[str, Any]) -> dict[str, Any]:
+    return _read_llama(raw) | {"windows": _read_windows(raw, first_sliding=0)}
+
+
+def _read_qwen2(raw: dict[str, Any]) -> dict[str, Any]:
+    return _read_qwen3(raw) | {"qkv_bias": True, "output_bias": False, "head_norm": False}
+
+
+def _read_qwen3(raw: dict[str, Any]) -> dict[str, Any]:
+    windows = _read_windows(raw, raw.get("max_window_layers", 28)) if raw.get("use_sliding_window") else []
+    return _read_llama(raw) | {"head_norm": True, "windows": windows}
+
+
+def _read_windows(raw: dict[str, Any], first_sliding: int) -> list[int | None]:
+    layers, by_kind = (
+        int(raw["num_hidden_layers"]),
+        {"full_attention": None, "sliding_attention": raw.get("sliding_window")},
+    )
+    kinds = raw.get("layer_types") or [
+        "sliding_attention" if at >= first_sliding else "full_attention" for at in range(layers)
+    ]
+    if len(kinds) != layers or not set(kinds) <= set(by_kind):
+        raise StartupError(f"config.json's layer_types must name one of {', '.join(by_kind)} for each layer")
+    return [by_kind[kind] for kind in kinds]
 
 
 def _read_rope(raw: dict[str, Any], trained_length: int) -> Rope:
@@ -162,9 +194,21 @@ def _read_gpt2(raw: dict[str, Any]) -> dict[str, Any]:
         "head_size": raw["n_embd"] // raw["n_head"],
         "norm_epsilon": raw.get("layer_norm_epsilon", 1e-5),
         "tied_embeddings": raw.get("tie_word_embeddings", True),
-        "attention_bias": True,
-        "mlp_bias": True,
     }
 
 
-_READERS = {"llama": _read_llama, "gpt2": _read_gpt2}
+_READERS = {
+    "llama": _read_llama,
+    "mistral": _read_mistral,
+    "qwen2": _read_qwen2,
+    "qwen3": _read_qwen3,
+    "gpt2": _read_gpt2,
+}
+
+# What transformers assumes where Llama's default does not hold. Null is not absent here: it turns a window off.
+_QWEN = {"sliding_window": 4096, "num_key_value_heads": 32, "max_position_embeddings": 32768}
+_WHEN_ABSENT = {
+    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}

@@ -143,8 +143,8 @@ class Scheduler:
     def _append(self, sequence: Sequence, pick: Pick) -> bool:
         """Returns whether the choice goes on."""
         position = len(sequence.sampler.output)
-        sequence.tokens.append(pick[0])
-        finish_reason = sequence.sampler.accept(pick[0])
+        sequence.tokens.append(pick.token)
+        finish_reason = sequence.sampler.accept(pick.token)
         self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, pick, finish_reason))
         return finish_reason is None
 

@@ -1,5 +1,7 @@
 """Gives sequences their pages: from the prefix cache, from the pool, or shared with a sibling."""
 
+from msgspec.structs import replace
+
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._pages import PagePool
 from samebit.scheduler._radix_cache import RadixCache
@@ -85,7 +87,7 @@ class KVMemory:
             if not node.has_scores(params.prompt_logprobs, params.prompt_logprobs_temperature):
                 break
             new = node.scores[len(scores) % PAGE_SIZE :]
-            scores += [(token, logprob, best[: params.prompt_logprobs]) for token, logprob, best in new]
+            scores += [replace(pick, alternatives=pick.alternatives[: params.prompt_logprobs]) for pick in new]
 
     def _write_scores(self, sequence: Sequence, first_page: int) -> None:
         params = sequence.request.params

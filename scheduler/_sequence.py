@@ -31,7 +31,7 @@ class Sequence:
     @classmethod
     def first_of(cls, request: Generate, number: int, rules: SamplingRules) -> Sequence:
         prompt = request.prompts[number]
-        scores: list[Pick] = [] if request.params.prompt_logprobs is None else [(prompt[0], None, ())]
+        scores: list[Pick] = [] if request.params.prompt_logprobs is None else [Pick(prompt[0])]
         return cls(request, number * request.params.n, prompt, list(prompt), Sampler(rules, prompt), scores=scores)
 
     def sibling(self, number: int) -> Sequence:

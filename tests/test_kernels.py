@@ -15,7 +15,11 @@ from support.models import BUILDS
 each_build = pytest.mark.parametrize("build", BUILDS)
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 each_head_shape = pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 2, 6), (7, 1, 80), (8, 2, 128), (5, 1, 100)]
+    ("heads", "kv_heads", "head_size", "window"),
+    [
+        *((9, 3, 64, None), (2, 2, 6, None), (7, 1, 80, None), (8, 2, 128, None), (5, 1, 100, None)),
+        *((2, 2, 6, 1), (2, 2, 6, 2), (1, 1, 16, 5), (2, 1, 16, 16), (8, 2, 128, 37)),
+    ],
 )
 
 
@@ -80,12 +84,21 @@ def test_norms_match_the_reference_and_ignore_the_batch(build, size):
         assert bits(norm(x.numpy()[20:])) == bits(norm(x.numpy())[20:])
 
 
+@each_build
+def test_a_norm_by_heads_leaves_the_rest_of_the_row(build):
+    x, weight = torch.randn(5, 4, 22), torch.randn(3, 22)
+    expected = torch.cat([torch.nn.functional.rms_norm(x[:, :3], [22], eps=1e-2) * weight, x[:, 3:]], dim=1)
+    norm = CpuKernels(build, "float32", 2).rms_norm(weight, 1e-2)
+    np.testing.assert_allclose(norm(x.flatten(1).numpy()), expected.flatten(1), atol=2e-6)
+
+
 class AttentionCase:
     """Sequences in scattered pages that start out full of NaN, so that a stray read shows."""
 
     LENGTH, PAGES = 83, 12
 
-    def __init__(self, build, dtype, threads, heads, kv_heads, head_size):
+    def __init__(self, build, dtype, threads, heads, kv_heads, head_size, window=None):
+        self.window = window
         self.kernels = CpuKernels(build, dtype, threads)
         self.attention = self.kernels.attention(2, heads, kv_heads, head_size, self.PAGES)
         self.frequencies = 100.0 ** -torch.linspace(0, 1, head_size // 2)
@@ -96,16 +109,16 @@ class AttentionCase:
     def run(self, parts, stored=0):
         batch = self.kernels.batch([Span([0] * len(qkv), start, table, stored) for qkv, start, table in parts])
         rotations = self.kernels.rope(self.frequencies, 1.0)(batch.positions)
-        return self.attention(1, np.concatenate([qkv for qkv, _, _ in parts]), batch, 0.2, rotations)
+        return self.attention(1, np.concatenate([qkv for qkv, _, _ in parts]), batch, 0.2, rotations, self.window)
 
 
 @each_build
 @each_dtype
 @each_head_shape
-def test_attention_matches_the_reference(build, dtype, heads, kv_heads, head_size):
-    case = AttentionCase(build, dtype, 2, heads, kv_heads, head_size)
+def test_attention_matches_the_reference(build, dtype, heads, kv_heads, head_size, window):
+    case = AttentionCase(build, dtype, 2, heads, kv_heads, head_size, window)
     qkv = torch.randn(case.LENGTH, case.width)
-    expected = reference.attention(qkv, heads, kv_heads, case.frequencies, 0.2, getattr(torch, dtype))
+    expected = reference.attention(qkv, heads, kv_heads, case.frequencies, 0.2, getattr(torch, dtype), window)
     # A rotated key that falls between two bfloat16 values may round either way.
     tolerance = 1e-5 if dtype == "float32" else 5e-3
     np.testing.assert_allclose(case.run([(qkv.numpy(), 0, case.tables[0])]), expected, atol=tolerance)
@@ -114,12 +127,12 @@ def test_attention_matches_the_reference(build, dtype, heads, kv_heads, head_siz
 @each_build
 @each_dtype
 @each_head_shape
-def test_attention_has_the_same_bits_in_any_chunks_beside_any_other(build, dtype, heads, kv_heads, head_size):
-    case = AttentionCase(build, dtype, 1, heads, kv_heads, head_size)
+def test_attention_has_the_same_bits_in_any_chunks_beside_any_other(build, dtype, heads, kv_heads, head_size, window):
+    case = AttentionCase(build, dtype, 1, heads, kv_heads, head_size, window)
     qkv, other = torch.randn(2, case.LENGTH, case.width).numpy()
     expected = case.run([(qkv, 0, case.tables[0])])
     for chunk in 1, 2, 7, 33:
-        case = AttentionCase(build, dtype, 3, heads, kv_heads, head_size)
+        case = AttentionCase(build, dtype, 3, heads, kv_heads, head_size, window)
         for start in range(0, case.LENGTH, chunk):
             rows = slice(start, start + chunk)
             both = case.run([(other[rows], start, case.tables[0]), (qkv[rows], start, case.tables[1])])
@@ -163,6 +176,8 @@ def test_bad_shapes_and_indices_are_refused():
         ("no such layer", lambda: attention(1, qkv, kernels.batch([Span([0], 0, [0])]), 1.0)),
         ("outside the pool", lambda: attention.copy_page(0, -1)),
         ("outside the vocabulary", lambda: kernels.score(x, [Score(0, 8, 0)])),
+        ("outside the vocabulary", lambda: kernels.score(x, [Score(0, 0, 0, listed=(8,))])),
+        ("window must be positive", lambda: attention(0, qkv, kernels.batch([Span([0], 0, [0])]), 1.0, None, 0)),
         ("outside the logits", lambda: kernels.score(x, [Score(1, 0, 0)])),
     ]:
         with pytest.raises(ValueError, match=message):

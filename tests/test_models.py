@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import shutil
 import socket
 
@@ -16,7 +17,20 @@ from samebit._settings import Settings
 from samebit.scheduler import _host, _runner
 from samebit.tokenizer_manager._tokenizer import Tokenizer
 
-from support.models import BUILDS, PASSAGE, errors, load, reference_logprobs, run, save, tiny_gpt2, tiny_llama
+from support.models import (
+    BUILDS,
+    PASSAGE,
+    errors,
+    load,
+    reference_logprobs,
+    run,
+    save,
+    tiny_gpt2,
+    tiny_llama,
+    tiny_mistral,
+    tiny_qwen2,
+    tiny_qwen3,
+)
 
 TOKENS = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -55,6 +69,13 @@ def edit_tensors(folder, edit):
         (tiny_llama, {"tie_word_embeddings": True, "num_key_value_heads": 6}),
         (tiny_llama, {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
         *((tiny_llama, {"rope_parameters": rope | {"rope_theta": 500.0}}) for rope in ROPES),
+        (tiny_mistral, {}),
+        (tiny_mistral, {"sliding_window": None}),
+        (tiny_qwen2, {"tie_word_embeddings": True, "sliding_window": 9}),  # which use_sliding_window leaves off
+        (tiny_qwen2, {"num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 128}),  # as in Qwen2.5-7B
+        (tiny_qwen2, {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+        (tiny_qwen3, {"tie_word_embeddings": True}),
+        (tiny_qwen3, {"num_attention_heads": 8, "attention_bias": True, "rope_parameters": ROPES[3]}),
         (tiny_gpt2, {}),
         (tiny_gpt2, {"n_inner": 50, "tie_word_embeddings": False}),
     ],
@@ -66,12 +87,12 @@ def test_float32_matches_transformers(tmp_path, make, options):
 
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("make", [tiny_llama, tiny_gpt2])
+@pytest.mark.parametrize("make", [tiny_llama, tiny_mistral, tiny_qwen3, tiny_gpt2])
 def test_decoding_and_rescoring_give_the_same_bits(tmp_path, build, dtype, make):
     settings = {"kernels": build, "dtype": dtype}
     prompt, output = run(load(save(make(), tmp_path), threads=1, **settings), TOKENS[:21], max_tokens=53)
     rescorer = load(tmp_path, threads=3, chunked_prefill_size=19, **settings)
-    assert run(rescorer, [token for token, _, _ in prompt + output])[0] == prompt + output
+    assert run(rescorer, [pick.token for pick in prompt + output])[0] == prompt + output
 
 
 def test_logits_are_computed_in_slices_and_only_for_rows_that_need_them(folder, monkeypatch):
@@ -158,6 +179,29 @@ def test_older_spellings_of_rope_give_the_same_bits(folder):
     for key in "type", "rope_type":
         edit_json(config, rope_parameters=None, rope_theta=500, rope_scaling={key: "linear", "factor": 2})
         assert scores(folder) == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "written", "windows"),
+    [
+        (tiny_mistral, {}, (4096, 4096)),
+        (tiny_mistral, {"sliding_window": None}, (None, None)),
+        (tiny_qwen2, {"use_sliding_window": False, "sliding_window": 32768, "max_window_layers": 0}, ()),
+        (tiny_qwen3, {"use_sliding_window": True, "max_window_layers": 1}, (None, 4096)),
+        (
+            tiny_qwen3,
+            {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]},
+            (4096, None),
+        ),
+    ],
+)
+def test_sliding_windows_as_configs_spell_them(tmp_path, make, written, windows):
+    path = save(make(), tmp_path) / "config.json"
+    others = {
+        name: value for name, value in json.loads(path.read_text()).items() if not re.search("window|layer_types", name)
+    }
+    path.write_text(json.dumps(others | written))
+    assert prepare_model(Settings(model_path=str(tmp_path))).windows == windows
 
 
 def test_a_config_saved_on_windows_in_a_folder_under_home(folder, monkeypatch):

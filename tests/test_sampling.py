@@ -5,9 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from scipy import stats
 
-from samebit._messages import Generate, SamplingParams
+from samebit._messages import Generate, GenerationParams, Pick
 from samebit.kernels._cpu import CpuKernels
 from samebit.kernels._interface import Draw, Score
 from samebit.scheduler._sampler import Sampler, SamplingRules
@@ -52,7 +53,7 @@ def draw_after_output(params, size):
 
 
 def sample_one(kernels, logits, seed=0, **params):
-    [pick] = kernels.sample(np.array([logits], np.float32), [Draw(0, SamplingParams(**params), seed, 0)])
+    [pick] = kernels.sample(np.array([logits], np.float32), [Draw(0, GenerationParams(**params), seed, 0)])
     return pick
 
 
@@ -61,30 +62,43 @@ def sample_one(kernels, logits, seed=0, **params):
 def test_scores_match_the_reference(kernels, size, temperature):
     logits = random_logits(size, 4) - 100
     expected = (logits[0].double() / temperature).log_softmax(-1)
-    [(token, logprob, best)] = kernels.score(logits.numpy(), [Score(0, size - 1, 20, temperature)])
-    assert (token, logprob) == (size - 1, pytest.approx(expected[-1].item(), abs=1e-5))
-    assert [token for token, _ in best] == expected.topk(min(size, 20)).indices.tolist()
-    assert all(value == pytest.approx(expected[token].item(), abs=1e-5) for token, value in best)
+    [pick] = kernels.score(logits.numpy(), [Score(0, size - 1, 20, temperature, listed=(size // 2, 0))])
+    assert (pick.token, pick.logprob) == (size - 1, pytest.approx(expected[-1].item(), abs=1e-5))
+    assert pick.rank == (expected >= expected[-1]).sum()
+    assert [token for token, _ in pick.alternatives] == expected.topk(min(size, 20)).indices.tolist()
+    assert [token for token, _ in pick.listed] == [size // 2, 0]
+    for token, value in pick.alternatives + pick.listed:
+        assert value == pytest.approx(expected[token].item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 7, 8, 9, 43, 3001])
+def test_a_mask_leaves_just_its_tokens(kernels, size):
+    allowed = np.random.default_rng(size).random(size) < 0.5
+    allowed[-1] = True
+    logits, params = random_logits(size), GenerationParams(logprobs=size, logprobs_mode="processed")
+    [pick] = kernels.sample(logits.numpy(), [Draw(0, params, 0, 0, allowed=np.packbits(allowed, bitorder="little"))])
+    expected = logits[0].masked_fill(torch.tensor(~allowed), -math.inf).log_softmax(-1)
+    np.testing.assert_allclose([value for _, value in sorted(pick.alternatives)], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize(("size", "spread"), [(43, 2), (3001, 0.01), (3001, 3)])
 def test_the_processed_distribution_matches_a_full_sort(kernels, settings, size, spread):
-    logits, params = random_logits(size, spread), SamplingParams(logprobs=size, logprobs_mode="processed", **settings)
-    [(_, _, best)] = kernels.sample(logits.numpy(), [draw_after_output(params, size)])
+    logits, params = random_logits(size, spread), GenerationParams(logprobs=size, logprobs_mode="processed", **settings)
+    [pick] = kernels.sample(logits.numpy(), [draw_after_output(params, size)])
     expected = reference.processed_logprobs(logits[0], params, PROMPT, OUTPUT)
-    np.testing.assert_allclose([value for _, value in sorted(best)], expected, atol=1e-5)
+    np.testing.assert_allclose([value for _, value in sorted(pick.alternatives)], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("varying", ["seed", "context"])
 def test_draws_fit_their_distribution(kernels, settings, varying):
     size, count = 203, 40000
-    logits, params = random_logits(size), SamplingParams(**settings)
+    logits, params = random_logits(size), GenerationParams(**settings)
     base = draw_after_output(params, size)
     keys = [(i, 0) if varying == "seed" else (0, i) for i in range(count)]
     picks = kernels.sample(logits.numpy(), [Draw(0, params, *key, base.bias, base.history) for key in keys])
-    observed = np.bincount([token for token, _, _ in picks], minlength=size)
+    observed = np.bincount([pick.token for pick in picks], minlength=size)
     expected = count * reference.processed_logprobs(logits[0], params, PROMPT, OUTPUT).exp().numpy()
     assert not observed[expected == 0].any()
     bins = np.where(expected < 10, size, np.arange(size))  # rare tokens count together
@@ -95,17 +109,17 @@ def test_draws_fit_their_distribution(kernels, settings, varying):
 def test_a_long_tail_of_rare_tokens_gets_its_share():
     logits = np.zeros((1, 49152), np.float32)
     logits[0, 0] = math.log(49151)  # half of the mass
-    draws = [Draw(0, SamplingParams(), seed, 0) for seed in range(8000)]
-    tokens = np.array([token for token, _, _ in CpuKernels("auto", "float32", 2).sample(logits, draws)])
+    draws = [Draw(0, GenerationParams(), seed, 0) for seed in range(8000)]
+    tokens = np.array([pick.token for pick in CpuKernels("auto", "float32", 2).sample(logits, draws)])
     assert stats.binomtest(int((tokens == 0).sum()), len(tokens)).pvalue > 1e-3
     assert stats.kstest(tokens[tokens > 0] / 49152, "uniform").pvalue > 1e-3
 
 
 def test_successive_draws_and_sibling_choices_are_independent():
     kernels, logits = CpuKernels("auto", "float32", 1), np.zeros((1, 8), np.float32)
-    sampler, tokens = new_sampler(SamplingParams(), 8), []
+    sampler, tokens = new_sampler(GenerationParams(), 8), []
     for _ in range(6000):
-        tokens.append([token for token, _, _ in kernels.sample(logits, sampler.draws(0, choice_seeds(41, 2)))])
+        tokens.append([pick.token for pick in kernels.sample(logits, sampler.draws(0, choice_seeds(41, 2)))])
         sampler.accept(tokens[-1][0])
     first, second = np.array(tokens).T
     for pairs in 8 * first[:-1:2] + first[1::2], 8 * first + second:
@@ -115,41 +129,43 @@ def test_successive_draws_and_sibling_choices_are_independent():
 @pytest.mark.parametrize(("mode", "expected"), [("raw", -0.2231), ("tempered", -0.0308), ("processed", 0)])
 def test_each_mode_reports_its_own_distribution(kernels, mode, expected):
     pick = sample_one(kernels, np.log([0.8, 0.2]), temperature=0.4, top_p=0.7, logprobs=0, logprobs_mode=mode)
-    assert pick == (0, pytest.approx(expected, abs=1e-4), ())
+    assert (pick.token, pick.logprob) == (0, pytest.approx(expected, abs=1e-4))
 
 
 def test_ties_go_to_the_lowest_id(kernels):
     logits = [0.0] * 21 + [3.0] * 30
-    assert sample_one(kernels, logits, temperature=0)[0] == 21
-    assert {sample_one(kernels, logits, seed, top_k=3)[0] for seed in range(60)} == {21, 22, 23}
-    assert {sample_one(kernels, logits, seed, top_p=1e-30)[0] for seed in range(20)} == {21}
-    assert [token for token, _ in sample_one(kernels, logits, logprobs=3)[2]] == [21, 22, 23]
+    assert sample_one(kernels, logits, temperature=0).token == 21
+    assert {sample_one(kernels, logits, seed, top_k=3).token for seed in range(60)} == {21, 22, 23}
+    assert {sample_one(kernels, logits, seed, top_p=1e-30).token for seed in range(20)} == {21}
+    assert [token for token, _ in sample_one(kernels, logits, logprobs=3).alternatives] == [21, 22, 23]
+    picks = kernels.score(np.array([logits], np.float32), [Score(0, token, 0) for token in (21, 22, 50, 0, 20)])
+    assert [pick.rank for pick in picks] == [1, 2, 30, 31, 51]
 
 
 def test_top_k_reaches_tokens_far_below_the_best(kernels):
-    _, _, best = sample_one(kernels, [0, -50, -70, -60], top_k=3, logprobs=4, logprobs_mode="processed")
-    assert best == ((0, 0), (1, -50), (3, -60), (2, -math.inf))
+    pick = sample_one(kernels, [0, -50, -70, -60], top_k=3, logprobs=4, logprobs_mode="processed")
+    assert pick.alternatives == ((0, 0), (1, -50), (3, -60), (2, -math.inf))
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-38, 1e-45])
 def test_a_vanishing_temperature_is_greedy(kernels, temperature):
     pick = sample_one(kernels, [1, 30, -5], temperature=temperature, top_p=0.5, logprobs=1, logprobs_mode="processed")
-    assert pick == (1, 0, ((1, 0),))
+    assert pick == Pick(1, 0, 1, ((1, 0),))
 
 
 def test_more_alternatives_change_nothing(kernels):
     logits = random_logits(999)[0].tolist()
-    token, logprob, best = sample_one(kernels, logits, logprobs=999)
-    assert dict(best)[token] == logprob
+    pick = sample_one(kernels, logits, logprobs=999)
+    assert pick.alternatives[pick.rank - 1] == (pick.token, pick.logprob)
     for count in 0, 1, 20:
-        assert sample_one(kernels, logits, logprobs=count) == (token, logprob, best[:count])
-    assert sample_one(kernels, logits) == (token, None, ())
+        assert sample_one(kernels, logits, logprobs=count) == replace(pick, alternatives=pick.alternatives[:count])
+    assert sample_one(kernels, logits) == Pick(pick.token)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_row_that_is_not_finite_fails_alone(kernels, bad):
     logits = random_logits(37).repeat(2, 1).numpy()
-    draws, scores = [Draw(row, SamplingParams(), 0, 0) for row in (0, 1)], [Score(row, 0, 1) for row in (0, 1)]
+    draws, scores = [Draw(row, GenerationParams(), 0, 0) for row in (0, 1)], [Score(row, 0, 1) for row in (0, 1)]
     drawn, scored = kernels.sample(logits, draws)[1], kernels.score(logits, scores)[1]
     logits[0, 36] = bad
     assert kernels.sample(logits, draws) == [None, drawn]

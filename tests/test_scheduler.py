@@ -6,7 +6,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from samebit._messages import SamplingParams
+from samebit._messages import GenerationParams
 from samebit.tokenizer_manager._request import Request
 
 from support.scripted import Ring
@@ -18,7 +18,7 @@ def tokens(count, seed=0):
 
 def request(*prompts, cache_salt=None, **params):
     params = {"seed": 1, "logprobs": 2, "max_tokens": 4, "ignore_eos": True} | params
-    return Request(prompts=prompts, params=SamplingParams(**params), cache_salt=cache_salt)
+    return Request(prompts=prompts, params=GenerationParams(**params), cache_salt=cache_salt)
 
 
 def answer(stream, chunks):
@@ -48,8 +48,8 @@ async def test_a_chunked_prompt_gets_one_score_per_token():
     await run_checked(ring, scoring)
     assert ring.runner.steps == [[19], [19], [19], [19], [1]]
     [scores], _ = await alone(scoring)
-    assert tuple(token for token, _, _ in scores) == tokens(77)
-    assert [logprob is None for _, logprob, _ in scores] == [True] + [False] * 76
+    assert tuple(pick.token for pick in scores) == tokens(77)
+    assert [pick.logprob is None for pick in scores] == [True] + [False] * 76
 
 
 async def test_decodes_go_on_while_a_prompt_is_prefilled():
@@ -84,7 +84,7 @@ async def test_cached_scores_serve_only_requests_that_they_cover(ring):
 
 async def test_output_tokens_are_cached_for_the_next_turn(ring):
     [(_, [chunk])] = await ring.run(request(tokens(10), max_tokens=30))
-    assert await run_checked(ring, request(tokens(10) + tuple(token for token, _, _ in chunk.picks))) == [32]
+    assert await run_checked(ring, request(tokens(10) + tuple(pick.token for pick in chunk.picks))) == [32]
 
 
 async def test_a_salt_partitions_the_cache(ring):

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from samebit._errors import RequestError
-from samebit._messages import Chunk, Sampled, SamplingParams
+from samebit._messages import Chunk, GenerationParams, Sampled
 from samebit.frontend._completions import _Body, _Renderer
 from samebit.tokenizer_manager._request import Request
 
@@ -22,7 +22,7 @@ either_way = pytest.mark.parametrize("ask", [whole, streamed])
 
 
 def request(**params):
-    return Request(prompts=(tuple(PROMPT),), params=SamplingParams(**{"seed": 1, "logprobs": 2} | params))
+    return Request(prompts=(tuple(PROMPT),), params=GenerationParams(**{"seed": 1, "logprobs": 2} | params))
 
 
 def parts(stream):

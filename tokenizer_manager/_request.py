@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import msgspec
 
 from samebit._errors import InvalidRequest
-from samebit._messages import SamplingParams
+from samebit._messages import GenerationParams
 
 MAX_CHOICES = 16384
 MAX_ALTERNATIVES = 20
@@ -31,13 +31,13 @@ _FLOAT_RANGES = {
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     prompts: tuple[str | tuple[int, ...], ...]
-    params: SamplingParams
+    params: GenerationParams
     add_special_tokens: bool = True
     echo: bool = False  # whether the reader needs each prompt's text, and where its tokens lie in it
     cache_salt: str | None = None
 
 
-def checked_params(request: Request, vocab_size: int) -> SamplingParams:
+def checked_params(request: Request, vocab_size: int) -> GenerationParams:
     """The request's params, normalised: floats are float32, so that re-encoding them on the way changes no bit."""
     params = request.params
     if not request.prompts:

@@ -1,7 +1,7 @@
 // Causal attention over paged keys and values. Prefill and decode are the same code, and both read from the pages.
 //
-// Order of each sum: a score runs over the head's dimensions; an output runs over positions from 0; the softmax
-// total has lane i add positions i, i + LANES, ... All three depend on the query's absolute position alone.
+// Order of each sum: a score runs over the head's dimensions; an output runs over positions in rising order; the
+// softmax total has lane i add the positions that are i modulo LANES. All three depend on the query's position alone.
 #pragma once
 
 #include <vector>
@@ -50,8 +50,8 @@ class Attention {
   }
 
   // qkv: [rows][heads + 2 * kv_heads][head_size], rotated in place. rotations: [rows][head_size], or null.
-  // y: [rows][heads][head_size].
-  void apply(int layer, const Batch& batch, float* qkv, const float* rotations, float scale, float* y) {
+  // y: [rows][heads][head_size]. A query sees the last `window` positions, its own included.
+  void apply(int layer, const Batch& batch, float* qkv, const float* rotations, float scale, int window, float* y) {
     for_each_row(pool_, batch.tokens.size(), [&](size_t row) {
       float* own = qkv + row * qkv_size();
       if (rotations)
@@ -74,8 +74,9 @@ class Attention {
         for (int r = 0; r < ROWS; r++) {
           size_t token = (first + r) / group, head = kv_head * group + (first + r) % group;
           size_t row = span.first_row + token;
+          int end = span.start + token + 1;
           queries[r] = {qkv + row * qkv_size() + head * head_size, y + (row * heads + head) * head_size,
-                        int(span.start + token + 1)};
+                        std::max(0, end - window), end};
         }
         attend(queries, keys(layer, kv_head), values(layer, kv_head), span.pages.data(), scale);
       });
@@ -84,11 +85,12 @@ class Attention {
 
  private:
   static constexpr int PAGE = PAGE_SIZE_TOKENS;
+  static_assert(PAGE % LANES == 0);
 
   struct Query {
     const float* in;
     float* out;
-    int length;  // how many positions it sees
+    int begin, end;  // the positions that it sees
   };
 
   // Each (layer, KV head, page) has a block of keys, [head_size][PAGE], and one of values, [PAGE][width_].
@@ -111,34 +113,47 @@ class Attention {
     }
   }
 
-  // The queries come in order of length.
+  // The queries come in order of position.
   template <int ROWS>
-  void attend(const Query (&queries)[ROWS], const T* keys, const T* values, const int* table, float scale) const {
-    int shortest = queries[0].length, longest = queries[ROWS - 1].length;
-    size_t stride = round_up(longest, 4 * LANES) + 16;  // the extra line keeps the rows out of one cache set
+  void attend(const Query (&absolute)[ROWS], const T* keys, const T* values, const int* table, float scale) const {
+    // Pages before the window are left out. Whole pages are whole vectors, so every position keeps its lane.
+    int skipped = absolute[0].begin / PAGE * PAGE;
+    table += skipped / PAGE;
+    Query queries[ROWS];
+    for (int r = 0; r < ROWS; r++)
+      queries[r] = {absolute[r].in, absolute[r].out, absolute[r].begin - skipped, absolute[r].end - skipped};
+    const Query &earliest = queries[0], &latest = queries[ROWS - 1];
+
+    size_t stride = round_up(latest.end, 4 * LANES) + 16;  // the extra line keeps the rows out of one cache set
     thread_local std::vector<float> scratch;
     scratch.resize(std::max(scratch.size(), ROWS * (stride + 2 * width_)));
     float *q = scratch.data(), *sums = q + ROWS * width_, *weights = sums + ROWS * width_;
 
     for (int r = 0; r < ROWS; r++)
       for (int d = 0; d < head_size; d++) q[r * width_ + d] = queries[r].in[d] * scale;
-    score<ROWS>(q, keys, table, longest, weights, stride);
+    score<ROWS>(q, keys, table, latest.end, weights, stride);
     float totals[ROWS];
-    for (int r = 0; r < ROWS; r++) totals[r] = exponentiate(weights + r * stride, queries[r].length);
+    for (int r = 0; r < ROWS; r++) totals[r] = exponentiate(weights + r * stride, queries[r].begin, queries[r].end);
 
-    // Together as far as all rows see, then each row goes on alone. Giving later positions a weight of zero instead
-    // would let a NaN there reach earlier tokens.
+    // Together over the words that all rows see, and each row alone before and after them. Giving the other positions
+    // a weight of zero instead would let a NaN there reach earlier tokens.
+    auto word_of = [](int position) { return position / PER_WORD<T> * PER_WORD<T>; };
+    int shared_end = earliest.end == latest.end ? latest.end : word_of(earliest.end);
+    int shared_begin = std::min(word_of(latest.begin), shared_end);
+    auto add_alone = [&](int r, int from, int to) {
+      from = std::max(from, word_of(queries[r].begin));
+      if (from < to) add_values<1>(weights + r * stride, stride, values, table, from, to, sums + r * width_);
+    };
     std::fill_n(sums, ROWS * width_, 0.f);
-    int shared = shortest == longest ? longest : shortest / PER_WORD<T> * PER_WORD<T>;
-    add_values<ROWS>(weights, stride, values, table, 0, shared, sums);
+    for (int r = 0; r < ROWS; r++) add_alone(r, 0, shared_begin);
+    add_values<ROWS>(weights, stride, values, table, shared_begin, shared_end, sums);
     for (int r = 0; r < ROWS; r++) {
-      if (shared < queries[r].length)
-        add_values<1>(weights + r * stride, stride, values, table, shared, queries[r].length, sums + r * width_);
+      add_alone(r, shared_end, queries[r].end);
       for (int d = 0; d < head_size; d++) queries[r].out[d] = sums[r * width_ + d] / totals[r];
     }
   }
 
-  // Scores whole tiles of positions. Those past a row's length are junk, which `exponentiate` masks.
+  // Scores whole tiles of positions. Those that a row does not see are junk, which `exponentiate` masks.
   template <int ROWS>
   __attribute__((noinline)) void score(const float* q, const T* keys, const int* table, int length, float* scores,
                                        size_t stride) const {
@@ -158,7 +173,8 @@ class Attention {
   }
 
   // Turns scores into e^(score - max) and returns their total.
-  static float exponentiate(float* scores, int length) {
+  static float exponentiate(float* scores, int begin, int length) {
+    std::fill_n(scores, begin, -INF);
     std::fill(scores + length, scores + round_up(length, LANES), -INF);
     Floats tops = splat(-INF), totals{};
     for (int i = 0; i < length; i += LANES) tops = larger(tops, load(scores + i));

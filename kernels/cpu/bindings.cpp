@@ -75,20 +75,27 @@ Batch read_batch(nb::list spans) {
   return batch;
 }
 
+Report checked_report(int alternatives, std::vector<int> listed, int vocabulary) {
+  require(alternatives >= 0, "alternatives is out of range");
+  for (int token : listed) require(within(token, vocabulary), "a token is outside the vocabulary");
+  return {alternatives, std::move(listed)};
+}
+
 Score read_score(nb::handle item, int vocabulary) {
-  Score query{field<int>(item, "row"), field<int>(item, "token"), field<int>(item, "alternatives"),
+  Score query{field<int>(item, "row"), field<int>(item, "token"),
+              checked_report(field<int>(item, "alternatives"), field<std::vector<int>>(item, "listed"), vocabulary),
               field<float>(item, "temperature")};
   require(within(query.token, vocabulary), "a token is outside the vocabulary");
-  require(query.alternatives >= 0 && query.temperature > 0, "alternatives or temperature is out of range");
+  require(query.temperature > 0, "the temperature is out of range");
   return query;
 }
 
-// The data of an array with one value per token, or null for None. It is not copied, so its owner must outlive it.
+// The data of an array that covers the vocabulary, or null for None. It is not copied, so its owner must outlive it.
 template <class T>
-const T* per_token(nb::handle values, int vocabulary) {
+const T* per_token(nb::handle values, size_t size) {
   if (values.is_none()) return nullptr;
   auto array = nb::cast<Array<const T, 1>>(values, false);
-  require(array.size() == size_t(vocabulary), "an array needs one value per token of the vocabulary");
+  require(array.size() == size, "an array does not match the vocabulary");
   return array.data();
 }
 
@@ -108,20 +115,27 @@ Draw read_draw(nb::handle item, int vocabulary) {
       .presence_penalty = field<float>(params, "presence_penalty"),
       .bias = per_token<float>(item.attr("bias"), vocabulary),
       .history = per_token<int32_t>(item.attr("history"), vocabulary),
+      .allowed = per_token<uint8_t>(item.attr("allowed"), (vocabulary + 7) / 8),
       .mode = mode == "raw"        ? LogprobsMode::raw
               : mode == "tempered" ? LogprobsMode::tempered
                                    : LogprobsMode::processed,
-      .alternatives = field<std::optional<int>>(params, "logprobs"),
+      .report = std::nullopt,
   };
-  require(draw.alternatives.value_or(0) >= 0 && draw.temperature >= 0, "alternatives or temperature is out of range");
+  if (auto alternatives = field<std::optional<int>>(params, "logprobs"))
+    draw.report = checked_report(*alternatives, field<std::vector<int>>(params, "listed_tokens"), vocabulary);
+  require(draw.temperature >= 0, "the temperature is out of range");
   return draw;
+}
+
+nb::tuple to_python(const std::vector<Candidate>& candidates) {
+  nb::list pairs;
+  for (auto [token, logprob] : candidates) pairs.append(nb::make_tuple(token, logprob));
+  return nb::tuple(pairs);
 }
 
 nb::object to_python(const std::optional<Pick>& pick) {
   if (!pick) return nb::none();
-  nb::list alternatives;
-  for (auto [token, logprob] : pick->alternatives) alternatives.append(nb::make_tuple(token, logprob));
-  return nb::make_tuple(pick->token, pick->logprob, nb::tuple(alternatives));
+  return nb::make_tuple(pick->token, pick->logprob, pick->rank, to_python(pick->alternatives), to_python(pick->listed));
 }
 
 // Runs `kernel` on the row of logits that each query names.
@@ -188,17 +202,19 @@ void bind_attention(nb::module_ m) {
       .def(
           "__call__",
           [](Attention<T>& self, int layer, Array<float, 2> qkv, const Batch& batch, float scale,
-             std::optional<Rows> rotations) {
+             std::optional<Rows> rotations, std::optional<int> window) {
             size_t rows = batch.tokens.size();
             require(within(layer, self.layers), "no such layer");
             require(batch.highest_page < self.pages, "a page is outside the pool");
             require(has_shape(qkv, rows, (self.heads + 2 * self.kv_heads) * self.head_size), "qkv does not match");
             require(!rotations || has_shape(*rotations, rows, self.head_size), "the rotations do not match");
+            require(window.value_or(1) > 0, "the window must be positive");
             Result y = new_rows(rows, self.heads * self.head_size);
-            self.apply(layer, batch, qkv.data(), rotations ? rotations->data() : nullptr, scale, y.data());
+            self.apply(layer, batch, qkv.data(), rotations ? rotations->data() : nullptr, scale,
+                       window.value_or(std::numeric_limits<int>::max()), y.data());
             return y;
           },
-          "layer"_a, "qkv"_a, "batch"_a, "scale"_a, "rotations"_a = nb::none())
+          "layer"_a, "qkv"_a, "batch"_a, "scale"_a, "rotations"_a = nb::none(), "window"_a = nb::none())
       .def("copy_page", [](Attention<T>& self, int from, int to) {
         require(within(from, self.pages) && within(to, self.pages), "a page is outside the pool");
         self.copy_page(from, to);
@@ -210,15 +226,16 @@ void bind_norm(nb::module_ m) {
       .def(
           "__init__",
           [](Norm* self, Context& context, std::vector<float> weight, std::vector<float> bias, float epsilon,
-             bool centred) {
+             bool centred, int size) {
             require(weight.size() == bias.size(), "the bias does not match the weight");
-            new (self) Norm{context.pool, std::move(weight), std::move(bias), epsilon, centred};
+            require(size > 0 && weight.size() % size == 0, "the weight must have whole parts");
+            new (self) Norm{context.pool, std::move(weight), std::move(bias), epsilon, centred, size};
           },
           nb::keep_alive<1, 2>())
       .def("__call__", [](const Norm& self, Rows x) {
-        require(x.shape(1) == self.weight.size(), "x does not match the weight");
+        require(x.shape(1) >= self.weight.size(), "x does not match the weight");
         Result y = new_rows(x.shape(0), x.shape(1));
-        self.apply(x.data(), x.shape(0), y.data());
+        self.apply(x.data(), x.shape(0), x.shape(1), y.data());
         return y;
       });
 }

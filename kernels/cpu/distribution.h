@@ -42,6 +42,16 @@ class Distribution {
     transform([&](int first, Floats v) { return v + load_up_to(bias + first, size_ - first); });
   }
 
+  // Masks each token whose bit is clear. Token i is bit i % 8 of byte i / 8.
+  void keep_allowed(const uint8_t* bits) {
+    transform([&](int first, Floats v) {
+      int word = 0;
+      for (int byte = first / 8; byte * 8 < std::min(first + LANES, size_); byte++)
+        word |= bits[byte] << (byte - first / 8) * 8;
+      return ((word >> first % 8) >> lane_numbers() & 1) != 0 ? v : splat(-INF);
+    });
+  }
+
   // value = (value - max) / temperature, which all that follows relies on. Subtracting first means that no
   // temperature overflows. False if no token is left.
   bool temper(float temperature) {
@@ -63,6 +73,16 @@ class Distribution {
 
   // Subtracting this from a value gives its logprob.
   float log_total() const { return std::log(total()); }
+
+  // The token's place in the order that `top` follows, from 1.
+  int rank(int token) const {
+    float own = values_[token];
+    Ints ahead{};
+    for_each_vector([&](int first, Floats v) { ahead -= (v > own) | ((v == own) & (lane_numbers() + first < token)); });
+    int rank = 1;
+    for (int lane = 0; lane < LANES; lane++) rank += ahead[lane];
+    return rank;
+  }
 
   // The k best, best first.
   std::vector<Candidate> top(int k) const {

@@ -13,14 +13,19 @@ struct Norm {
   std::vector<float> weight, bias;
   float epsilon;
   bool centred;  // LayerNorm subtracts the mean; RMSNorm does not
+  int size;      // of one part of a row; each part is normalised by itself, with its own stretch of the weight
 
-  // x and y: [rows][weight.size()].
-  void apply(const float* x, int rows, float* y) const {
-    int size = weight.size();
-    for_each_row(pool, rows, [&](size_t row) { normalise(x + row * size, size, y + row * size); });
+  // x and y: [rows][columns]. Columns past the weight are copied.
+  void apply(const float* x, int rows, size_t columns, float* y) const {
+    for_each_row(pool, rows, [&](size_t row) {
+      const float* in = x + row * columns;
+      float* out = y + row * columns;
+      for (size_t at = 0; at < weight.size(); at += size) normalise(in + at, &weight[at], &bias[at], out + at);
+      std::copy(in + weight.size(), in + columns, out + weight.size());
+    });
   }
 
-  void normalise(const float* x, int size, float* y) const {
+  void normalise(const float* x, const float* weight, const float* bias, float* y) const {
     Floats sums{}, squares{};
     if (centred)
       for (int i = 0; i < size; i += LANES) sums += load_up_to(x + i, size - i);

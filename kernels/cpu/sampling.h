@@ -11,8 +11,14 @@ namespace ISA {
 enum class LogprobsMode { raw, tempered, processed };
 
 // The fields of Score and Draw are described in kernels/_interface.py.
+struct Report {
+  int alternatives;
+  std::vector<int> listed;
+};
+
 struct Score {
-  int row, token, alternatives;
+  int row, token;
+  Report report;
   float temperature;
 };
 
@@ -24,27 +30,31 @@ struct Draw {
   float repetition_penalty, frequency_penalty, presence_penalty;
   const float* bias;
   const int32_t* history;
+  const uint8_t* allowed;
   LogprobsMode mode;
-  std::optional<int> alternatives;
+  std::optional<Report> report;
 };
 
 struct Pick {
   int token;
   std::optional<float> logprob;
-  std::vector<Candidate> alternatives;
+  int rank;
+  std::vector<Candidate> alternatives, listed;
 };
 
-inline Pick describe(Distribution& distribution, int token, int alternatives) {
+inline Pick describe(Distribution& distribution, int token, const Report& report) {
   float log_total = distribution.log_total();
-  Pick pick{token, distribution[token] - log_total, distribution.top(alternatives)};
+  Pick pick{
+      token, distribution[token] - log_total, distribution.rank(token), distribution.top(report.alternatives), {}};
   for (Candidate& alternative : pick.alternatives) alternative.value -= log_total;
+  for (int listed : report.listed) pick.listed.push_back({listed, distribution[listed] - log_total});
   return pick;
 }
 
 inline std::optional<Pick> score(const float* logits, int size, const Score& query) {
   thread_local Distribution distribution;
   if (!distribution.assign(logits, size) || !distribution.temper(query.temperature)) return std::nullopt;
-  return describe(distribution, query.token, query.alternatives);
+  return describe(distribution, query.token, query.report);
 }
 
 // SplitMix64's output function and MurmurHash3's finaliser: each input bit flips about half of the output.
@@ -97,6 +107,7 @@ inline std::optional<Pick> sample(const float* logits, int size, const Draw& dra
   thread_local Distribution distribution;
   if (!distribution.assign(logits, size)) return std::nullopt;
   if (draw.bias) distribution.add(draw.bias);
+  if (draw.allowed) distribution.keep_allowed(draw.allowed);
   if (draw.history) penalise(distribution, draw);
   bool greedy = draw.temperature == 0;
   float temperature = greedy ? 1 : draw.temperature;
@@ -112,11 +123,11 @@ inline std::optional<Pick> sample(const float* logits, int size, const Draw& dra
     token = gumbel_argmax(distribution, mix64(mix64(draw.seed) ^ draw.context_hash));
   }
 
-  if (!draw.alternatives) return Pick{token, std::nullopt, {}};
+  if (!draw.report) return Pick{token, std::nullopt, 0, {}, {}};
   if (draw.mode != LogprobsMode::processed)
-    return score(logits, size, {draw.row, token, *draw.alternatives, draw.mode == LogprobsMode::raw ? 1 : temperature});
+    return score(logits, size, {draw.row, token, *draw.report, draw.mode == LogprobsMode::raw ? 1 : temperature});
   if (greedy) distribution.keep_down_to({token, 0});
-  return describe(distribution, token, *draw.alternatives);
+  return describe(distribution, token, *draw.report);
 }
 
 }  // namespace ISA

@@ -18,4 +18,7 @@ class Model(Protocol):
         """[rows, vocab_size], for some rows of that output."""
 
 
-MODELS: dict[str, Callable[[ModelConfig, Checkpoint, Kernels], Model]] = {"llama": Llama, "gpt2": GPT2}
+MODELS: dict[str, Callable[[ModelConfig, Checkpoint, Kernels], Model]] = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], Llama),
+    "gpt2": GPT2,
+}

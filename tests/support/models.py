@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from samebit._engine import prepare_model
-from samebit._messages import Generate, Prefilled, Sampled, SamplingParams
+from samebit._messages import Generate, GenerationParams, Prefilled, Sampled
 from samebit._settings import Settings
 from samebit.kernels._cpu import runnable_builds
 from samebit.scheduler._core import Scheduler
@@ -36,10 +36,30 @@ PASSAGE = (
 )
 
 
-def tiny_llama(**overrides):
+def tiny_llama(family="llama", **overrides):
     sizes = {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6, "num_key_value_heads": 2}
     options = sizes | {"head_dim": 20, "num_hidden_layers": 2, "max_position_embeddings": 256, "eos_token_id": EOS}
-    return _randomised(transformers.LlamaConfig(vocab_size=VOCAB_SIZE, **options | overrides))
+    return _randomised(transformers.AutoConfig.for_model(family, **{"vocab_size": VOCAB_SIZE} | options | overrides))
+
+
+# Each of these has the head size and the group ratio of the model that it names.
+def tiny_mistral(**overrides):
+    """Mistral-7B."""
+    return tiny_llama("mistral", **_heads(8, 2, 128) | {"sliding_window": 37} | overrides)
+
+
+def tiny_qwen2(**overrides):
+    """Qwen2.5-0.5B."""
+    return tiny_llama("qwen2", **_heads(14, 2, 64) | overrides)
+
+
+def tiny_qwen3(**overrides):
+    """Qwen3-0.6B."""
+    return tiny_llama("qwen3", **_heads(4, 2, 128) | overrides)
+
+
+def _heads(heads, kv_heads, head_size):
+    return {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_size}
 
 
 def tiny_gpt2(**overrides):
@@ -70,7 +90,7 @@ def load(model_path, **settings):
 
 def run(scheduler, tokens, **params):
     """The picks for the prompt's tokens, and for the output's."""
-    params = SamplingParams(**{"max_tokens": 0, "prompt_logprobs": 0, "logprobs": 0} | params)
+    params = GenerationParams(**{"max_tokens": 0, "prompt_logprobs": 0, "logprobs": 0} | params)
     messages = scheduler.step([Generate(0, (tuple(tokens),), params, seeds=(0,))])
     while not scheduler.idle:
         messages += scheduler.step([])
@@ -88,5 +108,5 @@ def errors(picks, reference):
     """How far each logprob and alternative of picks[1:] lies from the reference."""
     rows = zip(picks[1:], reference, strict=True)
     return torch.tensor(
-        [abs(value - row[t]) for (token, logprob, best), row in rows for t, value in [(token, logprob), *best]]
+        [abs(value - row[t]) for pick, row in rows for t, value in [(pick.token, pick.logprob), *pick.alternatives]]
     )

@@ -21,11 +21,12 @@ def rotate(x, frequencies):
     return torch.cat([turned.real, turned.imag], dim=-1)
 
 
-def attention(qkv, heads, kv_heads, frequencies, scale, cache_dtype):
+def attention(qkv, heads, kv_heads, frequencies, scale, cache_dtype, window):
     q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).split([heads, kv_heads, kv_heads], dim=1)
     q, k, v = rotate(q, frequencies), rotate(k, frequencies).float().to(cache_dtype), v.to(cache_dtype)
     q, k, v = (part.double().transpose(0, 1) for part in (q, k, v))
-    y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    seen = torch.ones(len(qkv), len(qkv), dtype=torch.bool).tril().triu(1 - (window or len(qkv)))
+    y = F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
     return y.transpose(0, 1).flatten(1)
 
 

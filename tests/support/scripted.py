@@ -26,7 +26,7 @@ from support.toy_tokenizers import END, EOS, TOY, VOCAB_SIZE
 CONFIG = ModelConfig(
     folder="", architecture="", dtype="float32", context_length=8192, max_positions=8192, vocab_size=VOCAB_SIZE,
     layers=1, hidden_size=1, mlp_size=1, heads=1, kv_heads=1, head_size=2, norm_epsilon=0, tied_embeddings=True,
-    attention_bias=False, mlp_bias=False, eos_token_ids=(EOS, END),
+    eos_token_ids=(EOS, END),
 )  # fmt: skip
 NAN = "nan"
 
