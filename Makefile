@@ -26,7 +26,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	rm -rf build/typed && mkdir -p build/typed/samebit
-	cd build/typed/samebit && ln -s ../../../samebit/*.py $(addprefix ../../../,$(FOLDERS)) .
+	cd build/typed/samebit && ln -s ../../../samebit/*.py ../../../samebit/_python $(addprefix ../../../,$(FOLDERS)) .
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p samebit
 	$(BIN)/mypy --cache-dir build/mypy benchmarks
 

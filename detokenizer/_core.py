@@ -51,12 +51,15 @@ class Detokenizer:
 
     def _start(self, prefilled: Prefilled) -> Iterator[Chunk]:
         request = self.requests[prefilled.request]
+        params = request.params
         for choice in range(prefilled.first_choice, prefilled.first_choice + prefilled.choices):
-            if request.params.max_tokens == 0:
+            if params.max_tokens == 0:
                 yield self._finish(Chunk(prefilled.request, choice, 0, 0, (), "", (), "length"))
             else:
-                decoder = self._vocabulary.decoder(request.params.skip_special_tokens, prefilled.last_tokens)
-                request.cutters[choice] = ChoiceCutter(prefilled.request, choice, request.params, decoder)
+                decoder = self._vocabulary.decoder(
+                    params.skip_special_tokens, prefilled.last_tokens, params.keep_markup
+                )
+                request.cutters[choice] = ChoiceCutter(prefilled.request, choice, params, decoder)
 
     def _cut(self, sampled: Sampled) -> Iterator[Chunk]:
         request = self.requests.get(sampled.request)

@@ -12,7 +12,7 @@ def main() -> None:
     link: Link[ToDetokenizer] = Link(Path(join_parent().socket_folder), "detokenizer")
     detokenizer = Detokenizer()
     while True:
-        link.send(detokenizer.step(link.receive(wait=True)))
+        link.send(detokenizer.step(link.receive(timeout=None)))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import tokenizers
 
 from samebit.detokenizer._decoders import ByteDecoder, Decoder, WindowDecoder
 
+_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -19,6 +20,7 @@ class Vocabulary:
         self.tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
         added = self.tokenizer.get_added_tokens_decoder()
         self._special = frozenset(token for token, entry in added.items() if entry.special)
+        self.special_but_markup = frozenset(token for token in self._special if added[token].content not in _MARKUP)
         self._pieces: dict[int, str] = {token: piece for piece, token in self.tokenizer.get_vocab().items()}
         self.longest_piece = max(map(len, self._pieces.values()))
 
@@ -31,12 +33,21 @@ class Vocabulary:
             self._bytes = {token: spell(piece) for token, piece in self._pieces.items()}
             self._bytes |= {token: entry.content.encode() for token, entry in added.items() if spell is _byte_level}
 
-    def decoder(self, skip_special: bool, context: Sequence[int]) -> Decoder:
+    def decoder(self, skip_special: bool, context: Sequence[int], keep_markup: bool = False) -> Decoder:
         """Decodes the tokens that follow `context`, which is empty at the start of a text."""
-        skipped = self._special if skip_special else frozenset()
+        special = self.special_but_markup if keep_markup else self._special
+        skipped = special if skip_special else frozenset()
         if self._bytes is None:
             return WindowDecoder(lambda ids: self.tokenizer.decode(ids, skip_special_tokens=False), skipped, context)
         return ByteDecoder(self._bytes, skipped, strip_space=self._strips_first_space and not context)
+
+    @property
+    def spells_bytes(self) -> bool:
+        """Whether each token stands for fixed bytes, whatever its neighbours are."""
+        return self._bytes is not None
+
+    def spelling(self, token: int) -> bytes:
+        return self._pieces.get(token, "").encode() if self._bytes is None else self._bytes.get(token, b"")
 
     def labels(self, size: int) -> list[str]:
         """A label for each id, no two alike: its text, or else its bytes, or else its id."""

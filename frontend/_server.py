@@ -6,6 +6,7 @@ import errno
 import gc
 import json
 import logging
+import os
 import resource
 import shlex
 import signal
@@ -27,6 +28,7 @@ _FAREWELL_SECONDS = 2  # how long open requests have to send their error
 
 
 def serve(settings: Settings) -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the scheduler's
     _allow_many_connections()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     # The port comes first, so that nobody waits for a download to learn that it is taken.
@@ -41,10 +43,9 @@ def serve(settings: Settings) -> None:
 
 async def _serve(settings: Settings, config: ModelConfig, listener: socket.socket) -> None:
     engine = Engine(settings, config)
-    model_name = settings.served_model_name or settings.model_path
     # Cancelling a handler when its client leaves is what aborts the request.
     runner = web.AppRunner(
-        make_app(engine.manager, model_name),
+        make_app(engine.manager, settings),
         handler_cancellation=True,
         access_log=None,
         shutdown_timeout=_FAREWELL_SECONDS,
@@ -55,7 +56,7 @@ async def _serve(settings: Settings, config: ModelConfig, listener: socket.socke
     await web.SockSite(runner, listener, backlog=_BACKLOG).start()
 
     running = asyncio.create_task(engine.run())
-    announcing = asyncio.create_task(_announce(engine, model_name, listener))
+    announcing = asyncio.create_task(_announce(engine, settings.model_name, listener))
     for number in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(number, lambda: running.cancelling() or running.cancel())
     try:

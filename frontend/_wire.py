@@ -11,6 +11,7 @@ from aiohttp import web
 
 from samebit._errors import InvalidRequest, RequestError
 
+Json = dict[str, Any]
 LOGPROB_FLOOR = -9999.0
 """JSON has no minus infinity, so lower logprobs are written as this."""
 
@@ -24,7 +25,7 @@ def floored(logprob: float | None) -> float | None:
     return logprob if logprob is None or logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
 
 
-async def read_json(request: web.Request) -> dict[str, Any]:
+async def read_json(request: web.Request) -> Json:
     """The body as a JSON object, whatever the content type says."""
     try:
         body = msgspec.json.decode((await request.read()).removeprefix(codecs.BOM_UTF8))
@@ -47,11 +48,24 @@ async def encode_each(values: Iterable[object]) -> list[msgspec.Raw]:
     return parts
 
 
+class GrowingList:
+    """A list that is sent again and again as it grows. Each item is encoded only once."""
+
+    def __init__(self) -> None:
+        self._items = bytearray()
+
+    def extend(self, items: list[Any]) -> msgspec.Raw:
+        """A copy of the list so far."""
+        if items:
+            self._items += (b"," if self._items else b"") + _encode(items)[1:-1]
+        return msgspec.Raw(b"".join([b"[", self._items, b"]"]))
+
+
 def json_response(body: object, status: int = 200) -> web.Response:
     return web.Response(body=_encode(body), status=status, content_type="application/json")
 
 
-def error_body(error: Exception) -> dict[str, Any]:
+def error_body(error: Exception) -> Json:
     """OpenAI's error shape. `code` is the HTTP status."""
     if isinstance(error, RequestError):
         status, message, param = error.status, str(error), error.param

@@ -1,14 +1,20 @@
 """Starting the scheduler and the detokenizer as child processes, from both sides."""
 
-import asyncio
+import contextlib
 import os
 import shutil
+import signal
+import subprocess
 import sys
 import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 
+from samebit._errors import StartupError
 from samebit._model_config import ModelConfig
 from samebit._ring import Role
 from samebit._settings import Settings
@@ -20,14 +26,30 @@ class Assignment(msgspec.Struct, frozen=True):
     config: ModelConfig
 
 
-async def spawn(role: Role, assignment: Assignment) -> asyncio.subprocess.Process:
+@contextlib.contextmanager
+def child(role: Role, assignment: Assignment) -> Iterator[Future[NoReturn]]:
+    """Yields a future that fails when the child ends. Leaving the block ends it."""
     # A fresh interpreter, since multiprocessing would import the caller's script again. -P keeps the working folder
     # off the import path. In a session of its own the child gets no Ctrl-C, which is the parent's to handle.
     command = [sys.executable, "-P", "-m", f"samebit.{role}._process"]
-    process = await asyncio.create_subprocess_exec(*command, stdin=asyncio.subprocess.PIPE, start_new_session=True)
-    assert process.stdin is not None
-    process.stdin.write(msgspec.json.encode(assignment) + b"\n")
-    return process
+    # Not asyncio's subprocesses, which need a say in the SIGCHLD handling of a program that may not be ours.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, bufsize=0) as process:
+        ended: Future[NoReturn] = Future()
+        ended.set_running_or_notify_cancel()
+        threading.Thread(target=_watch, args=[role, process, ended], daemon=True).start()
+        try:
+            assert process.stdin is not None
+            with contextlib.suppress(BrokenPipeError):  # the watcher has more to say about that
+                process.stdin.write(msgspec.json.encode(assignment) + b"\n")
+            yield ended
+        finally:
+            process.kill()  # children keep nothing that needs saving
+
+
+def _watch(role: Role, process: subprocess.Popen[bytes], ended: Future[NoReturn]) -> None:
+    code = process.wait()
+    how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+    ended.set_exception(StartupError(f"the {role} process {how}"))
 
 
 def join_parent() -> Assignment:

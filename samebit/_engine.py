@@ -2,19 +2,17 @@
 
 import asyncio
 import contextlib
-import signal
 import tempfile
-from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
-from samebit._child import Assignment, spawn
+from samebit._child import Assignment, child
 from samebit._errors import StartupError, Unavailable
 from samebit._messages import Hello, Ready, StartupFailed, ToManager
 from samebit._model_config import ModelConfig, read_model_config
 from samebit._model_files import fetch_weights, find_model
-from samebit._ring import Link, Role
+from samebit._ring import Link
 from samebit._settings import Settings
 from samebit.kernels._cpu import choose_build
 from samebit.tokenizer_manager._manager import TokenizerManager
@@ -46,17 +44,17 @@ class Engine:
             raise Unavailable("the server is shutting down" if self.ready.is_set() else "the server is starting")
         return self._manager
 
-    async def run(self) -> NoReturn:
+    async def run(self, farewell: str = "the server is shutting down") -> NoReturn:
         """Serves until it is cancelled, or raises StartupError. Either way open requests fail and no child is left."""
-        async with contextlib.AsyncExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             fits = len(tempfile.gettempdir().encode()) <= _LONGEST_SOCKET_FOLDER
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="samebit-", dir=None if fits else "/tmp"))
             link: Link[ToManager] = stack.enter_context(contextlib.closing(Link(Path(folder), "manager")))
             assignment = Assignment(folder, self._settings, self._config)
-            scheduler = await stack.enter_async_context(_child("scheduler", assignment))
-            detokenizer = await stack.enter_async_context(_child("detokenizer", assignment))
+            scheduler = asyncio.wrap_future(stack.enter_context(child("scheduler", assignment)))
+            detokenizer = asyncio.wrap_future(stack.enter_context(child("detokenizer", assignment)))
             serving = asyncio.create_task(self._serve(link))
-            reason = "the server is shutting down"
+            reason = farewell
             try:
                 done, _ = await asyncio.wait([scheduler, detokenizer, serving], return_when=asyncio.FIRST_COMPLETED)
                 error, *_ = [task.exception() for task in done]
@@ -64,14 +62,15 @@ class Engine:
                 reason = str(error)
                 raise error
             finally:
-                serving.cancel()
+                for watched in scheduler, detokenizer, serving:
+                    watched.cancel()
                 if self._manager is not None:
                     self._manager.shut_down(reason)
                 self._manager = None
 
     async def _serve(self, link: Link[ToManager]) -> NoReturn:
         loader = ThreadPoolExecutor(1)  # not the loop's own, for which shutting down would have to wait
-        loading = loader.submit(Tokenizer.load, self._config.folder)
+        loading = loader.submit(Tokenizer.load, self._config.folder, self._config.chat_template)
         loader.shutdown(wait=False)
         tokenizer = await asyncio.wrap_future(loading)
         link.send([Hello(tokenizer.json)])
@@ -84,23 +83,3 @@ class Engine:
         while True:
             manager.receive(await link.receive_async())
             await asyncio.sleep(0)  # a full inbox must not keep the readers from running
-
-
-@contextlib.asynccontextmanager
-async def _child(role: Role, assignment: Assignment) -> AsyncIterator[asyncio.Task[NoReturn]]:
-    """Yields a task that fails when the child ends."""
-    process = await spawn(role, assignment)
-
-    async def watch() -> NoReturn:
-        code = await process.wait()
-        how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        raise StartupError(f"the {role} process {how}")
-
-    watcher = asyncio.create_task(watch())
-    try:
-        yield watcher
-    finally:
-        watcher.cancel()
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()  # children keep nothing that needs saving
-        await process.wait()

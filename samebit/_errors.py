@@ -1,11 +1,11 @@
 """Failures that are reported as a message and not as a traceback."""
 
 
-class StartupError(Exception):
+class StartupError(RuntimeError):
     """The server cannot start or go on. The message is one line that tells the operator why."""
 
 
-class RequestError(Exception):
+class RequestError(RuntimeError):
     """Ends one request. `param` names the field at fault, if there is one."""
 
     status = 500
@@ -15,7 +15,7 @@ class RequestError(Exception):
         self.param = param
 
 
-class InvalidRequest(RequestError):
+class InvalidRequest(RequestError, ValueError):
     status = 400
 
 

@@ -1,7 +1,8 @@
 """Everything that travels round the ring: tokenizer manager -> scheduler -> detokenizer -> tokenizer manager.
 
 Messages are frozen and hold only tuples, so one that waits in a queue shares nothing that can change.
-`request` is an id that the tokenizer manager made and never reuses. `choice` is prompt number * n + sample number.
+`request` is an id that the tokenizer manager made and never reuses. `choice` is the request's `first_choice`
++ prompt number * n + sample number.
 """
 
 from typing import Literal
@@ -9,7 +10,7 @@ from typing import Literal
 import msgspec
 
 LogprobsMode = Literal["raw", "tempered", "processed"]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 Logprobs = tuple[tuple[int, float], ...]
 """(token, logprob) pairs."""
 
@@ -29,7 +30,7 @@ class GenerationParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=
 
     n: int = 1
     seed: int | None = None
-    max_tokens: int = 16
+    max_tokens: int | None = 16  # None is the rest of the context, which the tokenizer manager fills in
     min_tokens: int = 0
     temperature: float = 1.0
     top_p: float = 1.0
@@ -39,14 +40,17 @@ class GenerationParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_token_ids: tuple[int, ...] | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    keep_markup: bool = False  # the tags of thoughts and tool calls are text, even where they are special tokens
     logprobs: int | None = None  # how many alternatives go with each output token's logprob
     logprobs_mode: LogprobsMode = "raw"
     prompt_logprobs: int | None = None  # the same for the prompt's tokens
+    prompt_logprobs_start: int = 0  # the position of the first entry, which has no logprob
     prompt_logprobs_temperature: float = 1.0
     listed_tokens: tuple[int, ...] = ()  # their logprobs go with each other logprob
 
@@ -71,6 +75,9 @@ class Generate(_Message, frozen=True):
     seeds: tuple[int, ...]  # one per choice
     end_tokens: tuple[int, ...] = ()  # stop_token_ids, and the model's EOS ids unless they are ignored
     cache_salt: str | None = None
+    first_choice: int = 0  # requests that share a reader number their choices on from each other
+    grammar: str | None = None  # in llguidance's JSON form
+    banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output must not contain
 
 
 class Abort(_Message, frozen=True):
@@ -84,6 +91,10 @@ class StopMatched(_Message, frozen=True):
 
     request: int
     choice: int
+
+
+class FlushCache(_Message, frozen=True):
+    """Drops every cached prefix that no request is reading."""
 
 
 # From the scheduler
@@ -128,7 +139,7 @@ class Prefilled(_Message, frozen=True):
     choices: int
     last_tokens: tuple[int, ...]  # the prompt's end, as context for decoding
     cached_tokens: int
-    scores: tuple[Pick, ...]  # one per prompt token, or none if they were not asked for
+    scores: tuple[Pick, ...]  # one per prompt token from prompt_logprobs_start on, or none if they were not asked for
 
 
 class Sampled(_Message, frozen=True):
@@ -143,6 +154,7 @@ class Failed(_Message, frozen=True):
     request: int
     choice: int
     reason: str
+    by_grammar: bool = False  # then the fault lies with the request
 
 
 # From the detokenizer
@@ -165,6 +177,6 @@ class Chunk(_Message, frozen=True):
     stop_reason: str | int | None = None
 
 
-ToScheduler = Hello | Generate | Abort | StopMatched
+ToScheduler = Hello | Generate | Abort | StopMatched | FlushCache
 ToDetokenizer = Hello | Abort | Ready | StartupFailed | Load | Opened | Prefilled | Sampled | Failed
 ToManager = Ready | StartupFailed | Load | Prefilled | Failed | Chunk

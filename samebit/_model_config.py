@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from samebit._errors import StartupError
-from samebit._model_files import read_json
+from samebit._model_files import read_chat_template, read_json
 from samebit._nulls import without_nulls
 from samebit._settings import Settings
 
@@ -36,6 +36,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
     architecture: str
+    class_name: str = ""  # as config.json spells the architecture
     dtype: Literal["bfloat16", "float32"]
     context_length: _Size
     max_positions: _Size
@@ -56,6 +57,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     rope: Rope | None = None
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, int | float] = {}
+    chat_template: str | None = None  # replaces the tokenizer's
 
 
 def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
@@ -65,7 +67,7 @@ def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
     generation_path = folder / "generation_config.json"
     generation = without_nulls(read_json(generation_path)) if generation_path.exists() else {}
     try:
-        architecture = _architecture(raw)
+        architecture, class_name = _architecture(raw)
         fields = _READERS[architecture](without_nulls(_WHEN_ABSENT.get(architecture, {}) | written))
         # float16 weights would lose three bits in bfloat16, so they are served as float32.
         stored_dtype = "bfloat16" if raw.get("dtype", raw.get("torch_dtype")) == "bfloat16" else "float32"
@@ -73,6 +75,8 @@ def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
         fields |= {
             "folder": str(folder),
             "architecture": architecture,
+            "class_name": class_name,
+            "chat_template": None if settings.chat_template is None else read_chat_template(settings.chat_template),
             "dtype": stored_dtype if settings.dtype == "auto" else settings.dtype,
             "context_length": settings.context_length or fields["context_length"],
             "vocab_size": raw["vocab_size"],
@@ -98,7 +102,7 @@ def _eos_ids(config: dict[str, Any]) -> list[int]:
     return ids if isinstance(ids, list) else [ids]
 
 
-def _architecture(raw: dict[str, Any]) -> str:
+def _architecture(raw: dict[str, Any]) -> tuple[str, str]:
     name = raw.get("architectures") or raw["model_type"]
     name = name if isinstance(name, str) else name[0]
     # A bare base model will do if its head is tied; if not, loading names the missing tensor.
@@ -107,7 +111,7 @@ def _architecture(raw: dict[str, Any]) -> str:
         raise StartupError(f"the architecture {name} is not supported; samebit serves {', '.join(_READERS)}")
     if "quantization_config" in raw:
         raise StartupError("quantized checkpoints are not supported")
-    return family
+    return family, name
 
 
 def _require(raw: dict[str, Any], name: str, *supported: object) -> None:

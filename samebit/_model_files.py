@@ -1,7 +1,9 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub."""
 
+import codecs
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,8 @@ from samebit._errors import StartupError
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = {_INDEX, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"}
-_SMALL_FILES |= {"vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"}
+_SMALL_FILES |= {"vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
+_SMALL_FILES |= {"additional_chat_templates/tool_use.jinja"}
 _HUB_TIMEOUT_SECONDS = 10
 _log = logging.getLogger(__name__)
 
@@ -25,6 +28,20 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StartupError(f"{path} does not hold a JSON object")
     return value
+
+
+def read_chat_template(file_or_template: str) -> str:
+    if "{{" in file_or_template or "{%" in file_or_template:
+        return file_or_template
+    try:
+        data = Path(file_or_template).expanduser().read_bytes()
+        template = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read the chat template {file_or_template}: {error}") from None
+    # A JSON file that holds a template would pass for one, with its quotes and escapes in every prompt.
+    if "messages" not in template or re.match(r'\s*\{\s*"', template):
+        raise StartupError(f"{file_or_template} is not a Jinja template that reads `messages`")
+    return template
 
 
 def find_model(model_path: str, needs_weights: bool = False) -> Path:

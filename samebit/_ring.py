@@ -35,9 +35,11 @@ class Link(Generic[_In]):
         if messages:
             self._outbox.send(self._encoder.encode(messages))
 
-    def receive(self, wait: bool) -> list[_In]:
-        """All that has arrived. With `wait`, that is at least one frame."""
-        messages: list[_In] = self._decoder.decode(self._inbox.recv()) if wait else []
+    def receive(self, timeout: float | None) -> list[_In]:
+        """All that has arrived, after waiting so many seconds for the first frame. None waits as long as it takes."""
+        messages: list[_In] = self._decoder.decode(self._inbox.recv()) if timeout is None else []
+        if timeout:
+            self._inbox.poll(round(timeout * 1000))
         while self._inbox.get(zmq.EVENTS):
             messages += self._decoder.decode(self._inbox.recv())
         return messages
@@ -46,7 +48,7 @@ class Link(Generic[_In]):
         if self._awaitable_inbox is None:
             self._awaitable_inbox = zmq.asyncio.Socket.from_socket(self._inbox)
         await self._awaitable_inbox.poll()
-        return self.receive(wait=False)
+        return self.receive(timeout=0)
 
     def close(self) -> None:
         if self._awaitable_inbox is not None:

@@ -1,8 +1,10 @@
 """How a server is configured. launch_server has one flag per field."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+
+_Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -15,10 +17,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     kernels: str = "auto"
-    threads: int | None = None
-    context_length: int | None = None
-    max_total_tokens: int | None = None
-    max_running_requests: int = 256
-    chunked_prefill_size: int = 512
+    threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = None
+    context_length: _Count | None = None
+    max_total_tokens: _Count | None = None
+    max_running_requests: _Count = 256
+    chunked_prefill_size: _Count = 512
     disable_radix_cache: bool = False
     sampling_defaults: Literal["openai", "model"] = "openai"
+    chat_template: str | None = None  # a file, or the template itself
+    tool_call_parser: Literal["auto", "hermes", "llama3", "none"] = "auto"
+    reasoning_parser: Literal["auto", "think", "none"] = "auto"
+    incremental_streaming_output: bool = False
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path

@@ -52,6 +52,12 @@ def _chunk_size(text: str) -> int:
     return 2**31 - 1 if text == "-1" else _whole_number(1)(text)
 
 
+def _parser_name(text: str) -> str:
+    """Also takes the names that vLLM and SGLang give to the same formats."""
+    aliases = {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
+    return (aliases | dict.fromkeys(["qwen3", "deepseek_r1", "deepseek-r1"], "think")).get(text, text)
+
+
 def _parse(argv: Sequence[str] | None) -> Settings:
     # No abbreviations: one that works today could become ambiguous when a flag is added.
     parser = _Parser(prog="launch_server", description="Serve a language model over HTTP.", allow_abbrev=False)
@@ -75,6 +81,10 @@ def _parse(argv: Sequence[str] | None) -> Settings:
     )
     add("--disable-radix-cache", action="store_true", help="reuse nothing between requests")
     add("--sampling-defaults", choices=["openai", "model"], help="model: take them from generation_config.json")
+    add("--chat-template", metavar="FILE_OR_JINJA", help="replaces the model's chat template")
+    for flag, choices in (("--tool-call-parser", ["hermes", "llama3"]), ("--reasoning-parser", ["think"])):
+        add(flag, type=_parser_name, choices=["auto", *choices, "none"], help="auto: whatever the chat template writes")
+    add("--incremental-streaming-output", action="store_true", help="/generate streams only what is new in each event")
     defaults = Settings(model_path="")
     parser.set_defaults(**{name: getattr(defaults, name) for name in defaults.__struct_fields__})
     return Settings(**vars(parser.parse_args(argv)))

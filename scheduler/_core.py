@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeGuard
 
 from samebit._messages import (
     Abort,
     Failed,
+    FlushCache,
     Generate,
     Load,
     Opened,
@@ -19,6 +21,7 @@ from samebit._messages import (
 )
 from samebit._settings import Settings
 from samebit.kernels._interface import Score, Span
+from samebit.scheduler._grammar import GrammarCompiler, Matcher
 from samebit.scheduler._memory import KVMemory
 from samebit.scheduler._policy import BatchPolicy
 from samebit.scheduler._sampler import SamplingRules
@@ -39,42 +42,57 @@ class _Work:
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, settings: Settings) -> None:
+    def __init__(self, runner: Runner, settings: Settings, grammars: GrammarCompiler) -> None:
         self.memory = KVMemory(runner.kv_pages, caching=not settings.disable_radix_cache)
         self.policy = BatchPolicy(self.memory, settings.max_running_requests, settings.chunked_prefill_size)
         self.requests: dict[int, dict[int, Sequence]] = {}
+        self.compiling: dict[int, tuple[Generate, Future[Matcher]]] = {}  # requests that wait for their grammar
         self._runner = runner
+        self._grammars = grammars
         self._outbox: list[ToDetokenizer] = []
         self._reported = Load()
 
     @property
     def idle(self) -> bool:
-        return not self.requests
+        return not (self.requests or self.compiling)
 
-    def step(self, messages: Iterable[Generate | Abort | StopMatched]) -> list[ToDetokenizer]:
+    def step(self, messages: Iterable[Generate | Abort | StopMatched | FlushCache]) -> list[ToDetokenizer]:
         for message in messages:
             self._receive(message)
+        self._open_compiled()
         if plan := self.policy.plan():
             self._run(plan)
         self._report_load()
         outbox, self._outbox = self._outbox, []
         return outbox
 
-    def _receive(self, message: Generate | Abort | StopMatched) -> None:
-        live = self.requests.get(message.request, {})
+    def _receive(self, message: Generate | Abort | StopMatched | FlushCache) -> None:
         match message:
+            case Generate(grammar=str(grammar)):
+                self.compiling[message.request] = message, self._grammars.compile(grammar)
             case Generate():
-                self._open(message)
+                self._open(message, None)
             case Abort():
-                for sequence in list(live.values()):
+                self.compiling.pop(message.request, None)
+                for sequence in list(self.requests.get(message.request, {}).values()):
                     self._end(sequence)
                 self._outbox.append(message)
-            case StopMatched() if message.choice in live:
-                self._end(live[message.choice])
+            case StopMatched() if message.choice in self.requests.get(message.request, {}):
+                self._end(self.requests[message.request][message.choice])
+            case FlushCache():
+                self.memory.cache.flush()
 
-    def _open(self, request: Generate) -> None:
+    def _open_compiled(self) -> None:
+        for request, compiled in [entry for entry in self.compiling.values() if entry[1].done()]:
+            del self.compiling[request.request]
+            if error := compiled.result().error:
+                self._outbox.append(_failure(request.request, request.first_choice, error))
+            else:
+                self._open(request, compiled.result())
+
+    def _open(self, request: Generate, grammar: Matcher | None) -> None:
         self._outbox.append(Opened(request.request, len(request.seeds), request.params))
-        rules = SamplingRules(request, self._runner.vocab_size)
+        rules = SamplingRules(request, self._runner.vocab_size, grammar)
         for number in range(len(request.prompts)):
             sequence = Sequence.first_of(request, number, rules)
             self._register(sequence)
@@ -92,9 +110,9 @@ class Scheduler:
             if _all_finite(own_scores) and _all_finite(own_draws):
                 self._apply(work, own_scores, own_draws)
             else:
-                reason = "the model's logits are NaN, or no token is left to sample"
-                self._outbox.append(Failed(work.sequence.request_id, work.sequence.choice, reason))
-                self._end(work.sequence)
+                sequence, matcher = work.sequence, work.sequence.sampler.matcher
+                self._outbox.append(_failure(sequence.request_id, sequence.choice, matcher.error if matcher else ""))
+                self._end(sequence)
 
     def _add_to(self, step: Step, row: int, sequence: Sequence, tokens: int) -> _Work:
         params, start = sequence.request.params, sequence.computed
@@ -104,14 +122,16 @@ class Scheduler:
         if params.prompt_logprobs is not None:
             # The logits at one position score the token at the next.
             for position in range(len(sequence.scores), min(end + 1, len(sequence.prompt))):
-                target = sequence.prompt[position]
-                source = row + position - 1 - start
-                step.scores.append(Score(source, target, params.prompt_logprobs, params.prompt_logprobs_temperature))
+                source, target = row + position - 1 - start, sequence.prompt[position]
+                step.scores.append(
+                    Score(
+                        source, target, params.prompt_logprobs, params.prompt_logprobs_temperature, params.listed_tokens
+                    )
+                )
                 work.scores += 1
-        if end == len(sequence.tokens) and params.max_tokens > 0:
+        if end == len(sequence.tokens) and params.max_tokens != 0:
             work.draws = sequence.choices
-            seeds = sequence.request.seeds[sequence.choice : sequence.choice + work.draws]
-            step.draws += sequence.sampler.draws(row + tokens - 1, seeds)
+            step.draws += sequence.sampler.draws(row + tokens - 1, sequence.seeds)
         return work
 
     def _apply(self, work: _Work, scores: list[Pick], draws: list[Pick]) -> None:
@@ -128,7 +148,7 @@ class Scheduler:
                     sequence.choices,
                     sequence.prompt[-_DECODING_CONTEXT:],
                     sequence.cached_tokens or 0,
-                    tuple(sequence.scores),
+                    tuple(sequence.scores[sequence.request.params.prompt_logprobs_start :]),
                 )
             )
         # The siblings go first, since the sequence's own token may end it and free the pages that they share.
@@ -165,6 +185,12 @@ class Scheduler:
         if load != self._reported:
             self._outbox.append(load)
             self._reported = load
+
+
+def _failure(request: int, choice: int, grammar_error: str) -> Failed:
+    if grammar_error:
+        return Failed(request, choice, f"the grammar cannot be followed: {grammar_error}", by_grammar=True)
+    return Failed(request, choice, "the model's logits are NaN, or no token is left to sample")
 
 
 def _all_finite(picks: list[Pick | None]) -> TypeGuard[list[Pick]]:

@@ -84,17 +84,24 @@ class KVMemory:
         if params.prompt_logprobs is None or not sequence.needs_scores:
             return
         for node in sequence.path[len(scores) // PAGE_SIZE :]:
-            if not node.has_scores(params.prompt_logprobs, params.prompt_logprobs_temperature):
+            if not node.has_scores(params):
                 break
-            new = node.scores[len(scores) % PAGE_SIZE :]
-            scores += [replace(pick, alternatives=pick.alternatives[: params.prompt_logprobs]) for pick in new]
+            scores += [
+                replace(
+                    pick,
+                    alternatives=pick.alternatives[: params.prompt_logprobs],
+                    listed=pick.listed[: len(params.listed_tokens)],
+                )
+                for pick in node.scores[len(scores) % PAGE_SIZE :]
+            ]
 
     def _write_scores(self, sequence: Sequence, first_page: int) -> None:
         params = sequence.request.params
         if params.prompt_logprobs is None:
             return
+        if params.prompt_logprobs_start:  # the pages up to there lack some scores
+            first_page = max(first_page, params.prompt_logprobs_start // PAGE_SIZE + 1)
         for number in range(first_page, min(len(sequence.path), len(sequence.scores) // PAGE_SIZE)):
             node = sequence.path[number]
-            if not node.has_scores(params.prompt_logprobs, params.prompt_logprobs_temperature):
-                node.scores = sequence.scores[number * PAGE_SIZE : (number + 1) * PAGE_SIZE]
-                node.alternatives, node.temperature = params.prompt_logprobs, params.prompt_logprobs_temperature
+            if not node.has_scores(params):
+                node.keep_scores(sequence.scores[number * PAGE_SIZE : (number + 1) * PAGE_SIZE], params)

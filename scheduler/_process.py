@@ -5,11 +5,15 @@ import threading
 from pathlib import Path
 
 from samebit._child import join_parent
+from samebit._deep_stack import DeepStackPool
 from samebit._errors import StartupError
 from samebit._messages import Hello, Ready, StartupFailed, ToScheduler
 from samebit._ring import Link
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._core import Scheduler
+from samebit.scheduler._grammar import GrammarCompiler
+
+_GRAMMAR_POLL = 0.002  # seconds
 
 
 def main() -> None:
@@ -24,12 +28,15 @@ def main() -> None:
         link.send([StartupFailed(reason)])
         threading.Event().wait()  # the parent reports it and ends this process
         return
-    scheduler = Scheduler(runner, assignment.settings)
+    [hello] = link.receive(timeout=None)
+    assert isinstance(hello, Hello)
+    grammars = GrammarCompiler(hello.tokenizer_json, runner.vocab_size, DeepStackPool())
+    scheduler = Scheduler(runner, assignment.settings, grammars)
     ready = Ready(runner.kv_pages, PAGE_SIZE, runner.kernels.name, assignment.config.dtype, runner.threads)
-    link.send([*link.receive(wait=True), ready])
+    link.send([hello, ready])
     gc.freeze()  # otherwise each full collection walks all of torch's objects
     while True:
-        messages = link.receive(wait=scheduler.idle)
+        messages = link.receive(timeout=0 if scheduler.requests else _GRAMMAR_POLL if scheduler.compiling else None)
         link.send(scheduler.step(message for message in messages if not isinstance(message, Hello)))
 
 

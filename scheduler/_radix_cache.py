@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from samebit._messages import Pick
+from samebit._messages import GenerationParams, Pick
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._pages import PagePool
 
@@ -23,9 +23,18 @@ class Node:
     scores: Sequence[Pick] = ()
     alternatives: int = -1
     temperature: float = 1.0
+    listed: tuple[int, ...] = ()
 
-    def has_scores(self, alternatives: int, temperature: float) -> bool:
-        return self.alternatives >= alternatives and self.temperature == temperature
+    def has_scores(self, params: GenerationParams) -> bool:
+        return (
+            self.alternatives >= (params.prompt_logprobs or 0)
+            and self.temperature == params.prompt_logprobs_temperature
+            and params.listed_tokens in ((), self.listed)
+        )
+
+    def keep_scores(self, scores: Sequence[Pick], params: GenerationParams) -> None:
+        self.scores, self.alternatives = scores, params.prompt_logprobs or 0
+        self.temperature, self.listed = params.prompt_logprobs_temperature, params.listed_tokens
 
 
 class RadixCache:
@@ -68,6 +77,10 @@ class RadixCache:
         node, _ = self.idle.popitem(last=False)
         del node.siblings[node.key]
         self._pool.release(node.page)
+
+    def flush(self) -> None:
+        while self.idle:
+            self.evict()
 
     def _hold(self, node: Node) -> None:
         self._pool.hold(node.page)

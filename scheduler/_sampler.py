@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from samebit._messages import FinishReason, Generate
 from samebit.kernels._interface import Draw
+from samebit.scheduler._grammar import Matcher
+from samebit.scheduler._mask import TokenMask
 
 _MODULUS = 2**61 - 1
 _BASE = 0x0DE6_A3B1_9C47_52F5
@@ -22,23 +24,17 @@ def _roll(context_hash: int, token: int) -> int:
 class SamplingRules:
     """What all choices of a request share. The arrays are made when first needed, so a waiting request has none."""
 
-    def __init__(self, request: Generate, vocab_size: int) -> None:
+    def __init__(self, request: Generate, vocab_size: int, grammar: Matcher | None = None) -> None:
         self.params = params = request.params
         self.vocab_size = vocab_size
         self.end_tokens = frozenset(request.end_tokens)
         self.penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
+        self.mask = TokenMask(request, vocab_size, grammar)
 
     @functools.cached_property
     def bias(self) -> NDArray[np.float32] | None:
-        return self._new_bias() if self.params.logit_bias else None
-
-    @functools.cached_property
-    def bias_before_min_tokens(self) -> NDArray[np.float32]:
-        bias = self._new_bias()
-        bias[list(self.end_tokens)] = -np.inf
-        return bias
-
-    def _new_bias(self) -> NDArray[np.float32]:
+        if not self.params.logit_bias:
+            return None
         bias = np.zeros(self.vocab_size, np.float32)
         for token, value in self.params.logit_bias:
             bias[token] = value
@@ -57,7 +53,14 @@ class Sampler:
 
     def sibling(self) -> Sampler:
         """For another choice of the same prompt. Valid until this one accepts a token."""
-        return Sampler(self._rules, self._prompt, self._context_hash)
+        sibling = Sampler(self._rules, self._prompt, self._context_hash)
+        sibling.matcher = self.matcher and self.matcher.copy()
+        return sibling
+
+    @functools.cached_property
+    def matcher(self) -> Matcher | None:
+        grammar = self._rules.mask.grammar
+        return grammar and grammar.copy()
 
     def draws(self, row: int, seeds: Iterable[int]) -> list[Draw]:
         rules = self._rules
@@ -66,8 +69,8 @@ class Sampler:
             self._history[list(self._prompt)] = 1
             for token in self.output:
                 self._history[token] += 2
-        bias = rules.bias_before_min_tokens if len(self.output) < rules.params.min_tokens else rules.bias
-        return [Draw(row, rules.params, seed, self._context_hash, bias, self._history) for seed in seeds]
+        allowed = rules.mask.after(self.output, self.matcher)
+        return [Draw(row, rules.params, seed, self._context_hash, rules.bias, self._history, allowed) for seed in seeds]
 
     def accept(self, token: int) -> FinishReason | None:
         self.output.append(token)
@@ -76,4 +79,6 @@ class Sampler:
             self._history[token] += 2
         if token in self._rules.end_tokens:
             return "stop"
+        if self.matcher:
+            self.matcher.accept(token)
         return "length" if len(self.output) == self._rules.params.max_tokens else None

@@ -30,9 +30,10 @@ class Sequence:
 
     @classmethod
     def first_of(cls, request: Generate, number: int, rules: SamplingRules) -> Sequence:
-        prompt = request.prompts[number]
-        scores: list[Pick] = [] if request.params.prompt_logprobs is None else [Pick(prompt[0])]
-        return cls(request, number * request.params.n, prompt, list(prompt), Sampler(rules, prompt), scores=scores)
+        params, prompt = request.params, request.prompts[number]
+        unscored = () if params.prompt_logprobs is None else prompt[: params.prompt_logprobs_start + 1]
+        choice, scores = request.first_choice + number * params.n, [Pick(token) for token in unscored]
+        return cls(request, choice, prompt, list(prompt), Sampler(rules, prompt), scores=scores)
 
     def sibling(self, number: int) -> Sequence:
         sampler = self.sampler.sibling()
@@ -49,6 +50,12 @@ class Sequence:
     @property
     def choices(self) -> int:
         return self.request.params.n if self.in_prompt else 1
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        """Of the choices that it stands for."""
+        first = self.choice - self.request.first_choice
+        return self.request.seeds[first : first + self.choices]
 
     @property
     def uncomputed(self) -> int:

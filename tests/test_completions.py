@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from samebit.frontend._wire import encode_each
 
-from support.client import events, metrics, streamed, until_metric, whole
+from support.client import events, metrics, streamed, until, until_metric, whole
 from support.scripted import CONFIG, Ring
 from support.toy_tokenizers import END, EOS, PAD, VOCAB_SIZE, ids
 
@@ -129,6 +129,39 @@ async def test_tempered_logprobs_can_be_rescored(client):
     assert scored["logprobs"]["top_logprobs"][2:] == sampled["logprobs"]["top_logprobs"]
 
 
+@pytest.mark.parametrize("ask", [whole, streamed])
+async def test_prompt_logprobs_and_an_echo_each_get_their_own_number_of_alternatives(client, ask):
+    body = SEEDED | {"prompt": ids("Salt", " marsh", " is", " green"), "n": 2}
+    [wide, _] = (await ask(client, **body | {"echo": True, "logprobs": 3}))["choices"]
+    for asked in {"prompt_logprobs": 3}, {"prompt_logprobs": 3, "echo": True}, {"prompt_logprobs": 0, "echo": True}:
+        plain = await choices(client, **body | asked | {"prompt_logprobs": None})
+        for choice, expected in zip((await ask(client, **body | asked))["choices"], plain, strict=True):
+            first, *rest = choice.pop("prompt_logprobs")
+            assert (first, choice) == (None, expected)
+            for token, entries, top in zip(
+                body["prompt"][1:], rest, wide["logprobs"]["top_logprobs"][1:4], strict=True
+            ):
+                assert next(iter(entries)) == str(token)
+                listed = [(entry["decoded_token"], entry["logprob"]) for entry in entries.values()]
+                assert listed == list(top.items())[: None if asked["prompt_logprobs"] else 1]
+
+
+async def test_allowed_token_ids_and_bad_words(client):
+    greedy = {
+        "temperature": 0,
+        "max_tokens": 4,
+        "logit_bias": {"97": 50, "98": 30, "99": 10},
+        "allowed_token_ids": [97, 98],
+    }
+    for body, text in [
+        ({"allowed_token_ids": [98, 99]}, "bbbb"),
+        ({"bad_words": ["a"]}, "bbbb"),
+        ({"bad_words": ["aa"]}, "abab"),
+        ({"bad_words": ["aaa", "zz"]}, "aaba"),
+    ]:
+        assert [choice["text"] for choice in await choices(client, **greedy | body, n=2)] == [text] * 2
+
+
 async def test_minus_infinity_is_written_as_the_floor(client):
     [choice] = await choices(client, top_k=1, logprobs=17, logprobs_mode="processed", max_tokens=1)
     assert list(choice["logprobs"]["top_logprobs"][0].values()) == [0] + [-9999] * 16
@@ -208,8 +241,11 @@ async def test_an_unknown_field_is_logged_once_as_text(client, caplog):
         ({"cache_salt": ""}, "cache_salt", "length"),
         ({"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),
         ({"best_of": 4}, "best_of", "not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
+        ({"response_format": {"type": "yaml"}}, "response_format", "yaml"),
+        ({"prompt_logprobs": -1, "echo": True, "logprobs": 1}, "prompt_logprobs", "from 0 to 20"),
+        ({"allowed_token_ids": []}, "allowed_token_ids", "1 or more"),
+        ({"allowed_token_ids": [VOCAB_SIZE]}, "allowed_token_ids", f"id {VOCAB_SIZE}"),
+        ({"bad_words": [" "]}, "bad_words", "length of a bad word"),
         ({"max_new_tokens": 5}, "max_new_tokens", "not supported"),
         ({"extra_body": {"top_k": 5}}, "extra_body", "not supported"),
         ({"sed": 1}, "sed", "did you mean 'seed'"),
@@ -271,17 +307,12 @@ async def test_a_client_that_leaves_aborts_its_request(ring, client, stream):
     async def ask():
         await (events if stream else whole)(client, **SEEDED, n=3, max_tokens=8000)
 
-    async def until_a_message_is_sent():
-        async with asyncio.timeout(10):
-            while not ring.to_scheduler:  # noqa: ASYNC110 (the ring has no events)
-                await asyncio.sleep(0.001)
-
     asking = asyncio.create_task(ask())
-    await until_a_message_is_sent()
+    await until(lambda: ring.to_scheduler)
     ring.step(3)
     assert ring.manager.load.running == 3
     asking.cancel()
-    await until_a_message_is_sent()
+    await until(lambda: ring.to_scheduler)
     ring.step()
     ring.assert_empty()
 
@@ -293,8 +324,8 @@ async def test_models_and_health(client):
 
 
 async def test_metrics_follow_the_load():
-    ring, name = Ring(max_running_requests=2), 'a "model"\nname'
-    async with ring.serve(name) as client:
+    name = 'a "model"\nname'
+    async with Ring(max_running_requests=2, served_model_name=name).serve() as client:
         asking = asyncio.create_task(whole(client, **SEEDED, n=5, max_tokens=4000))
         await until_metric(client, "vllm:num_requests_running", 2)
         samples = await metrics(client)

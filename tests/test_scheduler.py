@@ -22,7 +22,7 @@ def request(*prompts, cache_salt=None, **params):
 
 
 def answer(stream, chunks):
-    return [choice.prefilled.scores for choice in stream.choices], [replace(chunk, request=0) for chunk in chunks]
+    return [choice.scores for choice in stream.choices], [replace(chunk, request=0) for chunk in chunks]
 
 
 async def alone(request):

@@ -9,7 +9,8 @@ import pytest
 
 from samebit._errors import RequestError
 from samebit._messages import Chunk, GenerationParams, Sampled
-from samebit.frontend._completions import _Body, _Renderer
+from samebit.frontend._answer import StreamOptions
+from samebit.frontend._routes.completions import _Body, _Completion
 from samebit.tokenizer_manager._request import Request
 
 from support.client import events, fold, streamed, whole
@@ -93,7 +94,9 @@ async def test_the_cost_of_a_token_does_not_grow_with_the_output(ring):
     ring.runner.script(1, LETTERS)
     options = {"max_tokens": 4100, "logprobs": 5, "stop": ("never",), "frequency_penalty": 0.1}
     async with ring.manager.generate(request(**options)) as stream:
-        rendered = _Renderer(_Body(prompt="", logprobs=5), stream, ring.manager.labels, "toy").events()
+        rendered = _Completion(stream, {}, _Body(prompt="", logprobs=5), ring.manager.labels.__getitem__).events(
+            StreamOptions()
+        )
 
         async def cost_of_a_token():
             lines = 0

@@ -1,15 +1,20 @@
-"""The tokenizer manager, with no sockets: admits requests, and hands what comes back to their streams."""
+"""The tokenizer manager, with no sockets: sends admitted requests on, and hands what comes back to their streams."""
 
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from samebit._deep_stack import DeepStackPool
 from samebit._errors import InvalidRequest, RequestError, Unavailable
 from samebit._messages import (
     Abort,
     Chunk,
     Failed,
+    FlushCache,
     Generate,
     Load,
     Prefilled,
@@ -19,12 +24,20 @@ from samebit._messages import (
     ToScheduler,
 )
 from samebit._model_config import ModelConfig
-from samebit.tokenizer_manager._request import Request, check_token_ids, checked_params
-from samebit.tokenizer_manager._seeds import choice_seeds
-from samebit.tokenizer_manager._stream import Choice, OutputStream
-from samebit.tokenizer_manager._tokenizer import Prompt, Tokenizer
+from samebit.tokenizer_manager._admission import Admission, Admitted, is_quick
+from samebit.tokenizer_manager._request import Request
+from samebit.tokenizer_manager._stream import OutputStream
+from samebit.tokenizer_manager._tokenizer import Tokenizer
 
-_INLINE_PROMPT_SIZE = 4096  # characters or ids; less than this is prepared sooner than a thread is woken
+_workers = DeepStackPool()
+
+
+@dataclass(slots=True)
+class _Open:
+    message: Generate
+    label: str | None
+    stream: OutputStream
+    unfinished: int
 
 
 class TokenizerManager:
@@ -32,94 +45,116 @@ class TokenizerManager:
         self, config: ModelConfig, tokenizer: Tokenizer, ready: Ready, send: Callable[[list[ToScheduler]], None]
     ) -> None:
         self.config = config
+        self.tokenizer = tokenizer
         self.ready = ready
         self.load = Load()
         self.max_length = min(config.context_length, ready.kv_pages * ready.page_size)  # of a prompt plus its output
         self.labels = tokenizer.vocabulary.labels(config.vocab_size)
-        self.streams: dict[int, OutputStream] = {}
-        self._tokenizer = tokenizer
+        self.requests: dict[int, _Open] = {}
+        self._admission = Admission(config, tokenizer, self.max_length)
+        self._aborts_meanwhile: dict[object, list[Container[str | None] | None]] = {}  # per admission in a thread
         self._send = send
         self._ids = itertools.count()
+        self._heard = asyncio.Event()
         self._shut_down: str | None = None
-        eos = {*config.eos_token_ids, tokenizer.eos_token_id}
-        self._eos = {token for token in eos if token is not None and 0 <= token < config.vocab_size}
 
     @contextlib.asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[OutputStream]:
-        """Raises InvalidRequest before anything is sent. Leaving the block aborts whatever has not finished."""
-        params = checked_params(request, self.config.vocab_size)
-        small = sum(map(len, request.prompts)) <= _INLINE_PROMPT_SIZE
-        prompts = self._prepare(request) if small else await asyncio.to_thread(self._prepare, request)
-        if self._shut_down is not None:
-            raise Unavailable(self._shut_down)
+    async def generate(self, *requests: Request) -> AsyncIterator[OutputStream]:
+        """One stream for the choices of all the requests, in order.
 
-        request_id = next(self._ids)
-        end_tokens = tuple(sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos)}))
-        choices = [Choice(prompt, seed) for prompt in prompts for seed in choice_seeds(params.seed, params.n)]
-        tokens, seeds = tuple(prompt.tokens for prompt in prompts), tuple(choice.seed for choice in choices)
-        self.streams[request_id] = stream = OutputStream(choices)
+        Raises InvalidRequest before anything is sent. Leaving the block aborts whatever has not finished.
+        """
+        admitted, aborts = await self._admit(requests)
+        self._check_serving()
+        stream = OutputStream([choice for one in admitted for choice in one.choices])
+        messages = [replace(one.message, request=next(self._ids)) for one in admitted]
+        for message, request in zip(messages, requests, strict=True):
+            self.requests[message.request] = _Open(message, request.label, stream, len(message.seeds))
+        request_ids = [message.request for message in messages]
         try:
-            self._send([Generate(request_id, tokens, params, seeds, end_tokens, request.cache_salt)])
+            self._send([*messages])
+            for labels in aborts:
+                self._abort(request_ids, labels)
             yield stream
         finally:
-            self._release(request_id)
+            self._release(request_ids)
+
+    def abort(self, labels: Container[str | None] | None) -> None:
+        """Ends the requests with these labels, or all for None. Their readers get what there is, and then `abort`."""
+        for aborts in self._aborts_meanwhile.values():
+            aborts.append(labels)
+        self._abort(list(self.requests), labels)
+
+    def flush_cache(self) -> bool:
+        """False if requests are open. The ring keeps its order, so no later request finds anything cached."""
+        if not self.requests:
+            self._send([FlushCache()])
+        return not self.requests
+
+    async def next_message(self) -> None:
+        """Returns when anything more has come round the ring."""
+        await self._heard.wait()
+        self._check_serving()
 
     def receive(self, messages: Iterable[ToManager]) -> None:
         for message in messages:
             if isinstance(message, Load):
                 self.load = message
-            elif isinstance(message, Chunk | Prefilled | Failed) and (stream := self.streams.get(message.request)):
+            elif isinstance(message, Chunk | Prefilled | Failed) and (request := self.requests.get(message.request)):
                 try:
-                    self._deliver(message, stream)
+                    self._deliver(message, request)
                 except RequestError as error:
-                    stream.fail(error)
-                    self._release(message.request)
+                    request.stream.fail(error)
+                    self._release([message.request])
+            self._wake()
 
     def shut_down(self, reason: str) -> None:
         self._shut_down = reason
-        for stream in self.streams.values():
-            stream.fail(Unavailable(reason))
-        self.streams.clear()
+        for request in self.requests.values():
+            request.stream.fail(Unavailable(reason))
+        self.requests.clear()
+        self._wake()
 
-    def _deliver(self, message: Chunk | Prefilled | Failed, stream: OutputStream) -> None:
+    async def _admit(self, requests: Sequence[Request]) -> tuple[list[Admitted], list[Container[str | None] | None]]:
+        """Also returns the aborts that came in the meantime."""
+        if is_quick(requests):
+            return self._admission.admit(requests), []
+        aborts = self._aborts_meanwhile[key := object()] = []
+        try:
+            return await asyncio.wrap_future(_workers.submit(self._admission.admit, requests)), aborts
+        finally:
+            del self._aborts_meanwhile[key]
+
+    def _deliver(self, message: Chunk | Prefilled | Failed, request: _Open) -> None:
         match message:
             case Chunk():
-                stream.put(message)
+                request.stream.put(message)
                 if isinstance(message.stop_reason, str):
                     self._send([StopMatched(message.request, message.choice)])
-                if stream.complete:
-                    self._release(message.request)
+                request.unfinished -= message.finish_reason is not None
+                if request.unfinished == 0:
+                    del self.requests[message.request]
             case Prefilled():
-                stream.put_prefilled(message)
+                request.stream.put_prefilled(message)
             # A choice that a stop string has ended can only fail in tokens that nobody will see.
-            case Failed() if not stream.choices[message.choice].finished:
-                raise RequestError(message.reason)
+            case Failed() if not request.stream.choices[message.choice].finished:
+                raise (InvalidRequest if message.by_grammar else RequestError)(message.reason)
 
-    def _release(self, request_id: int) -> None:
-        stream = self.streams.pop(request_id, None)
-        if stream is not None and not stream.complete:
-            self._send([Abort(request_id)])
+    def _abort(self, request_ids: Iterable[int], labels: Container[str | None] | None) -> None:
+        matching = [
+            i for i in request_ids if i in self.requests and (labels is None or self.requests[i].label in labels)
+        ]
+        for request_id in matching:
+            self.requests[request_id].stream.abort(self.requests[request_id].message)
+        self._release(matching)
 
-    def _prepare(self, request: Request) -> list[Prompt]:
-        return [self._prepare_one(source, request) for source in request.prompts]
+    def _release(self, request_ids: Iterable[int]) -> None:
+        self._send([Abort(request_id) for request_id in request_ids if self.requests.pop(request_id, None)])
 
-    def _prepare_one(self, source: str | tuple[int, ...], request: Request) -> Prompt:
-        context = self.config.context_length
-        if not isinstance(source, str):
-            prompt = Prompt(source)
-        elif len(source) > context * self._tokenizer.vocabulary.longest_piece:  # not worth tokenizing
-            raise InvalidRequest(f"a prompt of {len(source)} characters cannot fit the context of {context}", "prompt")
-        else:
-            prompt = self._tokenizer.encode(source, request.add_special_tokens, request.echo)
+    def _check_serving(self) -> None:
+        if self._shut_down is not None:
+            raise Unavailable(self._shut_down)
 
-        length, max_tokens = len(prompt.tokens), request.params.max_tokens
-        if length == 0:
-            raise InvalidRequest("a prompt is empty; it needs at least one token", "prompt")
-        if length + max_tokens > self.max_length:
-            limit = "context length" if self.max_length == context else "KV pool (--max-total-tokens)"
-            raise InvalidRequest(
-                f"the prompt's {length} tokens plus max_tokens of {max_tokens} exceed the {limit} of {self.max_length}",
-                "prompt" if length > self.max_length else "max_tokens",
-            )
-        check_token_ids("prompt", prompt.tokens, self.config.vocab_size)
-        return self._tokenizer.decode(source) if request.echo and not isinstance(source, str) else prompt
+    def _wake(self) -> None:
+        self._heard.set()
+        self._heard.clear()

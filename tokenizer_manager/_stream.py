@@ -1,4 +1,4 @@
-"""One request's output, from the ring to its reader. The whole response is the same chunks, merged."""
+"""The output of a request or a batch, from the ring to its reader. The whole response is the same chunks, merged."""
 
 import asyncio
 import itertools
@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from samebit._errors import RequestError
-from samebit._messages import Chunk, Prefilled
+from samebit._messages import Chunk, Generate, Pick, Prefilled
 from samebit.tokenizer_manager._tokenizer import Prompt
 
 
@@ -14,7 +14,9 @@ from samebit.tokenizer_manager._tokenizer import Prompt
 class Choice:
     prompt: Prompt
     seed: int
-    prefilled: Prefilled | None = None  # there before the choice's first chunk
+    prefilled: bool = False  # true before the choice's first chunk, and then the next two are set
+    scores: tuple[Pick, ...] = ()  # of the prompt
+    cached_tokens: int = 0
     received: int = 0  # tokens
     finished: bool = False
 
@@ -58,14 +60,14 @@ class OutputStream:
     def put_prefilled(self, prefilled: Prefilled) -> None:
         first = prefilled.first_choice
         for choice in self.choices[first : first + prefilled.choices]:
-            choice.prefilled = prefilled
+            choice.prefilled, choice.scores, choice.cached_tokens = True, prefilled.scores, prefilled.cached_tokens
         self.prompt_tokens += len(self.choices[first].prompt.tokens)
         self.cached_tokens += prefilled.cached_tokens
 
     def put(self, chunk: Chunk) -> None:
         """Raises if the chunk is not the next piece of its choice, so that a loss never looks like a short answer."""
         choice = self.choices[chunk.choice]
-        follows = choice.prefilled is not None and not choice.finished and chunk.start == choice.received
+        follows = choice.prefilled and not choice.finished and chunk.start == choice.received
         if not follows or len(chunk.picks) != chunk.end - chunk.start:
             raise RequestError(
                 f"internal error: choice {chunk.choice} got {len(chunk.picks)} tokens "
@@ -75,6 +77,19 @@ class OutputStream:
         self._unfinished -= choice.finished
         self._backlog.setdefault(chunk.choice, []).append(chunk)
         self._changed.set()
+
+    def abort(self, request: Generate) -> None:
+        """Ends the request's choices where they stand. A prompt that was not computed yet has no logprobs."""
+        params = request.params
+        for number in range(request.first_choice, request.first_choice + len(request.seeds)):
+            choice = self.choices[number]
+            if not choice.prefilled:
+                unscored = (
+                    () if params.prompt_logprobs is None else choice.prompt.tokens[params.prompt_logprobs_start :]
+                )
+                self.put_prefilled(Prefilled(request.request, number, params.n, (), 0, tuple(map(Pick, unscored))))
+            if not choice.finished:
+                self.put(Chunk(request.request, number, choice.received, choice.received, (), "", (), "abort"))
 
     def fail(self, error: RequestError) -> None:
         self._error = error

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
-
 import msgspec
 
 from samebit._errors import StartupError
 from samebit.detokenizer._vocabulary import Vocabulary
+from samebit.tokenizer_manager._chat_template import ChatTemplate
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -19,9 +18,12 @@ class Prompt(msgspec.Struct, frozen=True):
 
 
 class Tokenizer:
-    def __init__(self, tokenizer_json: str, eos_token_id: int | None = None) -> None:
+    def __init__(
+        self, tokenizer_json: str, eos_token_id: int | None = None, chat_template: ChatTemplate | None = None
+    ) -> None:
         self.json = tokenizer_json
         self.eos_token_id = eos_token_id
+        self.chat_template = chat_template or ChatTemplate(None, {})
         self.vocabulary = Vocabulary(tokenizer_json)
         self._backend = self.vocabulary.tokenizer
         # A tokenizer that was saved during training may still carry these, and would cut or pad prompts silently.
@@ -29,9 +31,8 @@ class Tokenizer:
         self._backend.no_padding()
 
     @classmethod
-    def load(cls, folder: str) -> Tokenizer:
+    def load(cls, folder: str, chat_template: str | None = None) -> Tokenizer:
         """Through AutoTokenizer, which amends tokenizer.json from the other files, so that ids match the trainer's."""
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the scheduler's
         from transformers import AutoTokenizer
 
         try:
@@ -42,7 +43,10 @@ class Tokenizer:
             raise StartupError(f"cannot load a tokenizer from {folder}: {cause}") from None
         if backend.get_vocab_size() <= len(loaded.added_tokens_decoder):
             raise StartupError(f"{folder} has no tokenizer files")  # transformers made up an empty one
-        return cls(backend.to_str(), loaded.eos_token_id)
+        template = ChatTemplate(chat_template or loaded.chat_template, loaded.special_tokens_map)
+        if chat_template and (fault := template.syntax_error()):
+            raise StartupError(f"the chat template is not valid Jinja: {fault}")
+        return cls(backend.to_str(), loaded.eos_token_id, template)
 
     def encode(self, text: str, add_special_tokens: bool, echo: bool) -> Prompt:
         # Unlike `encode`, the batch form lets go of the GIL.
@@ -56,8 +60,8 @@ class Tokenizer:
             covered = max(covered, end)
         return Prompt(tuple(encoding.ids), text, tuple(offsets))
 
-    def decode(self, tokens: tuple[int, ...]) -> Prompt:
-        decoder = self.vocabulary.decoder(skip_special=False, context=())
+    def decode(self, tokens: tuple[int, ...], skip_special: bool = False) -> Prompt:
+        decoder = self.vocabulary.decoder(skip_special, context=())
         pieces, offsets, length = [], [], 0
         for token in tokens:
             broken, text = decoder.feed(token)

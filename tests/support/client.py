@@ -1,9 +1,11 @@
-"""A strict client for /v1/completions."""
+"""A strict client. The route is /v1/completions unless one is named."""
 
 import asyncio
 import json
 
 from prometheus_client.parser import text_string_to_metric_families
+
+COMPLETIONS, CHAT, GENERATE, TOKENS = "/v1/completions", "/v1/chat/completions", "/generate", "/inference/v1/generate"
 
 
 def strict_json(text):
@@ -13,14 +15,22 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
-async def whole(client, **body):
-    async with client.post("/v1/completions", json=body) as response:
+async def whole(client, route=COMPLETIONS, **body):
+    async with client.post(route, json=body) as response:
         assert response.status == 200, await response.text()
         return strict_json(await response.text())
 
 
-async def events(client, **body):
-    async with client.post("/v1/completions", json=body | {"stream": True}) as response:
+async def refusal(client, route=COMPLETIONS, **body):
+    """The param and the message of a 400."""
+    async with client.post(route, json=body) as response:
+        assert response.status == 400, await response.text()
+        error = (await response.json())["error"]
+    return error["param"], error["message"]
+
+
+async def events(client, route=COMPLETIONS, **body):
+    async with client.post(route, json=body | {"stream": True}) as response:
         assert (response.status, response.content_type) == (200, "text/event-stream"), await response.text()
         *frames, done, rest = (await response.text()).split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
@@ -29,16 +39,21 @@ async def events(client, **body):
 
 def fold(stream):
     """A stream's events as a whole response's choices. Checks that each choice's events tile it."""
-    choices = {}
+    choices, messages = {}, {}
     for part in (json.loads(json.dumps(part)) for event in stream for part in event["choices"]):
+        if "delta" in part:
+            _add_delta(messages, part["index"], part.pop("delta"))
+            if "token_bounds" not in part:
+                continue  # it only opens the choice
         start, end = part["token_bounds"]
         assert len(part.get("token_ids", range(start, end))) == end - start
         choice = choices.setdefault(part["index"], part)
         if choice is part:
             assert start == 0
             continue
-        assert choice["finish_reason"] is None and start == choice["token_bounds"][1] < end
-        assert part.get("prompt_token_ids") is None and part["seed"] == choice["seed"]
+        assert choice["finish_reason"] is None and start == choice["token_bounds"][1]
+        assert start < end or part["finish_reason"] == "abort"
+        assert part.get("prompt_token_ids") is None and "prompt_logprobs" not in part and part["seed"] == choice["seed"]
         choice.update(finish_reason=part["finish_reason"], stop_reason=part["stop_reason"], token_bounds=[0, end])
         for name in {"text", "token_ids"} & set(part):
             choice[name] += part[name]
@@ -46,14 +61,66 @@ def fold(stream):
             assert len(values) == end - start
             choice["logprobs"][name] += values
     assert all(choice["finish_reason"] for choice in choices.values())
+    for index, message in messages.items():
+        choices[index]["message"] = message | (
+            {"content": message["content"] or None} if "tool_calls" in message else {}
+        )
     return [choices[index] for index in sorted(choices)]
 
 
-async def streamed(client, **body):
-    """The same as `whole`, by way of a stream."""
-    *stream, last = await events(client, **body, stream_options={"include_usage": True})
+def _add_delta(messages, index, delta):
+    if "role" in delta:
+        assert index == len(messages), "choices must open once each, in order"
+        messages[index] = delta
+        return
+    message = messages[index]
+    for call in delta.pop("tool_calls", []):
+        assert call.pop("index") == len(message.setdefault("tool_calls", []))
+        message["tool_calls"].append(call)
+    for name, text in delta.items():
+        message[name] = message.get(name, "") + text
+
+
+def fold_frames(frames, cumulative):
+    """A /generate stream as its whole replies. Checks each frame's counts and bounds against its own lists."""
+    replies = {}
+    for frame in json.loads(json.dumps(frames)):
+        index, meta = frame.pop("index", 0), frame["meta_info"]
+        start, end = meta["output_token_logprobs_bounds"]
+        lists = [
+            frame["output_ids"],
+            *(v for name, v in meta.items() if name.startswith("output") and name.endswith("logprobs")),
+        ]
+        assert {len(values) for values in lists} == {end if cumulative else end - start}
+        assert meta["output_token_logprobs_length"] == meta["completion_tokens"] == end
+        before = replies.get(index)
+        assert start == (before["meta_info"]["completion_tokens"] if before else 0)
+        if before:
+            assert before["meta_info"]["finish_reason"] is None
+            for old, new in (before, frame), (before["meta_info"], meta):
+                for name, value in old.items():
+                    if name == "text" or name.endswith(("_ids", "logprobs")):
+                        assert not cumulative or new[name][: len(value)] == value
+                        new[name] = new[name] if cumulative else value + new.get(name, value[:0])
+        meta["output_token_logprobs_bounds"] = [0, end]
+        replies[index] = frame
+    assert all(reply["meta_info"]["finish_reason"] for reply in replies.values())
+    return [replies[index] for index in sorted(replies)]
+
+
+async def streamed(client, route=COMPLETIONS, **body):
+    """The same as `whole`, by way of a stream. Not for /generate."""
+    *stream, last = await events(client, route, **body, stream_options={"include_usage": True})
     assert last["choices"] == []
-    return {"choices": fold(stream), "usage": last["usage"]}
+    once = {name: stream[0][name] for name in ("prompt_logprobs", "prompt_token_ids") if name in stream[0]}
+    assert not any(name in event for name in once for event in stream[1:])
+    return {"choices": fold(stream), "usage": last["usage"]} | once
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110 (what it waits for has no event)
+            await asyncio.sleep(0.001)
 
 
 async def metrics(client):

@@ -85,7 +85,7 @@ def save(model, folder, **options):
 
 def load(model_path, **settings):
     settings = Settings(model_path=str(model_path), max_total_tokens=2048, **settings)
-    return Scheduler(ModelRunner(prepare_model(settings), settings), settings)
+    return Scheduler(ModelRunner(prepare_model(settings), settings), settings, grammars=None)
 
 
 def run(scheduler, tokens, **params):

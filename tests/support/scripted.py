@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
+from concurrent.futures import Executor, Future
 
 import msgspec
 import numpy as np
@@ -17,6 +18,8 @@ from samebit.frontend._app import make_app
 from samebit.kernels._cpu import CpuKernels
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._core import Scheduler
+from samebit.scheduler._grammar import GrammarCompiler
+from samebit.tokenizer_manager._chat_template import ChatTemplate
 from samebit.tokenizer_manager._manager import TokenizerManager
 from samebit.tokenizer_manager._seeds import choice_seeds
 from samebit.tokenizer_manager._tokenizer import Tokenizer
@@ -29,6 +32,9 @@ CONFIG = ModelConfig(
     eos_token_ids=(EOS, END),
 )  # fmt: skip
 NAN = "nan"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
 
 
 class ScriptedRunner:
@@ -106,15 +112,36 @@ def check_invariants(scheduler):
     assert {s for live in scheduler.requests.values() for s in live.values()} == {*policy.admitted, *policy.waiting}
 
 
+class ManualExecutor(Executor):
+    """Runs its work between steps, unless it is held."""
+
+    def __init__(self):
+        self.held = False
+        self.queue = []
+
+    def submit(self, work):
+        self.queue.append((work, Future()))
+        return self.queue[-1][1]
+
+    def run(self):
+        while self.queue and not self.held:
+            work, future = self.queue.pop(0)
+            future.set_result(work())
+
+
 class Ring:
-    def __init__(self, pages=512, config=CONFIG, **settings):
+    def __init__(self, pages=512, config=CONFIG, tokenizer=TOY, template=TEMPLATE, **settings):
         self.runner = ScriptedRunner(pages)
-        self.scheduler = Scheduler(self.runner, Settings(model_path="", **settings))
+        self.settings = Settings(**{"model_path": "toy"} | settings)
+        self.compiling = ManualExecutor()
+        grammars = GrammarCompiler(tokenizer.to_str(), VOCAB_SIZE, self.compiling)
+        self.scheduler = Scheduler(self.runner, self.settings, grammars)
         self.detokenizer = Detokenizer()
-        self.detokenizer.step([Hello(TOY.to_str())])
+        self.detokenizer.step([Hello(tokenizer.to_str())])
         self.to_scheduler, self.to_detokenizer, self.to_manager = [], [], []
         ready = Ready(pages, PAGE_SIZE, "scripted", "float32", 1)
-        self.manager = TokenizerManager(config, Tokenizer(TOY.to_str()), ready, self.to_scheduler.extend)
+        loaded = Tokenizer(tokenizer.to_str(), None, ChatTemplate(template, {"eos_token": "<eos>"}))
+        self.manager = TokenizerManager(config, loaded, ready, self.to_scheduler.extend)
         self.checked = True
         self.wire_bytes = 0
         self.steps_per_turn = 1  # while serving HTTP: how many steps pass before the readers get to run
@@ -124,6 +151,7 @@ class Ring:
         return bool(self.to_scheduler or self.to_detokenizer or self.to_manager or not self.scheduler.idle)
 
     def step_scheduler(self):
+        self.compiling.run()
         self.to_detokenizer += self.scheduler.step(self._carry(self.to_scheduler, ToScheduler))
         if self.checked:
             check_invariants(self.scheduler)
@@ -148,7 +176,7 @@ class Ring:
         raise AssertionError("the ring never became idle")
 
     def assert_empty(self):
-        assert not (self.scheduler.requests or self.detokenizer.requests or self.manager.streams)
+        assert not (self.detokenizer.requests or self.manager.requests) and self.scheduler.idle
         assert self.scheduler.memory.available == self.runner.kv_pages
         assert (self.manager.load.running, self.manager.load.waiting, self.manager.load.used_pages) == (0, 0, 0)
 
@@ -160,7 +188,7 @@ class Ring:
             return [(stream, await asyncio.wait_for(stream.whole(), 10)) for stream in streams]
 
     @contextlib.asynccontextmanager
-    async def serve(self, model_name="toy"):
+    async def serve(self):
         async def pump():
             while True:
                 for _ in range(self.steps_per_turn):
@@ -168,7 +196,7 @@ class Ring:
                         self.step()
                 await asyncio.sleep(0 if self.busy else 0.001)
 
-        server = TestServer(make_app(lambda: self.manager, model_name))
+        server = TestServer(make_app(lambda: self.manager, self.settings))
         async with TestClient(server, timeout=ClientTimeout(total=30)) as client:
             pumping = asyncio.create_task(pump())
             try:

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from samebit.frontend._service import Service
 from samebit.tokenizer_manager._manager import TokenizerManager
 
 
@@ -45,8 +46,8 @@ def _gauge(name: str, meaning: str, value: float, labels: dict[str, str]) -> Met
     return gauge
 
 
-def metrics_response(manager: TokenizerManager, model_name: str) -> web.Response:
+async def metrics(http: web.Request, service: Service) -> web.Response:
     registry = CollectorRegistry()
-    registry.register(_Snapshot(manager, model_name))
+    registry.register(_Snapshot(service.manager, service.settings.model_name))
     body = generate_latest(registry)
     return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

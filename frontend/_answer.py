@@ -1,0 +1,104 @@
+"""The frame that the OpenAI routes and the token route share: a head, choices and usage, whole or as events."""
+
+import abc
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from samebit._errors import InvalidRequest
+from samebit._messages import Chunk, Pick
+from samebit.frontend._logprobs import ranked
+from samebit.frontend._wire import Json, encode_each, event_stream, floored, json_response
+from samebit.tokenizer_manager._stream import OutputStream
+
+Label = Callable[[int], str]
+id_label: Label = "token_id:{}".format
+
+
+class StreamOptions(msgspec.Struct, frozen=True):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+    def check(self, stream: bool) -> None:
+        if not stream and (self.include_usage or self.continuous_usage_stats):
+            raise InvalidRequest("stream_options needs stream to be true", "stream_options")
+
+
+class Answer(abc.ABC):
+    """A streamed event's choice and a whole response's choice are the same rendering of a chunk."""
+
+    def __init__(self, stream: OutputStream, head: Json) -> None:
+        self.stream = stream
+        self._head = head
+
+    @abc.abstractmethod
+    def choice(self, chunk: Chunk) -> Json: ...
+
+    def streamed_choices(self, chunks: list[Chunk]) -> Iterator[tuple[Chunk, Json]]:
+        return ((chunk, self.choice(chunk)) for chunk in chunks)
+
+    def prompt_fields(self) -> Json:
+        """They stand at the top of the whole response, and of a stream's first event."""
+        return {}
+
+    async def send(self, http: web.Request, streamed: bool, options: StreamOptions) -> web.StreamResponse:
+        return await event_stream(http, self.events(options)) if streamed else json_response(await self.whole())
+
+    async def whole(self) -> Json:
+        choices = await encode_each(map(self.choice, await self.stream.whole()))
+        return self._head | {"choices": choices, "usage": self._total_usage()} | self.prompt_fields()
+
+    async def events(self, options: StreamOptions) -> AsyncIterator[list[Any]]:
+        continuous, first = options.include_usage and options.continuous_usage_stats, True
+
+        def event(chunk: Chunk, choice: Json) -> Json:
+            nonlocal first
+            once, first = self.prompt_fields() if first else {}, False
+            return self._head | {"choices": [choice], "usage": self._own_usage(chunk) if continuous else None} | once
+
+        async for chunks in self.stream.updates():
+            if events := await encode_each(event(*pair) for pair in self.streamed_choices(chunks)):
+                yield events
+        if options.include_usage:
+            yield [self._head | {"choices": [], "usage": self._total_usage()}]
+
+    def ending(self, chunk: Chunk) -> Json:
+        """The fields that a choice has on each of these routes."""
+        return {
+            "finish_reason": chunk.finish_reason,
+            "stop_reason": chunk.stop_reason,
+            "seed": self.stream.choices[chunk.choice].seed,
+            "token_bounds": (chunk.start, chunk.end),
+        }
+
+    def _total_usage(self) -> Json:
+        return _usage(self.stream.prompt_tokens, self.stream.cached_tokens, self.stream.completion_tokens)
+
+    def _own_usage(self, chunk: Chunk) -> Json:
+        choice = self.stream.choices[chunk.choice]
+        return _usage(len(choice.prompt.tokens), choice.cached_tokens, chunk.end)
+
+
+def prompt_logprobs(scores: Sequence[Pick], alternatives: int | None, label: Label) -> list[Json | None] | None:
+    if alternatives is None:
+        return None
+    return [
+        None
+        if pick.logprob is None
+        else {
+            str(token): {"logprob": floored(logprob), "rank": rank, "decoded_token": label(token)}
+            for token, logprob, rank in ranked(pick, alternatives)
+        }
+        for pick in scores
+    ]
+
+
+def _usage(prompt_tokens: int, cached_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }

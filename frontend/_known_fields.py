@@ -1,0 +1,57 @@
+"""The request fields of every peer. A route honours those in its own struct, and this decides about the rest."""
+
+from collections.abc import Sequence
+
+HARMLESS = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"}
+    | {"model", "rid", "request_id", "log_metrics", "no_logs", "spaces_between_special_tokens", "stream_reasoning"}
+    | {"output_kind", "detokenize", "flat_logprobs", "skip_clone", "skip_reading_prefix_cache"}
+)
+"""They have no bearing on tokens or logprobs."""
+
+
+def _fields(names: str, *neutral: object) -> dict[str, Sequence[object]]:
+    return dict.fromkeys(names.split(), neutral)
+
+
+NEUTRAL = {
+    # Prompts and chat
+    **_fields("prompt text messages input_ids token_ids prompt_token_ids prompt_embeds input_embeds chat_template"),
+    **_fields("truncate_prompt_tokens add_special_tokens add_generation_prompt reasoning_effort verbosity"),
+    **_fields("image_data audio_data video_data", [], [[]], [None]),
+    **_fields("tools functions documents", []),
+    **_fields("chat_template_kwargs mm_processor_kwargs features", {}),
+    **_fields("tool_choice function_call", "none"),
+    **_fields("parallel_tool_calls separate_reasoning include_reasoning", True),
+    **_fields("audio web_search_options thinking_token_budget"),
+    **_fields("modalities", ["text"]),
+    **_fields("suffix", ""),
+    # Sampling
+    **_fields("max_tokens max_new_tokens max_completion_tokens seed sampling_seed allowed_token_ids"),
+    **_fields("n best_of temperature top_p repetition_penalty length_penalty prompt_logprobs_temperature", 1),
+    **_fields("min_tokens min_new_tokens min_p frequency_penalty presence_penalty priority", 0),
+    **_fields("top_k", 0, -1),
+    **_fields("stop stop_token_ids stop_regex bad_words logits_processors", []),
+    **_fields("ignore_eos include_stop_str_in_output no_stop_trim use_beam_search continue_final_message", False),
+    **_fields("skip_special_tokens", True),
+    **_fields("sampling_params logit_bias custom_params extra_args vllm_xargs", {}),
+    **_fields("extra_body", {}),  # the SDK's argument, whose contents belong at the top level
+    **_fields("custom_logit_processor lora_path cache_salt extra_key session_params"),
+    # Structured output
+    **_fields("json_schema regex ebnf structural_tag guided_json guided_regex guided_choice guided_grammar"),
+    **_fields("guided_decoding guided_whitespace_pattern"),
+    **_fields("structured_outputs", {}),
+    **_fields("response_format", {}, {"type": "text"}),
+    **_fields("disable_additional_properties", False),
+    # What comes back
+    **_fields("logprobs prompt_logprobs logprobs_mode"),
+    **_fields("top_logprobs top_logprobs_num", 0),
+    **_fields("logprob_start_len", -1),
+    **_fields("token_ids_logprob logprob_token_ids", []),
+    **_fields("stream echo return_logprob return_text_in_logprobs return_token_ids return_prompt_token_ids", False),
+    **_fields("return_tokens_as_token_ids return_token_strs return_hidden_states return_routed_experts", False),
+    **_fields("return_bytes return_entropy background", False),
+    **_fields("stream_options", {}),
+    **_fields("output_mode", "tokens"),
+}
+"""A route that does not honour one of these refuses it, unless it has one of these values, which ask for nothing."""

@@ -1,0 +1,118 @@
+"""OpenAI's request bodies: what both of its routes have, and that of a chat, which /tokenize takes too."""
+
+import asyncio
+import time
+import uuid
+from typing import Any, Literal
+
+import msgspec
+
+from samebit._errors import InvalidRequest
+from samebit._nulls import without_nulls
+from samebit.frontend._answer import Label, StreamOptions, id_label
+from samebit.frontend._sampling import ANY_OBJECT, SamplingFields, formats, only_format
+from samebit.frontend._service import Service
+from samebit.frontend._wire import Json
+from samebit.tokenizer_manager._chat_template import ChatTemplate, Conversation, plain_messages
+from samebit.tokenizer_manager._grammar import Format
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # a schema is enforced either way
+
+
+class _ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _NamedSchema | None = None
+
+    def schema(self) -> dict[str, Any] | None:
+        schema = self.json_schema.schema if self.json_schema else None
+        if (schema is not None) != (self.type == "json_schema"):
+            raise InvalidRequest(
+                "response_format needs both or neither of the type json_schema and json_schema.schema",
+                "response_format",
+            )
+        return ANY_OBJECT if self.type == "json_object" else schema
+
+
+class OpenAIBody(SamplingFields, kw_only=True):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str | None = None
+    best_of: int | None = None
+    request_id: str | None = None
+    rid: str | None = None
+    response_format: _ResponseFormat | None = None
+    # SGLang's spellings of structured output, and vLLM's older ones.
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+    def check(self) -> None:
+        self.stream_options.check(self.stream)
+        if self.best_of not in (None, 1, self.n):
+            raise InvalidRequest("best_of is not supported; ask for n choices with logprobs and pick one", "best_of")
+
+    def output_format(self) -> Format | None:
+        return only_format(
+            [
+                Format("json", self.response_format.schema() if self.response_format else None, "response_format"),
+                *formats(self.structured_outputs),
+                *(Format("json", getattr(self, name), name) for name in ("json_schema", "guided_json")),
+                *(Format("regex", getattr(self, name), name) for name in ("regex", "guided_regex")),
+                *(Format("grammar", getattr(self, name), name) for name in ("ebnf", "guided_grammar")),
+                Format("choice", self.guided_choice, "guided_choice"),
+            ]
+        )
+
+    def head(self, id_prefix: str, kind: str, service: Service) -> Json:
+        """The id is also what /abort_request knows the request by."""
+        answer_id = self.rid or f"{id_prefix}-{self.request_id or uuid.uuid4().hex}"
+        return {"id": answer_id, "object": kind, "created": int(time.time()), "model": service.settings.model_name}
+
+    def label(self, service: Service) -> Label:
+        return id_label if self.return_tokens_as_token_ids else service.manager.labels.__getitem__
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    messages: list[Any]
+    tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool = True
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    add_special_tokens: bool = False  # the template writes them
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    async def render(self, template: ChatTemplate) -> tuple[Conversation, str]:
+        """In a thread, since a template takes its time over a long conversation."""
+        return await asyncio.to_thread(self._render, template)
+
+    def _render(self, template: ChatTemplate) -> tuple[Conversation, str]:
+        named = without_nulls({"documents": self.documents, "reasoning_effort": self.reasoning_effort})
+        conversation = Conversation(
+            messages=plain_messages(self.messages),
+            tools=self.tools,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            variables=named | self.chat_template_kwargs,
+        )
+        return conversation, template.render(conversation)

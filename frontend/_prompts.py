@@ -1,0 +1,20 @@
+"""A field that holds one prompt or a batch of them."""
+
+from typing import Any
+
+import msgspec
+
+from samebit._errors import InvalidRequest
+
+
+def is_batch(value: str | list[Any]) -> bool:
+    return isinstance(value, list) and (not value or isinstance(value[0], str | list))
+
+
+def as_prompts(value: str | list[Any], name: str) -> tuple[str | tuple[int, ...], ...]:
+    if value == []:
+        raise InvalidRequest(f"{name} is an empty list", name)
+    try:
+        return msgspec.convert(value if is_batch(value) else [value], tuple[str | tuple[int, ...], ...], strict=False)
+    except msgspec.ValidationError:
+        raise InvalidRequest(f"{name} must be a string, a list of token ids, or a list of either", name) from None

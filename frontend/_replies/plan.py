@@ -1,0 +1,77 @@
+"""What one request's replies may hold. The grammar forces this, and the parser reads it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from samebit._errors import InvalidRequest
+from samebit.frontend._replies.style import END_THINK, PLAIN, THINK, CallStyle
+from samebit.tokenizer_manager._chat_template import Conversation
+
+Thought = Literal["none", "optional", "open"]
+"""`open`: the prompt ends inside a thought. `optional`: the reply may begin with one."""
+
+
+class Function(msgspec.Struct):
+    name: str
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Tool(msgspec.Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+@dataclass(frozen=True, slots=True)
+class Calls:
+    style: CallStyle
+    functions: list[Function]
+    required: bool
+    several: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyPlan:
+    thought: Thought = "none"
+    calls: Calls | None = None
+
+
+def thought_after(prompt: str, conversation: Conversation) -> Thought:
+    """For a model that thinks. Tags in earlier messages are just text."""
+    if conversation.continue_final_message and (begun := conversation.messages[-1]["content"]):
+        return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "none"
+    end = prompt.rstrip()
+    return "open" if end.endswith(THINK) else "none" if end.endswith(END_THINK) else "optional"
+
+
+def plan_calls(
+    tools: list[dict[str, Any]], choice: str | dict[str, Any] | None, parallel: bool, style: CallStyle | None
+) -> Calls | None:
+    functions = [tool.function for tool in _converted(tools, list[_Tool], "tools")]
+    if isinstance(choice, dict):
+        name = _converted(choice, _Tool, "tool_choice").function.name
+        if not (named := [function for function in functions if function.name == name]):
+            raise InvalidRequest(f"tool_choice names {name[:64]!r}, which is not among the tools", "tool_choice")
+        return Calls(style or PLAIN, named, required=True, several=False)
+    if choice == "required":
+        if not functions:
+            raise InvalidRequest("tool_choice is required, but there are no tools", "tool_choice")
+        return Calls(style or PLAIN, functions, required=True, several=parallel)
+    if choice == "none" or not functions:
+        return None
+    if style is None:
+        raise InvalidRequest(
+            "tool_choice is auto, but this model's chat template writes no tool calls in a style that samebit reads; "
+            "name a tool, use required, or set --tool-call-parser",
+            "tool_choice",
+        )
+    return Calls(style, functions, required=False, several=parallel)
+
+
+def _converted(value: object, into: Any, name: str) -> Any:
+    try:
+        return msgspec.convert(value, into)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"{name}: {error}".replace("`$", f"`{name}"), name) from None

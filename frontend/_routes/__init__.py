@@ -1,0 +1,1 @@
+"""One file per dialect, and those for the routes that generate nothing."""

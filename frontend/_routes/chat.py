@@ -1,0 +1,152 @@
+"""POST /v1/chat/completions."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+from aiohttp import web
+
+from samebit._errors import InvalidRequest
+from samebit._messages import Chunk, GenerationParams, Pick
+from samebit.frontend._answer import Answer, prompt_logprobs
+from samebit.frontend._openai import ChatBody
+from samebit.frontend._replies.grammar import reply_grammar
+from samebit.frontend._replies.parser import ReplyParser, ToolCall
+from samebit.frontend._replies.plan import ReplyPlan, plan_calls, thought_after
+from samebit.frontend._replies.style import call_style, thinks
+from samebit.frontend._sampling import to_params, to_request
+from samebit.frontend._service import Service
+from samebit.frontend._wire import Json, floored
+from samebit.tokenizer_manager._chat_template import Conversation
+from samebit.tokenizer_manager._stream import OutputStream, merge
+
+
+async def chat(http: web.Request, service: Service) -> web.StreamResponse:
+    body = await service.read(http, ChatBody)
+    body.check()
+    template = service.manager.tokenizer.chat_template
+    conversation, prompt = await body.render(template)
+    thought = thought_after(prompt, conversation) if thinks(service.settings, template) else "none"
+    style = call_style(service.settings, template) if body.tools else None
+    plan = ReplyPlan(thought, plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, style))
+
+    head = body.head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", service)
+    request = to_request(
+        body,
+        [prompt],
+        _params(body, plan),
+        grammar=reply_grammar(plan, body.output_format()),
+        add_special_tokens=body.add_special_tokens,
+        cache_salt=body.cache_salt,
+        label=head["id"],
+    )
+    async with service.manager.generate(request) as stream:
+        return await _Chat(stream, head, body, service, conversation, plan).send(http, body.stream, body.stream_options)
+
+
+def _params(body: ChatBody, plan: ReplyPlan) -> GenerationParams:
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
+    return to_params(
+        body,
+        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        prompt_logprobs=_prompt_alternatives(body),
+        keep_markup=plan != ReplyPlan(),
+    )
+
+
+def _prompt_alternatives(body: ChatBody) -> int | None:
+    return body.top_logprobs if body.echo and body.logprobs and body.prompt_logprobs is None else body.prompt_logprobs
+
+
+@dataclass(slots=True)
+class _Reply:
+    parser: ReplyParser
+    held: list[Chunk] = field(default_factory=list)
+
+
+class _Chat(Answer):
+    def __init__(
+        self,
+        stream: OutputStream,
+        head: Json,
+        body: ChatBody,
+        service: Service,
+        conversation: Conversation,
+        plan: ReplyPlan,
+    ) -> None:
+        super().__init__(stream, head)
+        self._body = body
+        self._label = body.label(service)
+        self._spelling = service.manager.tokenizer.vocabulary.spelling
+        self._replies = [_Reply(ReplyParser(plan, body.separate_reasoning)) for _ in stream.choices]
+        self._opened = False
+        last = conversation.messages[-1]
+        self._role = "assistant" if conversation.opens_a_turn else last["role"]
+        self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+
+    def prompt_fields(self) -> Json:
+        choice = self.stream.choices[0]
+        return {
+            "prompt_logprobs": prompt_logprobs(choice.scores, _prompt_alternatives(self._body), self._label),
+            "prompt_token_ids": choice.prompt.tokens if self._body.return_token_ids else None,
+        }
+
+    def choice(self, chunk: Chunk) -> Json:
+        self._replies[chunk.choice].parser.feed(chunk.text, last=True)
+        parts = self._parts(chunk.choice)
+        content = self._echo + parts.pop("content", "")
+        for call in parts.get("tool_calls", []):
+            del call["index"]
+        message = {"role": self._role, "content": None if "tool_calls" in parts and not content else content}
+        return self._choice(chunk, message=message | parts)
+
+    def streamed_choices(self, chunks: list[Chunk]) -> Iterator[tuple[Chunk, Json]]:
+        if not self._opened:  # all at once, since the openai SDK needs to meet the choices in order
+            self._opened = True
+            for index, choice in enumerate(self.stream.choices):
+                opening = {"index": index, "delta": {"role": self._role, "content": self._echo}, "seed": choice.seed}
+                yield Chunk(0, index, 0, 0, (), "", ()), opening | {"logprobs": None, "finish_reason": None}
+        for chunk in chunks:
+            reply = self._replies[chunk.choice]
+            reply.parser.feed(chunk.text, last=chunk.finish_reason is not None)
+            reply.held.append(chunk)
+            if not reply.parser.undecided:  # until then, tokens and logprobs wait with their text
+                released, reply.held = merge(reply.held), []
+                yield released, self._choice(released, delta=self._parts(chunk.choice))
+
+    def _choice(self, chunk: Chunk, **parts: Json) -> Json:
+        logprobs = {"content": [self._position(pick) for pick in chunk.picks]} if self._body.logprobs else None
+        rendered = {"index": chunk.choice, **parts, "logprobs": logprobs, **self.ending(chunk)}
+        if chunk.finish_reason == "stop" and self._replies[chunk.choice].parser.call_count:
+            rendered["finish_reason"] = "tool_calls"
+        if self._body.return_token_ids:
+            rendered["token_ids"] = [pick.token for pick in chunk.picks]
+        return rendered
+
+    def _parts(self, index: int) -> Json:
+        """What the parser has sorted, without the parts that are empty."""
+        parts = self._replies[index].parser.take()
+        reasoning = "".join(parts.reasoning)
+        rendered = {
+            "content": "".join(parts.content),
+            "reasoning": reasoning,  # vLLM's name
+            "reasoning_content": reasoning,  # SGLang's
+            "tool_calls": [self._call(index, call) for call in parts.calls],
+        }
+        return {name: value for name, value in rendered.items() if value}
+
+    def _call(self, index: int, call: ToolCall) -> Json:
+        # Not random, since some templates write the id into the next turn's prompt.
+        choice = self.stream.choices[index]
+        digest = hashlib.blake2b(msgspec.msgpack.encode([choice.prompt.tokens, choice.seed, call]), digest_size=12)
+        function = {"name": call.name, "arguments": call.arguments}
+        return {"index": call.index, "id": f"call_{digest.hexdigest()}", "type": "function", "function": function}
+
+    def _position(self, pick: Pick) -> Json:
+        return self._entry(pick.token, pick.logprob) | {"top_logprobs": [self._entry(*a) for a in pick.alternatives]}
+
+    def _entry(self, token: int, logprob: float | None) -> Json:
+        return {"token": self._label(token), "logprob": floored(logprob), "bytes": list(self._spelling(token))}

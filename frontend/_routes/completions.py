@@ -1,0 +1,86 @@
+"""POST /v1/completions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aiohttp import web
+
+from samebit._messages import Chunk, Pick
+from samebit.frontend._answer import Answer, Label, prompt_logprobs
+from samebit.frontend._logprobs import ranked
+from samebit.frontend._openai import OpenAIBody
+from samebit.frontend._prompts import as_prompts
+from samebit.frontend._sampling import grammar_for, to_params, to_request
+from samebit.frontend._service import Service
+from samebit.frontend._wire import Json, floored
+from samebit.tokenizer_manager._stream import OutputStream
+
+
+class _Body(OpenAIBody, kw_only=True):
+    prompt: str | list[Any]
+    max_tokens: int = 16
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    def scored_alternatives(self) -> int | None:
+        """How many the prompt needs, between prompt_logprobs and an echo with logprobs."""
+        if not self.echo or self.logprobs is None:
+            return self.prompt_logprobs
+        return (
+            self.prompt_logprobs
+            if self.prompt_logprobs and not 0 <= self.prompt_logprobs <= self.logprobs
+            else self.logprobs
+        )
+
+
+async def complete(http: web.Request, service: Service) -> web.StreamResponse:
+    body = await service.read(http, _Body)
+    body.check()
+    head, scored = body.head("cmpl", "text_completion", service), body.scored_alternatives()
+    request = to_request(
+        body,
+        as_prompts(body.prompt, "prompt"),
+        to_params(body, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored),
+        grammar=grammar_for(body.output_format()),
+        add_special_tokens=body.add_special_tokens,
+        echo=body.echo,
+        cache_salt=body.cache_salt,
+        label=head["id"],
+    )
+    async with service.manager.generate(request) as stream:
+        return await _Completion(stream, head, body, body.label(service)).send(http, body.stream, body.stream_options)
+
+
+class _Completion(Answer):
+    def __init__(self, stream: OutputStream, head: Json, body: _Body, label: Label) -> None:
+        super().__init__(stream, head)
+        self._body = body
+        self._label = label
+
+    def choice(self, chunk: Chunk) -> Json:
+        body, choice = self._body, self.stream.choices[chunk.choice]
+        prompt, first = choice.prompt, chunk.start == 0
+        text, picks = chunk.text, chunk.picks
+        offsets = [len(prompt.text) + offset for offset in chunk.text_offsets]
+        if first and body.echo:
+            text, picks, offsets = prompt.text + text, choice.scores + picks, [*prompt.text_offsets, *offsets]
+        logprobs = None if body.logprobs is None else self._logprobs(picks, offsets)
+        rendered = {"index": chunk.choice, "text": text, "logprobs": logprobs} | self.ending(chunk)
+        if body.return_token_ids:
+            rendered["token_ids"] = [pick.token for pick in chunk.picks]
+            rendered["prompt_token_ids"] = prompt.tokens if first else None
+        if first and body.prompt_logprobs is not None:
+            rendered["prompt_logprobs"] = prompt_logprobs(choice.scores, body.prompt_logprobs, self._label)
+        return rendered
+
+    def _logprobs(self, picks: Sequence[Pick], offsets: list[int]) -> Json:
+        label, count = self._label, self._body.logprobs
+        return {
+            "tokens": [label(pick.token) for pick in picks],
+            "token_logprobs": [floored(pick.logprob) for pick in picks],
+            "top_logprobs": [
+                None if pick.logprob is None else {label(t): floored(value) for t, value, _ in ranked(pick, count)}
+                for pick in picks
+            ],
+            "text_offset": offsets,
+        }

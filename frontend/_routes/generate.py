@@ -1,0 +1,239 @@
+"""POST /generate: SGLang's native route."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from samebit._errors import InvalidRequest
+from samebit._messages import Chunk, GenerationParams, Logprobs, LogprobsMode, Pick
+from samebit._nulls import without_nulls
+from samebit.frontend._prompts import as_prompts, is_batch
+from samebit.frontend._sampling import grammar_for, only_format, stop_strings
+from samebit.frontend._service import Service
+from samebit.frontend._wire import GrowingList, Json, encode_each, event_stream, floored, json_response, read_json
+from samebit.tokenizer_manager._grammar import Format
+from samebit.tokenizer_manager._request import MAX_CHOICES, Request
+from samebit.tokenizer_manager._stream import Choice, OutputStream
+
+WEIGHT_VERSION = "default"
+
+
+class _Sampling(msgspec.Struct, kw_only=True):
+    max_new_tokens: int | None = 128  # null is the rest of the context
+    min_new_tokens: int = 0
+    sampling_seed: int | None = None
+    stop: str | list[str] | None = None
+    no_stop_trim: bool = False
+    logit_bias: dict[int, float] = {}
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    logprobs_mode: LogprobsMode | None = None
+    prompt_logprobs_temperature: float | None = None
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+
+class _Body(msgspec.Struct, kw_only=True):
+    """In a batch, each field that takes a list has one value for all prompts, or a list with one for each."""
+
+    text: str | list[str] | None = None
+    input_ids: list[Any] | None = None
+    sampling_params: _Sampling | list[_Sampling]
+    rid: str | list[str] | None = None
+    cache_salt: str | list[str | None] | None = None
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: int | list[int] = -1
+    top_logprobs_num: int | list[int] = 0
+    token_ids_logprob: list[int | list[int] | None] = []
+    logprobs_mode: LogprobsMode = "tempered"
+    prompt_logprobs_temperature: float = 1.0
+    return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False
+    stream: bool = False
+
+
+async def generate(http: web.Request, service: Service) -> web.StreamResponse:
+    body = service.parse({"sampling_params": {}} | without_nulls(await read_json(http)), _Body)
+    source = body.text if body.input_ids is None else body.input_ids
+    if source is None or (body.text is not None and body.input_ids is not None):
+        raise InvalidRequest("give either text or input_ids", "text")
+    requests = _requests(body, as_prompts(source, "text" if body.input_ids is None else "input_ids"))
+    async with service.manager.generate(*requests) as stream:
+        cumulative = body.stream and not service.settings.incremental_streaming_output
+        labels = service.manager.labels if body.return_text_in_logprobs else None
+        owners = (request for request in requests for _ in range(request.params.n))
+        replies = [_Reply(*pair, body, labels, cumulative) for pair in zip(owners, stream.choices, strict=True)]
+        several = is_batch(source) or len(replies) > 1
+        if body.stream:
+            return await event_stream(http, _events(stream, replies, several))
+        whole = await encode_each(replies[chunk.choice].frame(chunk) for chunk in await stream.whole())
+        return json_response(whole if several else whole[0])
+
+
+def _requests(body: _Body, prompts: Sequence[str | tuple[int, ...]]) -> list[Request]:
+    def each(name: str) -> list[Any]:
+        value = getattr(body, name)
+        is_one_list = name == "token_ids_logprob" and all(isinstance(item, int) for item in value)
+        if is_one_list or not isinstance(value, list):
+            return [value] * len(prompts)
+        if len(value) != len(prompts):
+            raise InvalidRequest(f"{name} has {len(value)} values for {len(prompts)} prompts", name)
+        return value
+
+    if sum(sampling.n for sampling in each("sampling_params")) > MAX_CHOICES:
+        raise InvalidRequest(f"n times the number of prompts must be at most {MAX_CHOICES}", "n")
+    scoring = map(
+        _scoring, *map(each, ["return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"])
+    )
+    return [
+        Request(
+            prompts=(prompt,),
+            params=_params(sampling, body, scored),
+            grammar=grammar_for(only_format(_formats(sampling))),
+            cache_salt=salt,
+            label=rid or uuid.uuid4().hex,
+        )
+        for prompt, sampling, scored, salt, rid in zip(
+            prompts, each("sampling_params"), scoring, each("cache_salt"), each("rid"), strict=True
+        )
+    ]
+
+
+def _scoring(wanted: bool, start: int, alternatives: int, listed: int | list[int] | None) -> dict[str, Any]:
+    if start < -1:
+        raise InvalidRequest(f"logprob_start_len must be -1 or more, not {start}", "logprob_start_len")
+    if isinstance(listed, int):
+        raise InvalidRequest(
+            "token_ids_logprob must be a list of ids, or one such list per prompt", "token_ids_logprob"
+        )
+    if not wanted:
+        return {}
+    of_prompt = {"prompt_logprobs": alternatives, "prompt_logprobs_start": start} if start >= 0 else {}
+    return {"logprobs": alternatives, "listed_tokens": tuple(listed or ())} | of_prompt
+
+
+def _params(sampling: _Sampling, body: _Body, scoring: dict[str, Any]) -> GenerationParams:
+    same_name = set(GenerationParams.__struct_fields__).intersection(sampling.__struct_fields__)
+    translated: Json = {
+        "max_tokens": sampling.max_new_tokens,
+        "min_tokens": sampling.min_new_tokens,
+        "seed": None if sampling.sampling_seed == -1 else sampling.sampling_seed,
+        "stop": stop_strings(sampling.stop),
+        "include_stop_str_in_output": sampling.no_stop_trim,
+        "logit_bias": tuple(sampling.logit_bias.items()),
+    }
+    # These two are samebit's own, and may stand beside the other logprob fields or among the sampling ones.
+    fallbacks: Json = {
+        "logprobs_mode": body.logprobs_mode,
+        "prompt_logprobs_temperature": body.prompt_logprobs_temperature,
+    }
+    return GenerationParams(
+        **fallbacks | without_nulls({name: getattr(sampling, name) for name in same_name}) | translated | scoring
+    )
+
+
+def _formats(sampling: _Sampling) -> list[Format]:
+    return [
+        Format("json", sampling.json_schema, "json_schema"),
+        Format("regex", sampling.regex, "regex"),
+        Format("grammar", sampling.ebnf, "ebnf"),
+    ]
+
+
+class _Reply:
+    """Renders one choice. A frame is made from its chunk alone, or from the chunks up to it, never from live state."""
+
+    def __init__(
+        self, request: Request, choice: Choice, body: _Body, labels: Sequence[str] | None, cumulative: bool
+    ) -> None:
+        self._request = request
+        self._choice = choice
+        self._body = body
+        self._labels = labels
+        self._cumulative = cumulative
+        self._began = time.monotonic()
+        self._text = ""
+        self._lists: dict[str, GrowingList] = {}
+
+    def frame(self, chunk: Chunk) -> Json:
+        choice, first = self._choice, chunk.start == 0
+        lists = {"output_ids": [pick.token for pick in chunk.picks], **self._logprobs("output", chunk.picks)}
+        if first or self._cumulative:
+            lists |= self._logprobs("input", choice.scores if first else ())
+        text, meta = self._so_far(chunk.text, lists) if self._cumulative else (chunk.text, dict[str, Any](lists))
+        frame = {"text": text, "output_ids": meta.pop("output_ids"), "meta_info": meta}
+        meta |= {
+            "id": self._request.label,
+            "finish_reason": _finish_reason(chunk),
+            "prompt_tokens": len(choice.prompt.tokens),
+            "completion_tokens": chunk.end,
+            "cached_tokens": choice.cached_tokens,
+            "output_token_logprobs_length": chunk.end,
+            "output_token_logprobs_bounds": (chunk.start, chunk.end),
+            "seed": choice.seed,
+            "weight_version": WEIGHT_VERSION,
+        }
+        if chunk.finish_reason:
+            meta["e2e_latency"] = time.monotonic() - self._began
+        if self._body.return_prompt_token_ids and (first or self._cumulative):
+            frame["prompt_token_ids"] = choice.prompt.tokens
+        return frame
+
+    def _so_far(self, text: str, lists: dict[str, list[Any]]) -> tuple[str, dict[str, Any]]:
+        self._text += text
+        return self._text, {
+            name: self._lists.setdefault(name, GrowingList()).extend(new) for name, new in lists.items()
+        }
+
+    def _logprobs(self, side: str, picks: Sequence[Pick]) -> dict[str, list[Any]]:
+        params = self._request.params
+        if params.logprobs is None:
+            return {}
+
+        def per_position(entries: Iterable[Logprobs]) -> list[Any]:
+            return [self._triples(pairs) or None for pairs in entries]
+
+        lists = {f"{side}_token_logprobs": self._triples((pick.token, pick.logprob) for pick in picks)}
+        if params.logprobs:
+            lists[f"{side}_top_logprobs"] = per_position(pick.alternatives for pick in picks)
+        if params.listed_tokens:
+            lists[f"{side}_token_ids_logprobs"] = per_position(pick.listed for pick in picks)
+        return lists
+
+    def _triples(self, pairs: Iterable[tuple[int, float | None]]) -> list[Any]:
+        return [(floored(logprob), token, self._labels and self._labels[token]) for token, logprob in pairs]
+
+
+async def _events(stream: OutputStream, replies: list[_Reply], indexed: bool) -> AsyncIterator[list[Any]]:
+    async for chunks in stream.updates():
+        yield await encode_each(
+            replies[chunk.choice].frame(chunk) | ({"index": chunk.choice} if indexed else {}) for chunk in chunks
+        )
+
+
+def _finish_reason(chunk: Chunk) -> Json | None:
+    match chunk.finish_reason:
+        case "stop":
+            return {
+                "type": "stop",
+                "matched": chunk.picks[-1].token if chunk.stop_reason is None else chunk.stop_reason,
+            }
+        case "length":
+            return {"type": "length", "length": chunk.end}
+        case "abort":
+            return {"type": "abort", "message": "the request was aborted"}
+    return None

@@ -1,0 +1,72 @@
+"""The routes that describe the server, and those that probe it."""
+
+import asyncio
+import importlib.metadata
+
+import msgspec
+from aiohttp import web
+
+from samebit._errors import Unavailable
+from samebit._messages import GenerationParams
+from samebit.frontend._routes.generate import WEIGHT_VERSION
+from samebit.frontend._service import Service
+from samebit.frontend._wire import json_response
+from samebit.tokenizer_manager._request import Request
+
+_PROBE = Request(prompts=((0,),), params=GenerationParams(max_tokens=1, temperature=0))
+_PROBE_SECONDS = 60
+
+
+async def health(http: web.Request, service: Service) -> web.Response:
+    return web.Response()  # without an engine there is no service, and the answer is 503
+
+
+async def health_generate(http: web.Request, service: Service) -> web.Response:
+    """Any output will do. On a full server the probe's own token would have to wait its turn."""
+    try:
+        async with asyncio.timeout(_PROBE_SECONDS), service.manager.generate(_PROBE):
+            await service.manager.next_message()
+    except TimeoutError:
+        raise Unavailable(f"the scheduler has produced nothing in {_PROBE_SECONDS} seconds") from None
+    return web.Response()
+
+
+async def models(http: web.Request, service: Service) -> web.Response:
+    name = service.settings.model_name
+    card = {"id": name, "object": "model", "created": service.started, "owned_by": "samebit", "root": name}
+    limits = {"parent": None, "max_model_len": service.manager.max_length}
+    return json_response({"object": "list", "data": [card | limits]})
+
+
+async def model_info(http: web.Request, service: Service) -> web.Response:
+    settings, config = service.settings, service.manager.config
+    return json_response(
+        {
+            "model_path": settings.model_path,
+            "served_model_name": settings.model_name,
+            "tokenizer_path": settings.model_path,
+            "is_generation": True,
+            "weight_version": WEIGHT_VERSION,
+            "model_type": config.architecture,
+            "architectures": [config.class_name],
+        }
+    )
+
+
+async def server_info(http: web.Request, service: Service) -> web.Response:
+    """The flags, with the values that were derived for those left unset."""
+    manager, ready = service.manager, service.manager.ready
+    derived = {
+        "served_model_name": service.settings.model_name,
+        "dtype": ready.dtype,
+        "kernels": ready.kernels,
+        "threads": ready.threads,
+        "context_length": manager.config.context_length,
+        "page_size": ready.page_size,
+        "max_total_num_tokens": ready.kv_pages * ready.page_size,
+        "tp_size": 1,
+        "dp_size": 1,
+        "version": importlib.metadata.version("samebit"),
+        "internal_states": [{"num_running_reqs": manager.load.running, "num_waiting_reqs": manager.load.waiting}],
+    }
+    return json_response(msgspec.structs.asdict(service.settings) | derived)

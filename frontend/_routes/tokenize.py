@@ -1,0 +1,76 @@
+"""POST /tokenize and /detokenize, and GET /tokenizer_info. Where vLLM and SGLang differ, the reply suits both."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from samebit._errors import InvalidRequest
+from samebit.frontend._openai import ChatBody
+from samebit.frontend._service import Service
+from samebit.frontend._wire import Json, json_response, read_json
+from samebit.tokenizer_manager._request import check_token_ids
+
+
+class _Text(msgspec.Struct, kw_only=True):
+    prompt: str | list[str]
+    model: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class _Chat(ChatBody, kw_only=True):
+    return_token_strs: bool = False
+
+
+class _Tokens(msgspec.Struct, kw_only=True):
+    tokens: list[Any]
+    model: str | None = None
+    skip_special_tokens: bool | None = None
+
+
+async def tokenize(http: web.Request, service: Service) -> web.Response:
+    fields, tokenizer = await read_json(http), service.manager.tokenizer
+    body = service.parse(fields, _Text) if fields.get("messages") is None else service.parse(fields, _Chat)
+    source = body.prompt if isinstance(body, _Text) else (await body.render(tokenizer.chat_template))[1]
+
+    def describe(text: str) -> Json:
+        tokens = tokenizer.encode(text, body.add_special_tokens, echo=False).tokens
+        pieces = [*map(tokenizer.vocabulary.tokenizer.id_to_token, tokens)] if body.return_token_strs else None
+        return {"tokens": tokens, "count": len(tokens), "token_strs": pieces}
+
+    def describe_each(texts: list[str]) -> Json:
+        described = [describe(text) for text in texts]
+        return {name: [one[name] for one in described] for name in ("tokens", "count", "token_strs")}
+
+    reply = await (
+        asyncio.to_thread(describe, source) if isinstance(source, str) else asyncio.to_thread(describe_each, source)
+    )
+    return json_response(reply | {"max_model_len": service.manager.max_length})
+
+
+async def detokenize(http: web.Request, service: Service) -> web.Response:
+    body, manager = await service.read(http, _Tokens), service.manager
+    batched = bool(body.tokens) and isinstance(body.tokens[0], list)
+    try:
+        batch = msgspec.convert(body.tokens if batched else [body.tokens], list[tuple[int, ...]], strict=False)
+    except msgspec.ValidationError:
+        raise InvalidRequest("tokens must be a list of token ids, or a list of such lists", "tokens") from None
+
+    def decode(skip_by_default: bool) -> str | list[str]:
+        skip = skip_by_default if body.skip_special_tokens is None else body.skip_special_tokens
+        texts = [manager.tokenizer.decode(tokens, skip).text for tokens in batch]
+        return texts if batched else texts[0]
+
+    def reply() -> Json:
+        check_token_ids("tokens", (token for tokens in batch for token in tokens), manager.config.vocab_size)
+        return {"prompt": decode(skip_by_default=False), "text": decode(skip_by_default=True)}
+
+    return json_response(await asyncio.to_thread(reply))
+
+
+async def tokenizer_info(http: web.Request, service: Service) -> web.Response:
+    template = service.manager.tokenizer.chat_template
+    unset = dict.fromkeys(["bos_token", "eos_token", "pad_token", "unk_token"])
+    return json_response(unset | template.special_tokens | {"chat_template": template.source()})

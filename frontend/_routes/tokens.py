@@ -1,0 +1,82 @@
+"""POST /inference/v1/generate: vLLM's route for tokens in and tokens out."""
+
+import time
+import uuid
+from typing import Literal
+
+import msgspec
+from aiohttp import web
+
+from samebit._messages import Chunk, Pick
+from samebit.frontend._answer import Answer, StreamOptions, id_label, prompt_logprobs
+from samebit.frontend._logprobs import ranked
+from samebit.frontend._sampling import SamplingFields, to_params, to_request
+from samebit.frontend._service import Service
+from samebit.frontend._wire import Json, floored
+from samebit.tokenizer_manager._manager import TokenizerManager
+from samebit.tokenizer_manager._stream import OutputStream
+
+
+class _Sampling(SamplingFields, kw_only=True):
+    max_tokens: int | None = None
+    logprobs: int | None = None
+
+
+class _Body(msgspec.Struct, kw_only=True):
+    token_ids: tuple[int, ...]
+    sampling_params: _Sampling
+    model: str | None = None
+    request_id: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    cache_salt: str | None = None
+    output_mode: Literal["tokens", "text"] = "tokens"
+
+
+async def generate_tokens(http: web.Request, service: Service) -> web.StreamResponse:
+    body = await service.read(http, _Body)
+    body.stream_options.check(body.stream)
+    sampling, request_id = body.sampling_params, f"generate-tokens-{body.request_id or uuid.uuid4().hex}"
+    params = to_params(sampling, max_tokens=sampling.max_tokens, logprobs=sampling.logprobs)
+    request = to_request(sampling, [body.token_ids], params, cache_salt=body.cache_salt, label=request_id)
+    head = {"request_id": request_id, "model": service.settings.model_name, "created": int(time.time())}
+    async with service.manager.generate(request) as stream:
+        answer = _Tokens(stream, head | {"output_mode": body.output_mode}, body, service.manager)
+        return await answer.send(http, body.stream, body.stream_options)
+
+
+class _Tokens(Answer):
+    def __init__(self, stream: OutputStream, head: Json, body: _Body, manager: TokenizerManager) -> None:
+        super().__init__(stream, head)
+        self._body = body
+        self._manager = manager
+
+    def prompt_fields(self) -> Json:
+        scores, count = self.stream.choices[0].scores, self._body.sampling_params.prompt_logprobs
+        return {
+            "prompt_logprobs": prompt_logprobs(scores, count, self._manager.labels.__getitem__),
+            "prompt_token_ids": self._body.token_ids if self._body.return_token_ids else None,
+        }
+
+    def choice(self, chunk: Chunk) -> Json:
+        scored = self._body.sampling_params.logprobs is not None
+        return {
+            "index": chunk.choice,
+            "token_ids": [pick.token for pick in chunk.picks],
+            **({"text": chunk.text} if self._body.output_mode == "text" else {}),
+            "logprobs": {"content": [self._position(pick) for pick in chunk.picks]} if scored else None,
+            **self.ending(chunk),
+        }
+
+    def _position(self, pick: Pick) -> Json:
+        entries = [self._entry(*entry) for entry in ranked(pick)]
+        return entries[0] | {"top_logprobs": entries}
+
+    def _entry(self, token: int, logprob: float, rank: int) -> Json:
+        """Clients read `token_id` or `token`, according to the version of vLLM that they were written for."""
+        entry = {"token_id": token, "token": id_label(token), "logprob": floored(logprob), "rank": rank}
+        if self._body.output_mode == "text":
+            spelling = self._manager.tokenizer.vocabulary.spelling(token)
+            entry |= {"token": self._manager.labels[token], "bytes": list(spelling)}
+        return entry

@@ -1,0 +1,99 @@
+"""vLLM's sampling fields, which the OpenAI routes, the token route and the Python engine all have."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from samebit._errors import InvalidRequest
+from samebit._messages import GenerationParams, LogprobsMode
+from samebit.tokenizer_manager._grammar import DEFAULT_WHITESPACE, Format, Grammar
+from samebit.tokenizer_manager._request import Request
+
+ANY_OBJECT = {"type": "object"}
+
+
+class StructuredOutputsParams(msgspec.Struct, kw_only=True):
+    """Makes the output follow one of: a JSON schema, a regex, a list of choices, a grammar, or any JSON object."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+
+class SamplingFields(msgspec.Struct, kw_only=True):
+    n: int = 1
+    seed: int | None = None
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: int | None = None
+    prompt_logprobs_temperature: float = 1.0
+    logprobs_mode: LogprobsMode | None = None
+
+
+def to_params(fields: SamplingFields, **own: Any) -> GenerationParams:
+    """`own` has what each dialect spells in its own way, such as max_tokens and logprobs."""
+    shared = set(SamplingFields.__struct_fields__) & set(GenerationParams.__struct_fields__)
+    translated: dict[str, Any] = {
+        "seed": None if fields.seed == -1 else fields.seed,
+        "stop": stop_strings(fields.stop),
+        "stop_token_ids": tuple(fields.stop_token_ids or ()),
+        "logit_bias": tuple((fields.logit_bias or {}).items()),
+        "allowed_token_ids": None if fields.allowed_token_ids is None else tuple(fields.allowed_token_ids),
+        "logprobs_mode": fields.logprobs_mode or "raw",
+    }
+    return GenerationParams(**{name: getattr(fields, name) for name in shared} | translated | own)
+
+
+def to_request(
+    fields: SamplingFields, prompts: Iterable[str | tuple[int, ...]], params: GenerationParams, **own: Any
+) -> Request:
+    own.setdefault("grammar", grammar_for(only_format(formats(fields.structured_outputs))))
+    return Request(prompts=tuple(prompts), params=params, bad_words=tuple(fields.bad_words or ()), **own)
+
+
+def stop_strings(stop: str | list[str] | None) -> tuple[str, ...]:
+    return (stop,) if isinstance(stop, str) else tuple(stop or ())
+
+
+def formats(asked: StructuredOutputsParams | None) -> Iterator[Format]:
+    if asked is None:
+        return
+    whitespace = None if asked.disable_any_whitespace else asked.whitespace_pattern or DEFAULT_WHITESPACE
+    yield Format("json", asked.json, "structured_outputs.json", whitespace)
+    yield Format("json", ANY_OBJECT if asked.json_object else None, "structured_outputs.json_object", whitespace)
+    yield Format("regex", asked.regex, "structured_outputs.regex")
+    yield Format("choice", asked.choice, "structured_outputs.choice")
+    yield Format("grammar", asked.grammar, "structured_outputs.grammar")
+
+
+def only_format(candidates: Iterable[Format]) -> Format | None:
+    """The one whose source is set, if there is one."""
+    match [candidate for candidate in candidates if candidate.source is not None]:
+        case [first, second, *_]:
+            raise InvalidRequest(f"{first.field} and {second.field} cannot both be set", second.field.partition(".")[0])
+        case given:
+            return given[0] if given else None
+
+
+def grammar_for(answer: Format | None) -> Grammar | None:
+    return Grammar({"answer": answer}) if answer else None

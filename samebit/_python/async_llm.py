@@ -1,0 +1,66 @@
+"""AsyncLLM: requests as asynchronous generators."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Iterable
+from typing import Self
+
+from samebit._python.arguments import AsyncEngineArgs
+from samebit._python.background import Remote
+from samebit._python.client import EngineClient
+from samebit._python.inputs import Call, Prompt, RequestOutputKind, SamplingParams, refuse_unsupported
+from samebit._python.outputs import Fold, RequestOutput
+from samebit.tokenizer_manager._manager import TokenizerManager
+
+
+class AsyncLLM(EngineClient):
+    """It is bound to no event loop, so it may be made outside one and used from several."""
+
+    @classmethod
+    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:
+        """Blocks until the model is loaded."""
+        return cls(engine_args)
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Ends after the output with `finished`. Cancelling or closing it aborts the request."""
+        refuse_unsupported(lora_request, priority)
+        call = self._translator.call(prompt, sampling_params, request_id)
+        with contextlib.closing(Remote(self._engine, _outputs(self._engine.manager, call))) as outputs:
+            while output := await asyncio.wrap_future(outputs.next()):
+                yield output
+                if output.finished:
+                    return
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """The generators of these requests get a last output, with the finish reason `abort`. Other ids are ignored."""
+        labels = (
+            set(request_id) if isinstance(request_id, Iterable) and not isinstance(request_id, str) else {request_id}
+        )
+
+        async def abort() -> None:
+            self._engine.manager.abort(labels)
+
+        await asyncio.wrap_future(self._engine.submit(abort))
+
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self.close()
+
+
+async def _outputs(manager: TokenizerManager, call: Call) -> AsyncGenerator[RequestOutput, None]:
+    kind = call.sampling.output_kind
+    async with manager.generate(call.request) as stream:
+        fold = Fold(call, stream.choices, 0, manager.labels, delta=kind is RequestOutputKind.DELTA)
+        async for chunks in stream.updates():
+            for chunk in chunks:
+                fold.add(chunk)
+            if kind is not RequestOutputKind.FINAL_ONLY or not fold.unfinished:
+                yield fold.take()

@@ -1,0 +1,25 @@
+"""What LLM and AsyncLLM have in common: an engine that ends when they do."""
+
+import weakref
+from typing import Self
+
+from samebit._python.arguments import AsyncEngineArgs, default_logprobs_mode, to_settings
+from samebit._python.background import BackgroundEngine
+from samebit._python.inputs import Translator
+
+
+class EngineClient:
+    def __init__(self, engine_args: AsyncEngineArgs) -> None:
+        self._translator = Translator(engine_args.seed, default_logprobs_mode(engine_args))
+        self._engine = BackgroundEngine(to_settings(engine_args))
+        self._finalizer = weakref.finalize(self, self._engine.close)  # which also runs at exit
+
+    def close(self) -> None:
+        """Ends the engine's processes. Requests that are still open raise RuntimeError."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

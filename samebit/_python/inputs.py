@@ -1,0 +1,102 @@
+"""What a caller passes in, and the Request that it becomes."""
+
+import copy
+import enum
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from samebit._errors import InvalidRequest
+from samebit._messages import LogprobsMode
+from samebit.frontend._sampling import SamplingFields, to_params, to_request
+from samebit.tokenizer_manager._request import Request
+
+Prompt = str | Mapping[str, Any] | Sequence[int]
+_Checked = TypeVar("_Checked")
+
+
+class RequestOutputKind(enum.Enum):
+    CUMULATIVE = 0
+    """Each output has all that there is so far, of every choice."""
+    DELTA = 1
+    """Each output has what is new, of the choices that have anything new."""
+    FINAL_ONLY = 2
+    """There is one output, when every choice has ended."""
+
+
+class SamplingParams(SamplingFields, kw_only=True):
+    """vLLM's fields. They are checked when a request is made, and changing them afterwards does not affect it."""
+
+    max_tokens: int | None = 16  # None is the rest of the context
+    logprobs: int | None = None
+    detokenize: bool = True
+    spaces_between_special_tokens: bool = True  # has no bearing: the text is just what the tokens spell
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+
+class _Prompt(msgspec.Struct, forbid_unknown_fields=True):
+    prompt: str | None = None
+    prompt_token_ids: tuple[int, ...] | None = None
+    cache_salt: str | None = None
+
+
+class Call(msgspec.Struct, frozen=True):
+    """A request, and what its outputs need to know of the caller's arguments."""
+
+    request: Request
+    sampling: SamplingParams
+    prompt_text: str | None
+
+
+class Translator:
+    def __init__(self, seed: int | None, logprobs_mode: LogprobsMode) -> None:
+        self._seeds = None if seed is None else random.Random(int(seed))
+        self._logprobs_mode = logprobs_mode
+
+    def call(self, prompt: Prompt, sampling: SamplingParams, request_id: str, add_special_tokens: bool = True) -> Call:
+        if not isinstance(sampling, SamplingParams):
+            raise InvalidRequest(f"sampling_params must be samebit's SamplingParams, not {type(sampling)}")
+        sampling = _checked_copy(sampling, SamplingParams, "sampling_params")
+        sampling.logprobs_mode = sampling.logprobs_mode or self._logprobs_mode
+        if self._seeds and sampling.seed in (None, -1):
+            sampling.seed = self._seeds.getrandbits(53)
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        given = _checked_copy(dict(prompt), _Prompt, "prompt")
+        source = given.prompt if given.prompt_token_ids is None else given.prompt_token_ids
+        if source is None:
+            raise InvalidRequest("a prompt that is a dict needs `prompt` or `prompt_token_ids`")
+        params = to_params(sampling, max_tokens=sampling.max_tokens, logprobs=sampling.logprobs)
+        own = {"add_special_tokens": add_special_tokens, "cache_salt": given.cache_salt, "label": request_id}
+        return Call(to_request(sampling, [source], params, **own), sampling, given.prompt)
+
+
+def refuse_unsupported(lora_request: object, priority: int | Sequence[int] | None) -> None:
+    if lora_request is not None:
+        raise InvalidRequest("lora_request is not supported")
+    if any(priority) if isinstance(priority, Sequence) else priority:
+        raise InvalidRequest("priority is not supported")
+
+
+def _checked_copy(value: object, into: type[_Checked], name: str) -> _Checked:
+    """By way of the ring's own encoding, so that nothing that passes can fail there."""
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=_plain), type=into, strict=False)
+    except (msgspec.ValidationError, TypeError, OverflowError, UnicodeError, RecursionError) as error:
+        raise InvalidRequest(f"{name}: {error}") from None
+
+
+def _plain(value: Any) -> object:
+    """Numbers and arrays of NumPy and torch, and other sequences."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    raise TypeError(f"a value of type {type(value).__name__} makes no sense here")

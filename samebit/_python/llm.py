@@ -1,0 +1,150 @@
+"""LLM: batches in, finished outputs out."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence, Sized
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from samebit._errors import InvalidRequest
+from samebit._model_files import read_chat_template
+from samebit._python.arguments import AsyncEngineArgs
+from samebit._python.background import Remote
+from samebit._python.client import EngineClient
+from samebit._python.inputs import Call, Prompt, SamplingParams, refuse_unsupported
+from samebit._python.outputs import Fold, RequestOutput
+from samebit.tokenizer_manager._chat_template import ChatTemplate, Conversation, plain_messages
+from samebit.tokenizer_manager._manager import TokenizerManager
+
+_Sampling = SamplingParams | Sequence[SamplingParams] | None
+_Progress = bool | Callable[..., Any]
+
+
+class LLM(EngineClient):
+    """Each method takes one input or a list, and returns a list in the same order. A bad input raises ValueError
+    before any runs. `use_tqdm` is a flag, or a function that makes the progress bar."""
+
+    def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
+        """Takes the arguments of AsyncEngineArgs, and blocks until the model is loaded."""
+        super().__init__(AsyncEngineArgs(model, **engine_args))
+        self._request_ids = map(str, itertools.count())
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: _Sampling = None,
+        *,
+        use_tqdm: _Progress = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        refuse_unsupported(lora_request, priority)
+        return self._run(self._calls(_as_batch(prompts), sampling_params, add_special_tokens=True), use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: _Sampling = None,
+        use_tqdm: _Progress = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """The text is as the model wrote it, with its thoughts and tool calls in it."""
+        refuse_unsupported(lora_request, None)
+        template = self._engine.manager.tokenizer.chat_template
+        if chat_template is not None:
+            template = ChatTemplate(read_chat_template(chat_template), template.special_tokens)
+        batch: Sequence[Any] = messages if all(isinstance(item, list | tuple) for item in messages) else [messages]
+        prompts = [
+            template.render(
+                Conversation(
+                    messages=plain_messages(list(conversation)),
+                    tools=tools,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    variables=chat_template_kwargs or {},
+                )
+            )
+            for conversation in batch
+        ]
+        return self._run(self._calls(prompts, sampling_params, add_special_tokens=False), use_tqdm)
+
+    def score(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        top_logprobs: int = 0,
+        temperature: float = 1.0,
+        use_tqdm: _Progress = True,
+    ) -> list[RequestOutput]:
+        """Generates nothing, and fills `prompt_logprobs`."""
+        scoring = SamplingParams(
+            max_tokens=0, seed=0, prompt_logprobs=top_logprobs, prompt_logprobs_temperature=temperature
+        )
+        return self.generate(prompts, scoring, use_tqdm=use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
+        from transformers import AutoTokenizer
+
+        config = self._engine.manager.config
+        tokenizer = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=False)
+        tokenizer.chat_template = config.chat_template or tokenizer.chat_template
+        return tokenizer
+
+    def _calls(self, prompts: Sequence[Prompt], sampling: _Sampling, add_special_tokens: bool) -> list[Call]:
+        if sampling is None:
+            defaults: dict[str, Any] = self._engine.manager.config.sampling_defaults
+            sampling = SamplingParams(**defaults)
+        each = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidRequest(f"there are {len(each)} sampling_params for {len(prompts)} prompts")
+        return [
+            self._translator.call(prompt, own, next(self._request_ids), add_special_tokens)
+            for prompt, own in zip(prompts, each, strict=True)
+        ]
+
+    def _run(self, calls: list[Call], use_tqdm: _Progress) -> list[RequestOutput]:
+        outputs: dict[int, RequestOutput] = {}
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        with (
+            contextlib.closing(Remote(self._engine, _finished(self._engine.manager, calls))) as finishing,
+            make_bar(total=len(calls), desc="Processed prompts", unit="prompt", disable=not use_tqdm) as bar,
+        ):
+            while finished := finishing.next().result():
+                outputs |= finished
+                bar.update(len(finished))
+        return [outputs[number] for number in range(len(calls))]
+
+
+def _as_batch(prompts: Any) -> list[Prompt]:
+    """A list of numbers is one prompt."""
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+    return [batch] if batch and not isinstance(batch[0], Sized) else batch
+
+
+async def _finished(manager: TokenizerManager, calls: list[Call]) -> AsyncGenerator[dict[int, RequestOutput], None]:
+    """The outputs as they finish, by the number of their call."""
+    async with manager.generate(*(call.request for call in calls)) as stream:
+        owners: list[tuple[int, Fold]] = []  # per choice
+        for number, call in enumerate(calls):
+            first, n = len(owners), call.sampling.n
+            owners += [(number, Fold(call, stream.choices[first : first + n], first, manager.labels))] * n
+        async for chunks in stream.updates():
+            finished = {}
+            for chunk in chunks:
+                number, fold = owners[chunk.choice]
+                fold.add(chunk)
+                if not fold.unfinished:
+                    finished[number] = fold.take()
+            if finished:
+                yield finished

@@ -1,0 +1,124 @@
+"""What a caller gets back: folds over the chunks. Each output has lists of its own, so it never changes afterwards."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from samebit._messages import Chunk, Pick
+from samebit._python.inputs import Call
+from samebit.frontend._logprobs import ranked
+from samebit.tokenizer_manager._stream import Choice
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None  # from 1
+    decoded_token: str | None = None
+
+
+@dataclass(kw_only=True)
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    cumulative_logprob: float | None = None  # of all the choice's tokens so far
+    logprobs: list[dict[int, Logprob]] | None = None  # at each position, the chosen token comes first
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    seed: int  # with n=1, it replays this choice
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    metrics: None = None
+
+
+@dataclass(slots=True)
+class _Log:
+    """One choice's output so far, or since it was last taken."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    cumulative_logprob: float = 0.0
+    last: Chunk | None = None
+
+
+class Fold:
+    """One call's outputs. `choices` are its own, which the stream numbers from `first` on."""
+
+    def __init__(
+        self, call: Call, choices: Sequence[Choice], first: int, labels: Sequence[str], delta: bool = False
+    ) -> None:
+        self.unfinished = len(choices)
+        self._call = call
+        self._choices = choices
+        self._first = first
+        self._labels = labels
+        self._delta = delta
+        self._taken = False
+        self._logs = [_Log() for _ in choices]
+
+    def add(self, chunk: Chunk) -> None:
+        log = self._logs[chunk.choice - self._first]
+        log.text += chunk.text
+        log.last = chunk
+        for pick in chunk.picks:
+            log.token_ids.append(pick.token)
+            if pick.logprob is not None:
+                log.logprobs.append(self._position(pick))
+                log.cumulative_logprob += pick.logprob  # one by one, so that how they were grouped changes no bit
+        self.unfinished -= chunk.finish_reason is not None
+
+    def take(self) -> RequestOutput:
+        scored = self._call.sampling.prompt_logprobs is not None and not (self._delta and self._taken)
+        output = RequestOutput(
+            request_id=self._call.request.label or "",
+            prompt=self._call.prompt_text,
+            prompt_token_ids=list(self._choices[0].prompt.tokens),
+            prompt_logprobs=list(self._prompt_logprobs) if scored else None,
+            outputs=[
+                self._completion(index, log) for index, log in enumerate(self._logs) if log.last or not self._delta
+            ],
+            finished=self.unfinished == 0,
+            num_cached_tokens=self._choices[0].cached_tokens,
+        )
+        self._taken = True
+        if self._delta:
+            self._logs = [_Log(cumulative_logprob=log.cumulative_logprob) for log in self._logs]
+        return output
+
+    def _completion(self, index: int, log: _Log) -> CompletionOutput:
+        sampling = self._call.sampling
+        return CompletionOutput(
+            index=index,
+            text=log.text if sampling.detokenize else "",
+            token_ids=list(log.token_ids),
+            cumulative_logprob=None if sampling.logprobs is None else log.cumulative_logprob,
+            logprobs=None if sampling.logprobs is None else list(log.logprobs),
+            finish_reason=log.last.finish_reason if log.last else None,
+            stop_reason=log.last.stop_reason if log.last else None,
+            seed=self._choices[index].seed,
+        )
+
+    @functools.cached_property
+    def _prompt_logprobs(self) -> list[dict[int, Logprob] | None]:
+        return [None if pick.logprob is None else self._position(pick) for pick in self._choices[0].scores]
+
+    def _position(self, pick: Pick) -> dict[int, Logprob]:
+        labelled = self._call.sampling.detokenize
+        return {
+            token: Logprob(value, rank, self._labels[token] if labelled else None)
+            for token, value, rank in ranked(pick)
+        }

@@ -1,0 +1,110 @@
+"""Makes a request ready to run, or refuses it, so that the scheduler never gets one that it cannot run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from samebit._errors import InvalidRequest
+from samebit._messages import Generate, GenerationParams
+from samebit._model_config import ModelConfig
+from samebit.tokenizer_manager._grammar import Grammar
+from samebit.tokenizer_manager._request import Request, check_token_ids, checked_params
+from samebit.tokenizer_manager._seeds import choice_seeds
+from samebit.tokenizer_manager._stream import Choice
+from samebit.tokenizer_manager._tokenizer import Prompt, Tokenizer
+
+_QUICK_SIZE = 4096  # characters or ids; less than this is prepared sooner than a thread is woken
+
+
+@dataclass(frozen=True, slots=True)
+class Admitted:
+    message: Generate  # which has no request id yet
+    choices: list[Choice]
+
+
+def is_quick(requests: Sequence[Request]) -> bool:
+    """Whether admitting them is too little work to hand to a thread."""
+    size = sum(len(prompt) for request in requests for prompt in request.prompts)
+    return size <= _QUICK_SIZE and not any(request.grammar or request.bad_words for request in requests)
+
+
+class Admission:
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, max_length: int) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._max_length = max_length
+        eos = {*config.eos_token_ids, tokenizer.eos_token_id}
+        self._eos = {token for token in eos if token is not None and 0 <= token < config.vocab_size}
+
+    def admit(self, requests: Sequence[Request]) -> list[Admitted]:
+        """All of them or none. Their choices are numbered through."""
+        admitted, first_choice = [], 0
+        checked: tuple[Grammar | None, str | None] = None, None  # a batch mostly has one grammar
+        for request in requests:
+            params = checked_params(request, self._config.vocab_size)
+            prompts = [self._prompt(source, request) for source in request.prompts]
+            params = self._fitted(params, [len(prompt.tokens) for prompt in prompts])
+            end_tokens = tuple(sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos)}))
+            if request.grammar:
+                self._check_can_follow_grammar(end_tokens)
+            if request.grammar != checked[0]:
+                checked = request.grammar, request.grammar.checked() if request.grammar else None
+
+            choices = [Choice(prompt, seed) for prompt in prompts for seed in choice_seeds(params.seed, params.n)]
+            message = Generate(
+                request=-1,
+                prompts=tuple(prompt.tokens for prompt in prompts),
+                params=params,
+                seeds=tuple(choice.seed for choice in choices),
+                end_tokens=end_tokens,
+                cache_salt=request.cache_salt,
+                first_choice=first_choice,
+                grammar=checked[1],
+                banned=self._banned(request.bad_words),
+            )
+            admitted.append(Admitted(message, choices))
+            first_choice += len(choices)
+        return admitted
+
+    def _prompt(self, source: str | tuple[int, ...], request: Request) -> Prompt:
+        context = self._config.context_length
+        if not isinstance(source, str):
+            prompt = Prompt(source)
+        elif len(source) > context * self._tokenizer.vocabulary.longest_piece:  # not worth tokenizing
+            raise InvalidRequest(f"a prompt of {len(source)} characters cannot fit the context of {context}", "prompt")
+        else:
+            prompt = self._tokenizer.encode(source, request.add_special_tokens, request.echo)
+
+        length, max_tokens = len(prompt.tokens), request.params.max_tokens
+        if length == 0:
+            raise InvalidRequest("a prompt is empty; it needs at least one token", "prompt")
+        needed = max(1, request.params.min_tokens) if max_tokens is None else max_tokens
+        if length + needed > self._max_length:
+            limit = "context length" if self._max_length == context else "KV pool (--max-total-tokens)"
+            output = f"{needed} of output" if max_tokens is None else f"max_tokens of {max_tokens}"
+            raise InvalidRequest(
+                f"the prompt's {length} tokens plus {output} exceed the {limit} of {self._max_length}",
+                "prompt" if length > self._max_length or max_tokens is None else "max_tokens",
+            )
+        check_token_ids("prompt", prompt.tokens, self._config.vocab_size)
+        return self._tokenizer.decode(source) if request.echo and not isinstance(source, str) else prompt
+
+    def _fitted(self, params: GenerationParams, lengths: list[int]) -> GenerationParams:
+        if (start := params.prompt_logprobs_start) > min(lengths):
+            raise InvalidRequest(
+                f"logprob_start_len of {start} is past the prompt's {min(lengths)} tokens", "logprob_start_len"
+            )
+        return replace(params, max_tokens=self._max_length - max(lengths)) if params.max_tokens is None else params
+
+    def _check_can_follow_grammar(self, end_tokens: tuple[int, ...]) -> None:
+        if not self._tokenizer.vocabulary.spells_bytes:
+            raise InvalidRequest("structured output needs a byte-level BPE or SentencePiece tokenizer")
+        if not end_tokens:
+            raise InvalidRequest("structured output needs a token to end on, so ignore_eos must be false", "ignore_eos")
+
+    def _banned(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+        """Each word as it is spelled at the start of a text and after a space."""
+        texts = (space + word.strip() for word in words for space in ("", " "))
+        runs = {self._tokenizer.encode(text, add_special_tokens=False, echo=False).tokens for text in texts}
+        return tuple(sorted(run for run in runs if run and max(run) < self._config.vocab_size))
