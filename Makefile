@@ -8,6 +8,7 @@ CPP := $(wildcard kernels/cpu/*.h kernels/cpu/*.cpp)
 FOLDERS := frontend tokenizer_manager scheduler detokenizer kernels
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable
+WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
 
 .PHONY: serve test test-slow lint fmt check bench clean
 
@@ -17,7 +18,7 @@ serve: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -m "not slow" $(FLAGS)
 
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-clients
 	$(BIN)/pytest -m slow $(FLAGS)
 
 # mypy can't follow the wheel's folder mapping, so it reads a tree of links laid out like the wheel.
@@ -54,5 +55,9 @@ clean:
 	touch $@
 
 .venv/installed-dev: .venv/created pyproject.toml CMakeLists.txt $(CPP)
-	$(INSTALL) --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON $(EDITABLE) ".[dev]"
+	$(INSTALL) $(WITH_EMULATION) $(EDITABLE) ".[dev]"
 	touch .venv/installed $@
+
+.venv/installed-clients: .venv/installed-dev
+	$(INSTALL) $(WITH_EMULATION) $(EDITABLE) ".[clients]"
+	touch $@

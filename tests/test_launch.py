@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -16,7 +15,7 @@ import pytest
 
 from support.client import events, until_metric, whole
 from support.models import GPT2, save, tiny_llama
-from support.server import LAUNCH, launch
+from support.server import LAUNCH, children_of, launch, watching
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +37,7 @@ def failure(*flags):
 def test_the_openai_client_and_the_ready_lines_example():
     script = [Path(sys.executable).parent / "launch_server"]
     with launch(GPT2, "--served-model-name", "gpt's 2", "--context-length", 64, command=script) as server:
-        assert set(server.children()) == {"scheduler", "detokenizer"}
+        assert set(children_of(server.process.pid)) == {"scheduler", "detokenizer"}
         example = subprocess.run(server.ready_line.partition("Try: ")[2], shell=True, capture_output=True, check=True)
         assert json.loads(example.stdout)["usage"]["completion_tokens"] > 0
 
@@ -67,9 +66,10 @@ def test_the_openai_client_and_the_ready_lines_example():
 async def test_when_one_process_ends_all_end(folder, tmp_path, victim, number, status, message):
     sockets = tmp_path.parent / f"t{victim[0]}{number:d}"
     sockets.mkdir()
-    with launch(folder, env=os.environ | {"TMPDIR": str(sockets)}) as server:
-        children = server.children()
-        handles = [os.pidfd_open(pid) for pid in children.values()]
+    with (
+        launch(folder, env=os.environ | {"TMPDIR": str(sockets)}) as server,
+        watching(children := children_of(server.process.pid)) as all_ended,
+    ):
         [private] = sockets.glob("samebit-*")
         assert private.stat().st_mode & 0o777 == 0o700
         body = {"prompt": "Sea", "max_tokens": 99000, "ignore_eos": True, "stream": True}
@@ -81,10 +81,7 @@ async def test_when_one_process_ends_all_end(folder, tmp_path, victim, number, s
                 assert message in json.loads(last.removeprefix("data: "))["error"]["message"]
                 assert done == "data: [DONE]"
         assert server.process.wait(30) == status
-        for handle in handles:
-            assert select.select([handle], [], [], 30)[0], "a child is still running"
-            os.close(handle)
-        assert not private.exists()
+        assert all_ended(30) and not private.exists()
         log = server.log.read_text()
         assert "Traceback" not in log and (message in log if status == 1 else "error" not in log)
 

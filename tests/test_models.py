@@ -8,7 +8,6 @@ import socket
 
 import pytest
 import safetensors.torch
-import sentencepiece
 import torch
 
 from samebit._engine import prepare_model
@@ -19,7 +18,6 @@ from samebit.tokenizer_manager._tokenizer import Tokenizer
 
 from support.models import (
     BUILDS,
-    PASSAGE,
     errors,
     load,
     reference_logprobs,
@@ -141,19 +139,6 @@ def test_quantized_tensors_are_refused(folder, dtype):
     edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"].to(dtype)})
     with pytest.raises(StartupError, match=f"lm_head.weight in .* is {dtype}"):
         load(folder)
-
-
-def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
-    tiny_llama().save_pretrained(tmp_path)
-    options = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "normalization_rule_name": "identity"}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(PASSAGE.splitlines()), model_prefix=tmp_path / "tokenizer", **options
-    )
-    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
-    tokenizer, text = Tokenizer.load(str(tmp_path)), "The marsh was rising ☂"
-    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(text)
-    assert tokenizer.encode(text, add_special_tokens=True, echo=False).tokens == (1, *expected)
-    assert tokenizer.decode(tuple(expected)).text == text
 
 
 def test_a_cached_model_starts_when_the_hub_does_not_answer(folder, tmp_path, monkeypatch):

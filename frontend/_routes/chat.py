@@ -139,9 +139,9 @@ class _Chat(Answer):
         return {name: value for name, value in rendered.items() if value}
 
     def _call(self, index: int, call: ToolCall) -> Json:
-        # Not random, since some templates write the id into the next turn's prompt.
-        choice = self.stream.choices[index]
-        digest = hashlib.blake2b(msgspec.msgpack.encode([choice.prompt.tokens, choice.seed, call]), digest_size=12)
+        # Not random, nor from a seed that may have been drawn: some templates write it into the next turn's prompt.
+        prompt = self.stream.choices[index].prompt.tokens
+        digest = hashlib.blake2b(msgspec.msgpack.encode([prompt, call]), digest_size=12)
         function = {"name": call.name, "arguments": call.arguments}
         return {"index": call.index, "id": f"call_{digest.hexdigest()}", "type": "function", "function": function}
 

@@ -1,7 +1,9 @@
 """A real server, started as a user would start it."""
 
 import contextlib
+import os
 import re
+import select
 import subprocess
 import sys
 import tempfile
@@ -23,12 +25,25 @@ class Server:
     def client(self):
         return aiohttp.ClientSession(self.url, timeout=aiohttp.ClientTimeout(total=600))
 
-    def children(self):
-        """Process ids by role."""
-        pid = self.process.pid
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        commands = {int(child): Path(f"/proc/{child}/cmdline").read_text() for child in children}
-        return {re.search(r"samebit\.(\w+)", command)[1]: child for child, command in commands.items()}
+
+def children_of(pid):
+    """The ids of a process's scheduler and detokenizer, by role."""
+    children = [int(c) for task in Path(f"/proc/{pid}/task").iterdir() for c in (task / "children").read_text().split()]
+    roles = {
+        child: re.search(r"samebit\.(\w+)\._process", Path(f"/proc/{child}/cmdline").read_text()) for child in children
+    }
+    return {role[1]: child for child, role in roles.items() if role}
+
+
+@contextlib.contextmanager
+def watching(children):
+    """Yields a function that says whether they all end within so many seconds."""
+    handles = [os.pidfd_open(pid) for pid in children.values()]
+    try:
+        yield lambda seconds: all(select.select([handle], [], [], seconds)[0] for handle in handles)
+    finally:
+        for handle in handles:
+            os.close(handle)
 
 
 @contextlib.contextmanager
