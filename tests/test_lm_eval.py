@@ -24,11 +24,11 @@ QUESTIONS = [
 ]
 
 
-def evaluate(folder, name, back_end, **arguments):
+def evaluate(folder, name, back_end, batch_size=1, **arguments):
     """For each question and choice, the log-likelihood and whether it is the greedy continuation."""
     command = [sys.executable, "-m", "lm_eval", "--tasks", "quiz", "--include_path", folder, "--num_fewshot", "2"]
     command += ["--model", back_end, "--model_args", ",".join(f"{key}={value}" for key, value in arguments.items())]
-    command += ["--device", "cpu", "--log_samples", "--output_path", folder / name]
+    command += ["--batch_size", str(batch_size), "--device", "cpu", "--log_samples", "--output_path", folder / name]
     subprocess.run(command, check=True, cwd=folder, env=os.environ | {"HF_DATASETS_CACHE": str(folder / "cache")})
     [samples] = (folder / name).rglob("samples_*.jsonl")
     rows = sorted(map(json.loads, samples.read_text().splitlines()), key=lambda row: row["doc_id"])

@@ -48,3 +48,4 @@ async def test_it_serves(installed):
             async with server.client() as client:
                 answer = await whole(client, prompt="The capital of France is", max_tokens=1, temperature=0)
         assert answer["choices"][0]["text"] == " Paris"
+    subprocess.run([installed / "python", "-c", "from samebit import *"], check=True, cwd=installed)

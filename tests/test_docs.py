@@ -1,0 +1,34 @@
+"""The manual names all that there is, and its Python examples run."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from samebit import AsyncEngineArgs, SamplingParams, StructuredOutputsParams
+from samebit._settings import Settings
+from samebit.frontend._app import _ROUTES
+from samebit.frontend._known_fields import HARMLESS, NEUTRAL
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def unnamed(names, *pages):
+    quoted = " ".join(re.findall("`[^`\n]+`", "".join((DOCS / page).read_text() for page in pages)))
+    return set(names) - set(re.findall(r"[\w/-]+", quoted))
+
+
+def test_every_route_field_flag_and_argument_is_named():
+    fields = [*HARMLESS, *NEUTRAL, *SamplingParams.__struct_fields__, *StructuredOutputsParams.__struct_fields__]
+    assert unnamed([*fields, *(path for _, path, _ in _ROUTES)], "api.md", "structured-output.md") == set()
+    assert unnamed((f"--{name.replace('_', '-')}" for name in Settings.__struct_fields__), "server.md") == set()
+    assert unnamed(AsyncEngineArgs.__dataclass_fields__, "python.md") == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_python_pages_examples_run(number):
+    examples = re.findall("```python\n(.*?)```", (DOCS / "python.md").read_text(), re.DOTALL)
+    subprocess.run([sys.executable, "-c", examples[number]], check=True)
