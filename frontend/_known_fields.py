@@ -39,7 +39,7 @@ NEUTRAL = {
     **_fields("custom_logit_processor lora_path cache_salt extra_key session_params"),
     # Structured output
     **_fields("json_schema regex ebnf structural_tag guided_json guided_regex guided_choice guided_grammar"),
-    **_fields("guided_decoding guided_whitespace_pattern"),
+    **_fields("schema guided_decoding guided_whitespace_pattern"),
     **_fields("structured_outputs", {}),
     **_fields("response_format", {}, {"type": "text"}),
     **_fields("disable_additional_properties", False),

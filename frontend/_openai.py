@@ -49,6 +49,7 @@ class OpenAIBody(SamplingFields, kw_only=True):
     best_of: int | None = None
     request_id: str | None = None
     rid: str | None = None
+    no_stop_trim: bool = False
     response_format: _ResponseFormat | None = None
     # SGLang's spellings of structured output, and vLLM's older ones.
     json_schema: str | dict[str, Any] | None = None
@@ -58,6 +59,9 @@ class OpenAIBody(SamplingFields, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+
+    def __post_init__(self) -> None:
+        self.include_stop_str_in_output |= self.no_stop_trim  # SGLang's name for it
 
     def check(self) -> None:
         self.stream_options.check(self.stream)

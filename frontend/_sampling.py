@@ -13,7 +13,7 @@ from samebit.tokenizer_manager._request import Request
 ANY_OBJECT = {"type": "object"}
 
 
-class StructuredOutputsParams(msgspec.Struct, kw_only=True):
+class StructuredOutputsParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """Makes the output follow one of: a JSON schema, a regex, a list of choices, a grammar, or any JSON object."""
 
     json: str | dict[str, Any] | None = None

@@ -21,6 +21,8 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
         RequestOutputKind,
         SamplingParams,
         StructuredOutputsParams,
+        TextPrompt,
+        TokensPrompt,
     )
 else:
 

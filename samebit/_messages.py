@@ -154,7 +154,7 @@ class Failed(_Message, frozen=True):
     request: int
     choice: int
     reason: str
-    by_grammar: bool = False  # then the fault lies with the request
+    by_request: bool = False  # whether the fault lies with what was asked
 
 
 # From the detokenizer

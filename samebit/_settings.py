@@ -24,6 +24,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     chunked_prefill_size: _Count = 512
     disable_radix_cache: bool = False
     sampling_defaults: Literal["openai", "model"] = "openai"
+    max_logprobs: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 20
     chat_template: str | None = None  # a file, or the template itself
     tool_call_parser: Literal["auto", "hermes", "llama3", "none"] = "auto"
     reasoning_parser: Literal["auto", "think", "none"] = "auto"

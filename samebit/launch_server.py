@@ -81,6 +81,7 @@ def _parse(argv: Sequence[str] | None) -> Settings:
     )
     add("--disable-radix-cache", action="store_true", help="reuse nothing between requests")
     add("--sampling-defaults", choices=["openai", "model"], help="model: take them from generation_config.json")
+    add("--max-logprobs", type=_whole_number(0, 4096), metavar="N", help="most alternatives (default: %(default)s)")
     add("--chat-template", metavar="FILE_OR_JINJA", help="replaces the model's chat template")
     for flag, choices in (("--tool-call-parser", ["hermes", "llama3"]), ("--reasoning-parser", ["think"])):
         add(flag, type=_parser_name, choices=["auto", *choices, "none"], help="auto: whatever the chat template writes")

@@ -86,7 +86,7 @@ class Scheduler:
         for request, compiled in [entry for entry in self.compiling.values() if entry[1].done()]:
             del self.compiling[request.request]
             if error := compiled.result().error:
-                self._outbox.append(_failure(request.request, request.first_choice, error))
+                self._outbox.append(Failed(request.request, request.first_choice, error, by_request=True))
             else:
                 self._open(request, compiled.result())
 
@@ -110,9 +110,7 @@ class Scheduler:
             if _all_finite(own_scores) and _all_finite(own_draws):
                 self._apply(work, own_scores, own_draws)
             else:
-                sequence, matcher = work.sequence, work.sequence.sampler.matcher
-                self._outbox.append(_failure(sequence.request_id, sequence.choice, matcher.error if matcher else ""))
-                self._end(sequence)
+                self._fail(work.sequence)
 
     def _add_to(self, step: Step, row: int, sequence: Sequence, tokens: int) -> _Work:
         params, start = sequence.request.params, sequence.computed
@@ -168,6 +166,12 @@ class Scheduler:
         self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, pick, finish_reason))
         return finish_reason is None
 
+    def _fail(self, sequence: Sequence) -> None:
+        dead_end = sequence.sampler.dead_end()
+        reason = f"choice {sequence.choice}: {dead_end or 'the logits are NaN'}"
+        self._outbox.append(Failed(sequence.request_id, sequence.choice, reason, by_request=bool(dead_end)))
+        self._end(sequence)
+
     def _register(self, sequence: Sequence) -> None:
         self.requests.setdefault(sequence.request_id, {})[sequence.choice] = sequence
 
@@ -185,12 +189,6 @@ class Scheduler:
         if load != self._reported:
             self._outbox.append(load)
             self._reported = load
-
-
-def _failure(request: int, choice: int, grammar_error: str) -> Failed:
-    if grammar_error:
-        return Failed(request, choice, f"the grammar cannot be followed: {grammar_error}", by_grammar=True)
-    return Failed(request, choice, "the model's logits are NaN, or no token is left to sample")
 
 
 def _all_finite(picks: list[Pick | None]) -> TypeGuard[list[Pick]]:

@@ -28,7 +28,8 @@ class Matcher:
 
     @property
     def error(self) -> str:
-        return self._matcher.get_error().partition("\n")[0]
+        cause = self._matcher.get_error().partition("\n")[0]
+        return cause and f"the grammar cannot be followed: {cause}"
 
     @property
     def may_end(self) -> bool:

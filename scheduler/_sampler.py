@@ -72,6 +72,15 @@ class Sampler:
         allowed = rules.mask.after(self.output, self.matcher)
         return [Draw(row, rules.params, seed, self._context_hash, rules.bias, self._history, allowed) for seed in seeds]
 
+    def dead_end(self) -> str:
+        """Why the request itself leaves no token to draw, if it does."""
+        allowed = self._rules.mask.after(self.output, self.matcher)
+        if self.matcher and self.matcher.error:
+            return self.matcher.error
+        if allowed is None or allowed.any():
+            return ""
+        return "allowed_token_ids, bad_words, min_tokens and the grammar together leave no token to draw"
+
     def accept(self, token: int) -> FinishReason | None:
         self.output.append(token)
         self._context_hash = _roll(self._context_hash, token)

@@ -120,6 +120,23 @@ async def test_a_template_gets_tools_calls_variables_and_special_tokens():
         assert await prompt_of(client) == "u:Salt marsh<end>a:"
 
 
+async def test_a_templates_clock_stands_still():
+    async with Ring(template="{{ strftime_now('%d %b %Y') }}").serve() as client:
+        assert await prompt_of(client) == "26 Jul 2024"
+
+
+async def test_a_format_that_spells_out_the_thought_is_all_content():
+    async with Ring(reasoning_parser="think").serve() as client:
+        answer = await whole(client, CHAT, messages=ASKED, regex="<think>a</think>\nb")
+    assert answer["choices"][0]["message"] == {"role": "assistant", "content": "<think>a</think>\nb"}
+
+
+async def test_sglangs_no_stop_trim(ring, client):
+    ring.runner.script(1, ids("Sea", "weed"))
+    answer = await whole(client, CHAT, **SEEDED, stop="we", no_stop_trim=True)
+    assert answer["choices"][0]["message"]["content"] == "Seawe"
+
+
 async def test_a_message_is_never_run_as_a_template(client):
     assert await prompt_of(client, messages=[{"role": "user", "content": "{{ 1 + 1 }}"}]) == "u:{{ 1 + 1 }}<end>a:"
 

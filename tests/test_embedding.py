@@ -45,6 +45,13 @@ def test_closing_ends_the_processes_although_a_fork_has_come_and_gone(folder, ex
         assert all_ended(0)
 
 
+def test_max_logprobs_raises_the_limit(folder):
+    with LLM(folder, max_logprobs=50) as llm:
+        assert len(llm.score([1, 2], top_logprobs=50)[0].prompt_logprobs[1]) in (50, 51)
+        with pytest.raises(ValueError, match="from 0 to 50"):
+            llm.score([1, 2], top_logprobs=51)
+
+
 def test_a_dead_child_raises(folder):
     def kill_and_make_a_bar(**options):
         os.kill(children_of(os.getpid())["scheduler"], signal.SIGKILL)

@@ -34,6 +34,7 @@ def installed(request, scripts, tmp_path):
         pip(scripts, "wheel", "--no-deps", "--wheel-dir", tmp_path, CHECKOUT)
         [source] = tmp_path.glob("*.whl")
     pip(scripts, "install", source)
+    subprocess.run([scripts / "python", "-c", "from samebit import *"], check=True, cwd=scripts)
     yield scripts
     pip(scripts, "uninstall", "--yes", "samebit")
 
@@ -48,4 +49,3 @@ async def test_it_serves(installed):
             async with server.client() as client:
                 answer = await whole(client, prompt="The capital of France is", max_tokens=1, temperature=0)
         assert answer["choices"][0]["text"] == " Paris"
-    subprocess.run([installed / "python", "-c", "from samebit import *"], check=True, cwd=installed)

@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from samebit import LLM, AsyncEngineArgs, AsyncLLM, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from samebit import (
+    LLM,
+    AsyncEngineArgs,
+    AsyncLLM,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+    TokensPrompt,
+)
 from samebit._python import background
 
 from support.client import until
@@ -165,6 +173,15 @@ async def test_closing_the_engine_fails_open_and_later_requests(engine, async_ll
     for reading in waiting, anext(async_llm.generate("Sea", SamplingParams(), "later")):
         with pytest.raises(RuntimeError, match="the engine was closed"):
             await reading
+    with pytest.raises(RuntimeError, match="the engine was closed"):
+        await async_llm.check_health()
+    await async_llm.abort("r")
+
+
+def test_resetting_the_prefix_cache(llm):
+    prompt = TokensPrompt(prompt_token_ids=range(40), multi_modal_data=None)
+    assert [llm.generate(prompt)[0].num_cached_tokens for _ in range(2)] == [0, 32]
+    assert llm.reset_prefix_cache() and llm.generate(prompt)[0].num_cached_tokens == 0
 
 
 def test_one_engine_serves_several_loops_in_turn(engine, async_llm):
@@ -252,6 +269,7 @@ def test_the_engines_seed_makes_a_run_repeat(engine):
         (["Sea"], SamplingParams(temperature="hot"), "temperature"),
         (["Sea"], SamplingParams(seed=2**70), "sampling_params"),
         (["Sea"], [SamplingParams()] * 2, "2 sampling_params for 1"),
+        (["Sea"], SamplingParams(structured_outputs={"jsonn": {}}), "jsonn"),
         (["Sea"], {"n": 2}, "SamplingParams"),
     ],
     ids=lambda value: ascii(value)[:30],

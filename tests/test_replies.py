@@ -148,7 +148,7 @@ async def test_streamed_and_whole_agree_and_every_token_keeps_its_logprob(steps_
     message = choice["message"]
     assert (message["reasoning"], message["reasoning_content"], message["content"]) == ("€?", "€?", "Wait.")
     assert (calls_of(choice), choice["finish_reason"]) == (NOW * 2, "tool_calls")
-    assert len({call["id"] for call in message["tool_calls"]}) == 2
+    assert [(len(id), id.isalnum()) for id in {call["id"] for call in message["tool_calls"]}] == [(9, True)] * 2
     assert bytes(byte for entry in choice["logprobs"]["content"] for byte in entry["bytes"]) == f"{text}<eos>".encode()
 
 
@@ -216,7 +216,8 @@ async def test_a_model_that_says_anything_is_made_to_call(ask, parser, body, nam
         ("tool_calls", None)
     }
     calls = [calls_of(choice) for choice in answer["choices"]]
-    assert {min(len(own), 2) for own in calls} == counts and {name for own in calls for name, _ in own} == names
+    assert {min(len(own), 2) for own in calls} == ({1} if parser == "llama3" else counts)
+    assert {name for own in calls for name, _ in own} == names
     for name, arguments in (call for own in calls for call in own):
         jsonschema.validate(json.loads(arguments), TIDE if name == "tide" else {"maxProperties": 0})
 

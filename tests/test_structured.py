@@ -169,6 +169,8 @@ async def test_a_long_chain_of_rules_does_not_overflow_the_stack():
         (as_schema({"description": "x" * 600000}), "response_format", "limit is 524288"),
         (as_schema(None), "response_format", "json_schema.schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"shema": {}}}}, "shema", "did you mean"),
+        ({"structured_outputs": {"schema": SCHEMA}}, "schema", "not supported"),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "schema", "inside json_schema"),
         ({"json_schema": "{"}, "json_schema", "line 1"),
         ({"json_schema": "[]"}, "json_schema", "must be an object"),
         ({"regex": "(?=a)"}, "regex", "look-around"),
@@ -191,3 +193,22 @@ async def test_a_fault_that_shows_only_in_the_scheduler_is_a_400_too(ring, clien
     assert "the grammar cannot be followed" in (await refusal(client, **SEEDED, ebnf=grammar))[1]
     ring.drain()
     ring.assert_empty()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"allowed_token_ids": [EOS], "min_tokens": 2},
+        {"allowed_token_ids": [97], "regex": "b"},
+        {"bad_words": ["b"], "guided_choice": ["b"]},
+    ],
+)
+async def test_constraints_that_leave_no_token_get_a_400(client, body):
+    assert "leave no token to draw" in (await refusal(client, **SEEDED | body))[1]
+
+
+async def test_schemas_in_one_batch_that_python_finds_equal_stay_apart(client):
+    orders = ({"properties": {key: {"const": 0} for key in names}, "required": ["a", "b"]} for names in ("ab", "ba"))
+    schemas = [{"const": 1}, {"const": True}, *(o | {"type": "object", "additionalProperties": False} for o in orders)]
+    replies = await whole(client, GENERATE, text=["Sea"] * 4, sampling_params=[{"json_schema": s} for s in schemas])
+    assert ["".join(reply["text"].split()) for reply in replies] == ["1", "true", '{"a":0,"b":0}', '{"b":0,"a":0}']

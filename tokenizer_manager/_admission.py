@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
 from msgspec.structs import replace
 
 from samebit._errors import InvalidRequest
 from samebit._messages import Generate, GenerationParams
 from samebit._model_config import ModelConfig
-from samebit.tokenizer_manager._grammar import Grammar
 from samebit.tokenizer_manager._request import Request, check_token_ids, checked_params
 from samebit.tokenizer_manager._seeds import choice_seeds
 from samebit.tokenizer_manager._stream import Choice
@@ -40,16 +40,17 @@ class Admission:
     def admit(self, requests: Sequence[Request]) -> list[Admitted]:
         """All of them or none. Their choices are numbered through."""
         admitted, first_choice = [], 0
-        checked: tuple[Grammar | None, str | None] = None, None  # a batch mostly has one grammar
+        # A batch mostly has one grammar. They are told apart by their text: to ==, key order is nothing and true is 1.
+        grammars: dict[bytes, str | None] = {}
         for request in requests:
-            params = checked_params(request, self._config.vocab_size)
+            params = checked_params(request, self._config.vocab_size, self._config.max_logprobs)
             prompts = [self._prompt(source, request) for source in request.prompts]
             params = self._fitted(params, [len(prompt.tokens) for prompt in prompts])
             end_tokens = tuple(sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos)}))
             if request.grammar:
                 self._check_can_follow_grammar(end_tokens)
-            if request.grammar != checked[0]:
-                checked = request.grammar, request.grammar.checked() if request.grammar else None
+            if (written := msgspec.json.encode(request.grammar)) not in grammars:
+                grammars[written] = request.grammar.checked() if request.grammar else None
 
             choices = [Choice(prompt, seed) for prompt in prompts for seed in choice_seeds(params.seed, params.n)]
             message = Generate(
@@ -60,7 +61,7 @@ class Admission:
                 end_tokens=end_tokens,
                 cache_salt=request.cache_salt,
                 first_choice=first_choice,
-                grammar=checked[1],
+                grammar=grammars[written],
                 banned=self._banned(request.bad_words),
             )
             admitted.append(Admitted(message, choices))

@@ -1,5 +1,6 @@
 """Turns a conversation into the prompt text that the model was trained on, just as transformers does."""
 
+import datetime
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,11 @@ from samebit._nulls import without_nulls
 # The arguments of transformers' renderer, which a template's variables would collide with.
 _RESERVED = {"messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask", "self"}
 _RESERVED |= {"add_generation_prompt", "continue_final_message"}
+# The real date would make one request another prompt each day. Llama 3's templates have this one as their default.
+_DATE = datetime.datetime(2024, 7, 26)
+_DATE_FIELDS = "".join(f"|replace('%{code}', '{_DATE:%{code}}')" for code in [*"aAbBdeFHIjmMpSTyY", "-d", "-m"])
+# A macro, since transformers lets no function be passed to a template.
+_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _DATE_FIELDS + " }}{% endmacro %}\n"
 
 
 class _Part(msgspec.Struct):
@@ -131,7 +137,7 @@ class ChatTemplate:
             rendered = render_jinja_template(
                 [messages],
                 tools=[*conversation.tools] if conversation.tools else None,
-                chat_template=source,
+                chat_template=_FIXED_CLOCK + source if "strftime_now" in source else source,
                 add_generation_prompt=conversation.opens_a_turn,
                 continue_final_message=conversation.continue_final_message,
                 **self.special_tokens | conversation.variables,

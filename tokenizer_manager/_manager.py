@@ -138,7 +138,7 @@ class TokenizerManager:
                 request.stream.put_prefilled(message)
             # A choice that a stop string has ended can only fail in tokens that nobody will see.
             case Failed() if not request.stream.choices[message.choice].finished:
-                raise (InvalidRequest if message.by_grammar else RequestError)(message.reason)
+                raise (InvalidRequest if message.by_request else RequestError)(message.reason)
 
     def _abort(self, request_ids: Iterable[int], labels: Container[str | None] | None) -> None:
         matching = [

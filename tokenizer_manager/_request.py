@@ -11,7 +11,6 @@ from samebit._messages import GenerationParams
 from samebit.tokenizer_manager._grammar import Grammar
 
 MAX_CHOICES = 16384
-MAX_ALTERNATIVES = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
@@ -44,7 +43,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     label: str | None = None  # the client's name for it, by which it can be aborted; it need not be unique
 
 
-def checked_params(request: Request, vocab_size: int) -> GenerationParams:
+def checked_params(request: Request, vocab_size: int, max_logprobs: int) -> GenerationParams:
     """The request's params, normalised: floats are float32, so that re-encoding them on the way changes no bit."""
     params = request.params
     _check_count("n", params.n, 1, MAX_CHOICES)
@@ -54,8 +53,9 @@ def checked_params(request: Request, vocab_size: int) -> GenerationParams:
     _check_count("min_tokens", params.min_tokens, 0, longest, "min_tokens (which max_tokens limits)")
     _check_count("top_k", params.top_k, -1, math.inf)
     _check_count("seed", params.seed, -(2**63), 2**64 - 1)
-    _check_count("logprobs", params.logprobs, 0, MAX_ALTERNATIVES)
-    _check_count("prompt_logprobs", params.prompt_logprobs, 0, MAX_ALTERNATIVES)
+    for name in "logprobs", "prompt_logprobs":
+        subject = f"the number of alternatives in {name} (which --max-logprobs limits)"
+        _check_count(name, getattr(params, name), 0, max_logprobs, subject)
     _check_count("stop", len(params.stop), 0, MAX_STOP_STRINGS, "the number of stop strings")
     for stop in params.stop:
         _check_count("stop", len(stop), 1, MAX_STOP_LENGTH, "the length of a stop string")

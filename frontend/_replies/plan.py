@@ -6,8 +6,9 @@ from typing import Any, Literal
 import msgspec
 
 from samebit._errors import InvalidRequest
-from samebit.frontend._replies.style import END_THINK, PLAIN, THINK, CallStyle
+from samebit.frontend._replies.style import END_THINK, LLAMA3, PLAIN, THINK, CallStyle
 from samebit.tokenizer_manager._chat_template import Conversation
+from samebit.tokenizer_manager._grammar import Format
 
 Thought = Literal["none", "optional", "open"]
 """`open`: the prompt ends inside a thought. `optional`: the reply may begin with one."""
@@ -38,8 +39,10 @@ class ReplyPlan:
     calls: Calls | None = None
 
 
-def thought_after(prompt: str, conversation: Conversation) -> Thought:
+def thought_after(prompt: str, conversation: Conversation, answer: Format | None) -> Thought:
     """For a model that thinks. Tags in earlier messages are just text."""
+    if answer and answer.kind != "json" and "think>" in str(answer.source):
+        return "none"  # the format spells out the thought too, so it is all content
     if conversation.continue_final_message and (begun := conversation.messages[-1]["content"]):
         return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "none"
     end = prompt.rstrip()
@@ -58,7 +61,8 @@ def plan_calls(
     if choice == "required":
         if not functions:
             raise InvalidRequest("tool_choice is required, but there are no tools", "tool_choice")
-        return Calls(style or PLAIN, functions, required=True, several=parallel)
+        # Llama 3's templates refuse a turn with several calls, so it could not be sent back.
+        return Calls(style or PLAIN, functions, required=True, several=parallel and style != LLAMA3)
     if choice == "none" or not functions:
         return None
     if style is None:

@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+import base64
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,7 +28,8 @@ async def chat(http: web.Request, service: Service) -> web.StreamResponse:
     body.check()
     template = service.manager.tokenizer.chat_template
     conversation, prompt = await body.render(template)
-    thought = thought_after(prompt, conversation) if thinks(service.settings, template) else "none"
+    answer = body.output_format()
+    thought = thought_after(prompt, conversation, answer) if thinks(service.settings, template) else "none"
     style = call_style(service.settings, template) if body.tools else None
     plan = ReplyPlan(thought, plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, style))
 
@@ -36,7 +38,7 @@ async def chat(http: web.Request, service: Service) -> web.StreamResponse:
         body,
         [prompt],
         _params(body, plan),
-        grammar=reply_grammar(plan, body.output_format()),
+        grammar=reply_grammar(plan, answer),
         add_special_tokens=body.add_special_tokens,
         cache_salt=body.cache_salt,
         label=head["id"],
@@ -141,9 +143,10 @@ class _Chat(Answer):
     def _call(self, index: int, call: ToolCall) -> Json:
         # Not random, nor from a seed that may have been drawn: some templates write it into the next turn's prompt.
         prompt = self.stream.choices[index].prompt.tokens
-        digest = hashlib.blake2b(msgspec.msgpack.encode([prompt, call]), digest_size=12)
+        digest = hashlib.blake2b(msgspec.msgpack.encode([prompt, call]), digest_size=10).digest()
+        call_id = base64.b32encode(digest).decode()[:9]  # Mistral's templates take nine letters or digits, and no other
         function = {"name": call.name, "arguments": call.arguments}
-        return {"index": call.index, "id": f"call_{digest.hexdigest()}", "type": "function", "function": function}
+        return {"index": call.index, "id": call_id, "type": "function", "function": function}
 
     def _position(self, pick: Pick) -> Json:
         return self._entry(pick.token, pick.logprob) | {"top_logprobs": [self._entry(*a) for a in pick.alternatives]}

@@ -4,6 +4,8 @@ from samebit._python.arguments import AsyncEngineArgs as AsyncEngineArgs
 from samebit._python.async_llm import AsyncLLM as AsyncLLM
 from samebit._python.inputs import RequestOutputKind as RequestOutputKind
 from samebit._python.inputs import SamplingParams as SamplingParams
+from samebit._python.inputs import TextPrompt as TextPrompt
+from samebit._python.inputs import TokensPrompt as TokensPrompt
 from samebit._python.llm import LLM as LLM
 from samebit._python.outputs import CompletionOutput as CompletionOutput
 from samebit._python.outputs import Logprob as Logprob

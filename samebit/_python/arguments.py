@@ -14,7 +14,16 @@ _SETTING_OF = {
     "max_model_len": "context_length",
     "max_num_seqs": "max_running_requests",
     "max_num_batched_tokens": "chunked_prefill_size",
-    **{name: name for name in ("load_format", "chat_template", "kernels", "threads", "max_total_tokens")},
+    **{
+        name: name
+        for name in ("load_format", "chat_template", "kernels", "threads", "max_total_tokens", "max_logprobs")
+    },
+}
+_NEUTRAL = {
+    **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"], 1),
+    **dict.fromkeys(["tokenizer_mode", "kv_cache_dtype"], "auto"),
+    **dict.fromkeys(["skip_tokenizer_init", "enable_lora", "quantization", "download_dir"], False),
+    "revision": "main",
 }
 _MODES: dict[str, LogprobsMode] = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
 _MODES |= {"raw": "raw", "tempered": "tempered", "processed": "processed"}
@@ -41,19 +50,28 @@ class AsyncEngineArgs:
     kernels: str = "auto"
     threads: int | None = None
     max_total_tokens: int | None = None
+    max_logprobs: int | None = None
     # Refused unless they ask for nothing.
     tokenizer: str | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     quantization: str | None = None
     revision: str | None = None
+    data_parallel_size: int = 1
+    tokenizer_mode: str = "auto"
+    kv_cache_dtype: str = "auto"
+    skip_tokenizer_init: bool = False
+    enable_lora: bool = False
+    download_dir: str | None = None
     # Accepted so that a script for vLLM runs as it is. None of them has a bearing on samebit.
     trust_remote_code: bool = False
     gpu_memory_utilization: float | None = None
     swap_space: float | None = None
     enforce_eager: bool | None = None
     enable_chunked_prefill: bool | None = None
-    max_logprobs: int | None = None
+    distributed_executor_backend: str | None = None
+    disable_custom_all_reduce: bool = False
+    enable_sleep_mode: bool = False
     served_model_name: str | list[str] | None = None
     disable_log_stats: bool = False
     enable_log_requests: bool = False
@@ -61,14 +79,7 @@ class AsyncEngineArgs:
 
 def to_settings(arguments: AsyncEngineArgs) -> Settings:
     model = os.fspath(arguments.model)
-    neutral = {
-        "tokenizer": model,
-        "tensor_parallel_size": 1,
-        "pipeline_parallel_size": 1,
-        "quantization": None,
-        "revision": "main",
-    }
-    for name, value in neutral.items():
+    for name, value in (_NEUTRAL | {"tokenizer": model}).items():
         if getattr(arguments, name) not in (None, value):
             raise ValueError(f"{name}={getattr(arguments, name)!r} is not supported")
     settings = without_nulls({setting: getattr(arguments, name) for name, setting in _SETTING_OF.items()}) | {

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterable
 from typing import Self
 
+from samebit._errors import Unavailable
 from samebit._python.arguments import AsyncEngineArgs
 from samebit._python.background import Remote
 from samebit._python.client import EngineClient
@@ -44,11 +45,16 @@ class AsyncLLM(EngineClient):
         labels = (
             set(request_id) if isinstance(request_id, Iterable) and not isinstance(request_id, str) else {request_id}
         )
+        with contextlib.suppress(Unavailable):  # then every request has ended already
+            await asyncio.wrap_future(self._engine.call(lambda: self._engine.manager.abort(labels)))
 
-        async def abort() -> None:
-            self._engine.manager.abort(labels)
+    async def reset_prefix_cache(self) -> bool:
+        """False if requests are open."""
+        return await asyncio.wrap_future(self._engine.call(self._engine.manager.flush_cache))
 
-        await asyncio.wrap_future(self._engine.submit(abort))
+    async def check_health(self) -> None:
+        """Raises RuntimeError if the engine has ended."""
+        await asyncio.wrap_future(self._engine.call(lambda: None))
 
     def shutdown(self) -> None:
         """vLLM's name for `close`."""

@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 
 
 class BackgroundEngine:
-    """Only functions that are handed to `submit` may touch the manager's state."""
+    """Only functions that are handed to `submit` or `call` may touch the manager's state."""
 
     def __init__(self, settings: Settings) -> None:
         """Returns when the model is loaded, or raises StartupError."""
@@ -48,6 +48,12 @@ class BackgroundEngine:
             if self._ended is not None:
                 raise Unavailable(self._ended)
             return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def call(self, function: Callable[[], _Result]) -> Future[_Result]:
+        async def work() -> _Result:
+            return function()
+
+        return self.submit(work)
 
     def close(self) -> None:
         """Open requests get an error, and no child is left when it returns."""

@@ -1,7 +1,7 @@
 """What LLM and AsyncLLM have in common: an engine that ends when they do."""
 
 import weakref
-from typing import Self
+from typing import Any, Self
 
 from samebit._python.arguments import AsyncEngineArgs, default_logprobs_mode, to_settings
 from samebit._python.background import BackgroundEngine
@@ -13,6 +13,15 @@ class EngineClient:
         self._translator = Translator(engine_args.seed, default_logprobs_mode(engine_args))
         self._engine = BackgroundEngine(to_settings(engine_args))
         self._finalizer = weakref.finalize(self, self._engine.close)  # which also runs at exit
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
+        from transformers import AutoTokenizer
+
+        config = self._engine.manager.config
+        tokenizer = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=False)
+        tokenizer.chat_template = config.chat_template or tokenizer.chat_template
+        return tokenizer
 
     def close(self) -> None:
         """Ends the engine's processes. Requests that are still open raise RuntimeError."""

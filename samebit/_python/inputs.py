@@ -4,17 +4,28 @@ import copy
 import enum
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, NotRequired, Self, TypedDict, TypeVar
 
 import msgspec
 
 from samebit._errors import InvalidRequest
 from samebit._messages import LogprobsMode
+from samebit._nulls import without_nulls
 from samebit.frontend._sampling import SamplingFields, to_params, to_request
 from samebit.tokenizer_manager._request import Request
 
 Prompt = str | Mapping[str, Any] | Sequence[int]
 _Checked = TypeVar("_Checked")
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: Sequence[int]
+    cache_salt: NotRequired[str]
 
 
 class RequestOutputKind(enum.Enum):
@@ -33,6 +44,7 @@ class SamplingParams(SamplingFields, kw_only=True):
     logprobs: int | None = None
     detokenize: bool = True
     spaces_between_special_tokens: bool = True  # has no bearing: the text is just what the tokens spell
+    extra_args: None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def clone(self) -> Self:
@@ -67,7 +79,7 @@ class Translator:
             sampling.seed = self._seeds.getrandbits(53)
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        given = _checked_copy(dict(prompt), _Prompt, "prompt")
+        given = _checked_copy(without_nulls(dict(prompt)), _Prompt, "prompt")
         source = given.prompt if given.prompt_token_ids is None else given.prompt_token_ids
         if source is None:
             raise InvalidRequest("a prompt that is a dict needs `prompt` or `prompt_token_ids`")

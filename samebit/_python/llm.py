@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, Literal
 
 from tqdm.auto import tqdm
 
@@ -51,6 +51,7 @@ class LLM(EngineClient):
         lora_request: None = None,
         chat_template: str | None = None,
         *,
+        chat_template_content_format: Literal["auto", "string"] = "auto",  # content is always one string
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
@@ -90,19 +91,16 @@ class LLM(EngineClient):
         )
         return self.generate(prompts, scoring, use_tqdm=use_tqdm)
 
-    def get_tokenizer(self) -> Any:
-        """The model's tokenizer, as transformers loads it."""
-        from transformers import AutoTokenizer
+    def get_default_sampling_params(self) -> SamplingParams:
+        defaults: dict[str, Any] = self._engine.manager.config.sampling_defaults
+        return SamplingParams(**defaults)
 
-        config = self._engine.manager.config
-        tokenizer = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=False)
-        tokenizer.chat_template = config.chat_template or tokenizer.chat_template
-        return tokenizer
+    def reset_prefix_cache(self) -> bool:
+        """False if requests are open."""
+        return self._engine.call(self._engine.manager.flush_cache).result()
 
     def _calls(self, prompts: Sequence[Prompt], sampling: _Sampling, add_special_tokens: bool) -> list[Call]:
-        if sampling is None:
-            defaults: dict[str, Any] = self._engine.manager.config.sampling_defaults
-            sampling = SamplingParams(**defaults)
+        sampling = self.get_default_sampling_params() if sampling is None else sampling
         each = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(each) != len(prompts):
             raise InvalidRequest(f"there are {len(each)} sampling_params for {len(prompts)} prompts")

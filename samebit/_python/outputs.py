@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from samebit._messages import Chunk, Pick
 from samebit._python.inputs import Call
@@ -84,7 +85,7 @@ class Fold:
     def take(self) -> RequestOutput:
         scored = self._call.sampling.prompt_logprobs is not None and not (self._delta and self._taken)
         output = RequestOutput(
-            request_id=self._call.request.label or "",
+            request_id=cast(str, self._call.request.label),
             prompt=self._call.prompt_text,
             prompt_token_ids=list(self._choices[0].prompt.tokens),
             prompt_logprobs=list(self._prompt_logprobs) if scored else None,
