@@ -46,6 +46,13 @@ async def test_backlogged_events_each_match_their_own_lists(incremental, steps_p
     ]
 
 
+async def test_an_event_describes_itself_when_tokens_arrive_while_its_siblings_are_encoded(client, monkeypatch):
+    monkeypatch.setattr("samebit.frontend._wire._BYTES_PER_TURN", 0)  # the ring steps after each event
+    body = SCORED | {"sampling_params": SEEDED | {"n": 3, "max_new_tokens": 30}}
+    frames = await events(client, GENERATE, **body)
+    assert steady(fold_frames(frames, cumulative=True)) == steady(await whole(client, GENERATE, **body))
+
+
 async def test_the_defaults(client):
     reply = await whole(client, GENERATE, text="Salt marsh", sampling_params={"ignore_eos": True})
     assert (len(reply["output_ids"]), reply["meta_info"]["prompt_tokens"]) == (128, 2)
