@@ -27,7 +27,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	rm -rf build/typed && mkdir -p build/typed/samebit
-	cd build/typed/samebit && ln -s ../../../samebit/*.py ../../../samebit/_python $(addprefix ../../../,$(FOLDERS)) .
+	cd build/typed/samebit && ln -s ../../../samebit/*.py ../../../samebit/_python ../../../samebit/_bench $(addprefix ../../../,$(FOLDERS)) .
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p samebit
 	$(BIN)/mypy --cache-dir build/mypy benchmarks
 
@@ -39,7 +39,7 @@ fmt: .venv/installed-dev
 check: lint test test-slow
 
 bench: .venv/installed
-	$(BIN)/python benchmarks/serving.py --model "$(MODEL)" $(FLAGS)
+	$(BIN)/samebit bench --launch "--model-path '$(MODEL)' --max-total-tokens 16384 --disable-speculation" $(FLAGS)
 
 clean:
 	rm -rf .venv build dist

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _Function = Callable[[Array], Array]
 
 # Each build and the CPU feature that it needs, fastest first. Only a development install has the emulated one.
-_BUILDS = {"avx512-bf16": "avx512-bf16", "avx2": "avx2", "portable": None, "avx512-emulated": "avx2"}
+_BUILDS = {name: name for name in ("avx512-bf16", "avx512", "avx2")} | {"portable": None, "avx512-emulated": "avx2"}
 
 
 def _module_name(build: str) -> str:
@@ -77,6 +77,11 @@ class CpuKernels:
 
     def sample(self, logits: Array, draws: list[Draw]) -> list[Pick | None]:
         return [fields and Pick(*fields) for fields in self._native.sample(self._context, logits, draws)]
+
+    def limits(self, size: int) -> tuple[float, float, float]:
+        """The most bytes per second from `size` bytes of memory, and operations per second for matmul and attention."""
+        arithmetic = functools.partial(self._native.peak_arithmetic, self._context)
+        return self._native.peak_reading(self._context, size), arithmetic(self._dtype == "bfloat16"), arithmetic(False)
 
     def _norm(self, weight: Tensor, bias: Tensor, epsilon: float, centred: bool) -> _Function:
         values = weight.flatten().tolist(), bias.flatten().tolist()

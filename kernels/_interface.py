@@ -22,7 +22,7 @@ PAGE_SIZE = 16
 """Tokens per page of keys and values."""
 
 Array = Any
-"""A back end's own array type. Callers may add two of them and index rows with a list, and do nothing else."""
+"""A back end's own array type. Callers may add two of them and pick rows by list or slice, and do nothing else."""
 
 Activation = Literal["none", "gelu", "gated_silu"]
 

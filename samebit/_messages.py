@@ -121,6 +121,8 @@ class Load(_Message, frozen=True):
     waiting: int = 0
     used_pages: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Opened(_Message, frozen=True):

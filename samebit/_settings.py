@@ -23,6 +23,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_running_requests: _Count = 256
     chunked_prefill_size: _Count = 512
     disable_radix_cache: bool = False
+    disable_speculation: bool = False
     sampling_defaults: Literal["openai", "model"] = "openai"
     max_logprobs: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 20
     chat_template: str | None = None  # a file, or the template itself

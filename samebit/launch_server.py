@@ -1,13 +1,13 @@
 """The `launch_server` command."""
 
-import argparse
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
+from samebit._arguments import Parser, whole_number
 from samebit._errors import StartupError
 from samebit._settings import Settings
 
@@ -34,22 +34,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     os._exit(status)  # the children are gone; a normal exit would wait for a thread that still loads the tokenizer
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"samebit: error: {message} (see launch_server --help)\n")
-
-
-def _whole_number(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and lowest <= int(text) <= highest):
-            raise argparse.ArgumentTypeError(f"expected a whole number from {lowest} to {highest}, not {text!r}")
-        return int(text)
-
-    return parse
-
-
 def _chunk_size(text: str) -> int:
-    return 2**31 - 1 if text == "-1" else _whole_number(1)(text)
+    return 2**31 - 1 if text == "-1" else whole_number(1)(text)
 
 
 def _parser_name(text: str) -> str:
@@ -59,17 +45,16 @@ def _parser_name(text: str) -> str:
 
 
 def _parse(argv: Sequence[str] | None) -> Settings:
-    # No abbreviations: one that works today could become ambiguous when a flag is added.
-    parser = _Parser(prog="launch_server", description="Serve a language model over HTTP.", allow_abbrev=False)
-    add, count = parser.add_argument, _whole_number(1)
+    parser = Parser(prog="launch_server", description="Serve a language model over HTTP.")
+    add, count = parser.add_argument, whole_number(1)
     add("--model-path", "--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face model or a folder")
     add("--served-model-name", metavar="NAME", help="the model's name in the API (default: the model path)")
     add("--host", help="the address to listen on (default: %(default)s)")
-    add("--port", type=_whole_number(0, 65535), help="0 picks a free one (default: %(default)s)")
+    add("--port", type=whole_number(0, 65535), help="0 picks a free one (default: %(default)s)")
     add("--dtype", choices=["auto", "bfloat16", "float32"], help="auto: bfloat16 if the checkpoint is, else float32")
     add("--load-format", choices=["auto", "safetensors", "dummy"], help="dummy: random weights, none downloaded")
-    add("--kernels", metavar="{auto,avx512-bf16,avx2,portable}", help="auto: the fastest that this CPU runs")
-    add("--threads", type=_whole_number(1, 1024), metavar="N", help="compute threads (default: the usable cores)")
+    add("--kernels", metavar="{auto,avx512-bf16,avx512,avx2,portable}", help="auto: the fastest that this CPU runs")
+    add("--threads", type=whole_number(1, 1024), metavar="N", help="compute threads (default: the usable cores)")
     add("--context-length", type=count, metavar="N", help="most tokens in prompt plus output (default: the model's)")
     add("--max-total-tokens", type=count, metavar="N", help="tokens in the KV pool (default: a quarter of free memory)")
     add("--max-running-requests", type=count, metavar="N", help="most choices in one step (default: %(default)s)")
@@ -80,8 +65,9 @@ def _parse(argv: Sequence[str] | None) -> Settings:
         help="most prompt tokens in one step; -1 for no limit (default: %(default)s)",
     )
     add("--disable-radix-cache", action="store_true", help="reuse nothing between requests")
+    add("--disable-speculation", action="store_true", help="never guess ahead from repeats; the output is the same")
     add("--sampling-defaults", choices=["openai", "model"], help="model: take them from generation_config.json")
-    add("--max-logprobs", type=_whole_number(0, 4096), metavar="N", help="most alternatives (default: %(default)s)")
+    add("--max-logprobs", type=whole_number(0, 4096), metavar="N", help="most alternatives (default: %(default)s)")
     add("--chat-template", metavar="FILE_OR_JINJA", help="replaces the model's chat template")
     for flag, choices in (("--tool-call-parser", ["hermes", "llama3"]), ("--reasoning-parser", ["think"])):
         add(flag, type=_parser_name, choices=["auto", *choices, "none"], help="auto: whatever the chat template writes")

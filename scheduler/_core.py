@@ -1,7 +1,7 @@
 """The scheduler, with no sockets and no tensors: messages in, one step of the runner, messages out."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeGuard
@@ -26,6 +26,7 @@ from samebit.scheduler._memory import KVMemory
 from samebit.scheduler._policy import BatchPolicy
 from samebit.scheduler._sampler import SamplingRules
 from samebit.scheduler._sequence import Sequence
+from samebit.scheduler._speculation import Speculator
 from samebit.scheduler._step import Runner, Step
 
 _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer gets
@@ -39,12 +40,14 @@ class _Work:
     tokens: int
     scores: int
     draws: int
+    draft: list[int]  # each of its tokens has one more row and one more draw
 
 
 class Scheduler:
     def __init__(self, runner: Runner, settings: Settings, grammars: GrammarCompiler) -> None:
         self.memory = KVMemory(runner.kv_pages, caching=not settings.disable_radix_cache)
         self.policy = BatchPolicy(self.memory, settings.max_running_requests, settings.chunked_prefill_size)
+        self.speculator = Speculator(self.memory, enabled=not settings.disable_speculation)
         self.requests: dict[int, dict[int, Sequence]] = {}
         self.compiling: dict[int, tuple[Generate, Future[Matcher]]] = {}  # requests that wait for their grammar
         self._runner = runner
@@ -99,24 +102,22 @@ class Scheduler:
             self.policy.enqueue(sequence)
 
     def _run(self, plan: dict[Sequence, int]) -> None:
+        drafts = self.speculator.drafts(plan)
         step, works, row = Step(self.memory.take_copies()), [], 0
         for sequence, tokens in plan.items():
-            works.append(self._add_to(step, row, sequence, tokens))
-            row += tokens
+            works.append(self._add_to(step, row, sequence, tokens, drafts.get(sequence, [])))
+            row += len(step.spans[-1].tokens)
         scores, draws = map(iter, self._runner.run(step))
         for work in works:
-            own_scores = list(itertools.islice(scores, work.scores))
-            own_draws = list(itertools.islice(draws, work.draws))
-            if _all_finite(own_scores) and _all_finite(own_draws):
-                self._apply(work, own_scores, own_draws)
-            else:
-                self._fail(work.sequence)
+            self._apply(work.sequence, work.tokens, _take(scores, work.scores), _take(draws, work.draws))
+            if work.draft:
+                self._apply_draft(work.sequence, work.draft, _take(draws, len(work.draft)))
 
-    def _add_to(self, step: Step, row: int, sequence: Sequence, tokens: int) -> _Work:
+    def _add_to(self, step: Step, row: int, sequence: Sequence, tokens: int, draft: list[int]) -> _Work:
         params, start = sequence.request.params, sequence.computed
         end = start + tokens
-        step.spans.append(Span(sequence.tokens[start:end], start, sequence.pages, sequence.stored))
-        work = _Work(sequence, tokens, scores=0, draws=0)
+        step.spans.append(Span(sequence.tokens[start:end] + draft, start, sequence.pages, sequence.stored))
+        work = _Work(sequence, tokens, scores=0, draws=0, draft=draft)
         if params.prompt_logprobs is not None:
             # The logits at one position score the token at the next.
             for position in range(len(sequence.scores), min(end + 1, len(sequence.prompt))):
@@ -130,12 +131,23 @@ class Scheduler:
         if end == len(sequence.tokens) and params.max_tokens != 0:
             work.draws = sequence.choices
             step.draws += sequence.sampler.draws(row + tokens - 1, sequence.seeds)
+        if draft:
+            step.draws += sequence.sampler.draws_along(draft, row + tokens, *sequence.seeds)
         return work
 
-    def _apply(self, work: _Work, scores: list[Pick], draws: list[Pick]) -> None:
-        sequence = work.sequence
+    def _apply_draft(self, sequence: Sequence, draft: list[int], draws: list[Pick | None]) -> None:
+        """While the guesses were right, each row is the very one that the next step would have computed."""
+        for guess, draw in zip(draft, draws, strict=True):
+            if sequence not in self.policy.admitted or sequence.tokens[-1] != guess:
+                return
+            self.speculator.accepted += 1
+            self._apply(sequence, 1, [], [draw])
+
+    def _apply(self, sequence: Sequence, tokens: int, scores: list[Pick | None], draws: list[Pick | None]) -> None:
+        if not (_all_finite(scores) and _all_finite(draws)):
+            return self._fail(sequence)
         sequence.scores += scores
-        self.memory.advance(sequence, work.tokens)
+        self.memory.advance(sequence, tokens)
         if sequence.uncomputed:
             return
         if sequence.in_prompt:
@@ -178,6 +190,7 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         """The one way out, for every kind of ending."""
         self.policy.remove(sequence)
+        self.speculator.forget(sequence)
         live = self.requests[sequence.request_id]
         del live[sequence.choice]
         if not live:
@@ -185,10 +198,20 @@ class Scheduler:
 
     def _report_load(self) -> None:
         used = self.memory.pool.size - self.memory.available
-        load = Load(*self.policy.count_choices(), used, self.policy.preemptions)
+        load = Load(
+            *self.policy.count_choices(),
+            used,
+            self.policy.preemptions,
+            self.speculator.drafted,
+            self.speculator.accepted,
+        )
         if load != self._reported:
             self._outbox.append(load)
             self._reported = load
+
+
+def _take(picks: Iterator[Pick | None], count: int) -> list[Pick | None]:
+    return list(itertools.islice(picks, count))
 
 
 def _all_finite(picks: list[Pick | None]) -> TypeGuard[list[Pick]]:

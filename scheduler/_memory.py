@@ -29,11 +29,11 @@ class KVMemory:
         first_unknown = len(sequence.scores) if sequence.needs_scores else len(sequence.tokens)
         sequence.computed = min(sequence.stored, first_unknown - 1)
 
-    def reserve(self, sequence: Sequence, spare: int = 0) -> bool:
-        """Makes room to write all of the sequence's tokens, unless that leaves fewer than `spare` pages."""
+    def reserve(self, sequence: Sequence, spare: int = 0, ahead: int = 0) -> bool:
+        """Makes room to write the sequence's tokens and `ahead` more, unless that leaves under `spare` pages."""
         pages, writing = sequence.pages, max(sequence.computed, sequence.stored) // PAGE_SIZE
         shared = writing < len(pages) and self.pool.holders[pages[writing]] > 1
-        missing = -(-len(sequence.tokens) // PAGE_SIZE) - len(pages)
+        missing = max(0, -(-(len(sequence.tokens) + ahead) // PAGE_SIZE) - len(pages))
         if missing + shared + spare > self.available:
             return False
         if shared:

@@ -40,15 +40,15 @@ class ModelRunner:
     def run(self, step: Step) -> tuple[list[Pick | None], list[Pick | None]]:
         for source, target in step.copies:
             self._attention.copy_page(source, target)
-        hidden = self._model.forward(self.kernels.batch(step.spans), self._attention)
+        needed = sorted({query.row for query in step.scores} | {query.row for query in step.draws})
+        hidden = self._model.forward(self.kernels.batch(step.spans), self._attention, needed)
 
         scores: list[Pick | None] = []
         draws: list[Pick | None] = []
-        needed = sorted({query.row for query in step.scores} | {query.row for query in step.draws})
         for first in range(0, len(needed), self._rows_per_slice):
             rows = needed[first : first + self._rows_per_slice]
             place = {row: index for index, row in enumerate(rows)}
-            logits = self._model.logits(hidden[rows])
+            logits = self._model.logits(hidden[first : first + len(rows)])
             scores += self.kernels.score(logits, [replace(q, row=place[q.row]) for q in step.scores if q.row in place])
             draws += self.kernels.sample(logits, [replace(q, row=place[q.row]) for q in step.draws if q.row in place])
             del logits  # before the next slice is made

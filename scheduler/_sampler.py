@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterable
 
@@ -71,6 +72,16 @@ class Sampler:
                 self._history[token] += 2
         allowed = rules.mask.after(self.output, self.matcher)
         return [Draw(row, rules.params, seed, self._context_hash, rules.bias, self._history, allowed) for seed in seeds]
+
+    def draws_along(self, draft: list[int], first_row: int, seed: int) -> list[Draw]:
+        """The draw that would follow each token of the draft. Not for a choice with a grammar."""
+        ahead, draws = copy.copy(self), []
+        ahead.output = list(self.output)
+        for row, token in enumerate(draft, start=first_row):
+            ahead._history = copy.copy(ahead._history)
+            ahead.accept(token)
+            draws += ahead.draws(row, [seed])
+        return draws
 
     def dead_end(self) -> str:
         """Why the request itself leaves no token to draw, if it does."""

@@ -62,6 +62,11 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def tokens_left(self) -> int:
+        assert self.request.params.max_tokens is not None
+        return self.request.params.max_tokens - len(self.sampler.output)
+
+    @property
     def decoding(self) -> bool:
         return self.uncomputed == 1 and not self.in_prompt
 

@@ -1,17 +1,28 @@
-"""The benchmark asks for the work that it says, and counts only what came back."""
+"""`samebit bench` asks for the work that it says, and counts only what came back."""
 
-import random
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from serving import WrongAnswer, count_tokens
-from workloads import WORKLOADS
+
+from samebit._bench.client import Run, Server, WrongAnswer, count_tokens, measure
+from samebit._bench.command import _named_url
+from samebit._bench.report import Milliseconds, summarise
+from samebit._bench.workloads import WORKLOADS, random_ids
 
 from support.client import whole
+from support.models import save, tiny_llama
+from support.scripted import NAN
+
+BENCH = [Path(sys.executable).parent / "samebit", "bench"]
 
 
 def test_the_workloads_sizes():
     def sizes(name):
-        return [(len(body["prompt"]), body["max_tokens"]) for body in WORKLOADS[name].requests(random.Random())]
+        return [(len(body["prompt"]), body["max_tokens"]) for body in WORKLOADS[name].requests(random_ids(40000))]
 
     assert (sizes("single"), sizes("rollout"), sizes("score")) == ([(64, 128)] * 2, [(256, 128)] * 4, [(4, 1)] * 8)
     prompts, outputs = zip(*sizes("chat"), strict=True)
@@ -26,3 +37,42 @@ async def test_a_short_answer_is_an_error(client):
         count_tokens(body | {"max_tokens": 3}, [answer], False)
     with pytest.raises(WrongAnswer, match="9 logprobs"):
         count_tokens(body, [await whole(client, **body | {"echo": False})], True)
+
+
+async def test_a_stream_is_timed_by_its_events_and_an_error_in_it_counts(ring, client):
+    server, single = Server("toy", str(client.make_url(""))), WORKLOADS["single"]
+    bodies = [body | {"max_tokens": 5, "seed": 1} for body in single.requests(lambda count: [1] * count)]
+    ring.runner.script(1, [65] * 12 + [NAN])
+    run = await measure(server, single, bodies)
+    assert (len(run.first_tokens), len(run.gaps)) == (2, 8)
+    with pytest.raises(WrongAnswer, match="NaN"):
+        await measure(server, single, bodies)
+
+
+def test_the_figures():
+    ours = [Run(rate, [0.1, 0.2], [0.01] * 50) for rate in (30, 10, 90)]
+    first, failed, peer = summarise("chat", {"ours": ours, "down": "refused", "peer": [Run(12, [1], [])]})
+    assert (first.tokens_per_second, first.ratio, first.between_tokens_ms) == (30, None, Milliseconds(10, 10))
+    assert (first.first_token_ms.median, first.first_token_ms.p99) == pytest.approx((150, 200))
+    assert peer.row().split() == ["chat", "peer", "12.0", "12.0", "to", "12.0", "2.50x", "1000", "(p99", "1000)", "-"]
+    assert failed.row().split() == ["chat", "down", "failed:", "refused"]
+
+
+def test_urls_as_people_write_them():
+    for text in "http://box:80", "box:80/", "http://box:80/v1/", "http://box:80/v1/completions":
+        assert _named_url(text) == ("box:80", "http://box:80")
+    assert _named_url("a peer=https://box/llm/v1") == ("a peer", "https://box/llm")
+
+
+def test_the_command_with_a_real_server_and_a_peer_that_is_down(tmp_path):
+    folder = save(tiny_llama(vocab_size=1100, max_position_embeddings=512), tmp_path / "a model")
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        url, flags = f"127.0.0.1:{down.getsockname()[1]}", ["--highest-id", "1099", "--runs", "2"]
+        command = [*BENCH, f"down={url}", "--launch", f"--model-path '{folder}'", "--json", tmp_path / "out", *flags]
+        table = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+        assert subprocess.run([*BENCH, url], capture_output=True).returncode == 1
+    rows = json.loads((tmp_path / "out").read_text())
+    assert [line.split()[:2] for line in table[1:]] == [[row["workload"], row["server"]] for row in rows]
+    assert [(row["workload"], len(row["runs"])) for row in rows[::2]] == [(name, 2) for name in WORKLOADS]
+    assert all("Cannot connect" in row["error"] for row in rows[1::2])

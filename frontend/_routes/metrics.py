@@ -33,11 +33,14 @@ class _Snapshot(Collector):
             labels = {"engine": "0", size_label: str(page_size), count_label: str(pages)}
             yield _gauge(f"{prefix}:cache_config_info", "The KV pool's shape, in the labels.", 1, labels)
 
-        preemptions = CounterMetricFamily(
-            "vllm:num_preemptions", "Choices that lost their pages.", labels=[*self._labels]
-        )
-        preemptions.add_metric([*self._labels.values()], load.preemptions)
-        yield preemptions
+        for name, meaning, count in [
+            ("num_preemptions", "Choices that lost their pages.", load.preemptions),
+            ("spec_decode_num_draft_tokens", "Tokens that speculation guessed.", load.drafted_tokens),
+            ("spec_decode_num_accepted_tokens", "Guesses that were right, and saved a step.", load.accepted_tokens),
+        ]:
+            counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=[*self._labels])
+            counter.add_metric([*self._labels.values()], count)
+            yield counter
 
 
 def _gauge(name: str, meaning: str, value: float, labels: dict[str, str]) -> Metric:

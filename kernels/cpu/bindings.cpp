@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "norm.h"
+#include "roofline.h"
 #include "sampling.h"
 
 namespace nb = nanobind;
@@ -253,9 +254,10 @@ std::vector<std::string> cpu_features() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) features.push_back("avx2");
   unsigned eax, ebx, ecx, edx;
   bool bf16 = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 5);
-  if (bf16 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    features.push_back("avx512-bf16");
+  bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512) features.push_back("avx512");
+  if (avx512 && bf16) features.push_back("avx512-bf16");
 #endif
   return features;
 }
@@ -281,6 +283,8 @@ void bind(nb::module_ m) {
   bind_attention<bfloat16>(m.def_submodule("bfloat16"));
   bind_norm(m);
   m.def("rotations", rotations);
+  m.def("peak_arithmetic", [](Context& context, bool pairs) { return peak_arithmetic(context.pool, pairs); });
+  m.def("peak_reading", [](Context& context, size_t bytes) { return peak_reading(context.pool, bytes); });
   m.def("score", pick_all<read_score, score>);
   m.def("sample", pick_all<read_draw, sample>);
 }

@@ -13,6 +13,9 @@ namespace ISA {
 
 #if defined(ISA_AVX512_BF16) || defined(ISA_AVX512_EMULATED)
 #define HAS_BF16_DOT
+#endif
+
+#if defined(ISA_AVX512) || defined(HAS_BF16_DOT)
 constexpr int LANES = 16, TILE_ROWS = 6, TILE_SUMS = 24;
 #elif defined(ISA_AVX2)
 constexpr int LANES = 8, TILE_ROWS = 6, TILE_SUMS = 12;
@@ -24,14 +27,23 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));  // also the type of a comparison
 
-#if defined(ISA_AVX512_BF16)
+#if defined(ISA_AVX512) || defined(ISA_AVX512_BF16) || defined(ISA_AVX2)
+// Assembly, because with the intrinsic GCC moves a tile's sums between registers and then spills them.
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#endif
 
-ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+#if defined(ISA_AVX512) || defined(ISA_AVX512_BF16)
+
 ALWAYS_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+#ifdef HAS_BF16_DOT
 // `pair` and each word of `pairs` hold two bfloat16 values. Adds both products to each lane's sum.
 ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(pair), (__m512bh)pairs);
 }
+#endif
 
 #elif defined(ISA_AVX512_EMULATED)
 
@@ -60,11 +72,6 @@ ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
 
 #elif defined(ISA_AVX2)
 
-// Assembly, because with the intrinsic GCC moves a tile's sums between registers and then spills them.
-ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  return sum;
-}
 ALWAYS_INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 
 #else

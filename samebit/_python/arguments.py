@@ -16,7 +16,15 @@ _SETTING_OF = {
     "max_num_batched_tokens": "chunked_prefill_size",
     **{
         name: name
-        for name in ("load_format", "chat_template", "kernels", "threads", "max_total_tokens", "max_logprobs")
+        for name in (
+            "load_format",
+            "chat_template",
+            "kernels",
+            "threads",
+            "max_total_tokens",
+            "max_logprobs",
+            "disable_speculation",
+        )
     },
 }
 _NEUTRAL = {
@@ -51,6 +59,7 @@ class AsyncEngineArgs:
     threads: int | None = None
     max_total_tokens: int | None = None
     max_logprobs: int | None = None
+    disable_speculation: bool = False
     # Refused unless they ask for nothing.
     tokenizer: str | None = None
     tensor_parallel_size: int = 1

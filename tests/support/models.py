@@ -20,7 +20,11 @@ BUILDS = runnable_builds()
 # On the real models, `make test` takes the build that this CPU would serve with and `make test-slow` the others.
 REAL_MODEL_BUILDS = [
     BUILDS[0],
-    *(pytest.param(b, marks=pytest.mark.slow) for b in BUILDS[1:] if b != "avx512-emulated" or BUILDS[0] == "avx2"),
+    *(
+        pytest.param(b, marks=pytest.mark.slow)
+        for b in BUILDS[1:]
+        if b != "avx512-emulated" or BUILDS[0] != "avx512-bf16"
+    ),
 ]
 
 PASSAGE = (

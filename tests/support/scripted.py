@@ -108,6 +108,7 @@ def check_invariants(scheduler):
     age = {node: index for index, node in enumerate(memory.cache.idle)}
     assert all(age[child] < age[node] for node in age for child in node.children.values())
     assert not any(sequence.pages for sequence in policy.waiting)
+    assert set(scheduler.speculator._lookups) <= {*policy.admitted, *policy.waiting}
     assert sum(policy.count_choices()) == sum(sequence.choices for sequence in [*policy.admitted, *policy.waiting])
     assert {s for live in scheduler.requests.values() for s in live.values()} == {*policy.admitted, *policy.waiting}
 
@@ -132,7 +133,7 @@ class ManualExecutor(Executor):
 class Ring:
     def __init__(self, pages=512, config=CONFIG, tokenizer=TOY, template=TEMPLATE, **settings):
         self.runner = ScriptedRunner(pages)
-        self.settings = Settings(**{"model_path": "toy"} | settings)
+        self.settings = Settings(**{"model_path": "toy", "disable_speculation": True} | settings)  # a token a step
         self.compiling = ManualExecutor()
         grammars = GrammarCompiler(tokenizer.to_str(), VOCAB_SIZE, self.compiling)
         self.scheduler = Scheduler(self.runner, self.settings, grammars)

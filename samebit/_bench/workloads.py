@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 Body = dict[str, Any]
+Ids = Callable[[int], list[int]]
+"""Draws so many token ids."""
+
+LOWEST_ID = 1000  # below it lie special tokens and single bytes
 
 # Spelled out, since not every server's defaults are neutral.
 _COMMON: Body = {"ignore_eos": True, "top_k": 0, "min_p": 0, "top_p": 1}
@@ -14,35 +18,35 @@ _STREAMED: Body = {"stream": True, "stream_options": {"include_usage": True}}
 
 @dataclass(frozen=True)
 class Workload:
-    requests: Callable[[random.Random], list[Body]]
+    requests: Callable[[Ids], list[Body]]
     concurrency: int
     counts_prompts: bool = False  # otherwise it counts output tokens
 
 
-def _ids(rng: random.Random, count: int) -> list[int]:
-    return [rng.randint(1000, 40000) for _ in range(count)]
+def random_ids(highest: int) -> Ids:
+    return lambda count: random.choices(range(LOWEST_ID, highest + 1), k=count)
 
 
-def _single(rng: random.Random) -> list[Body]:
-    return [_COMMON | _STREAMED | {"prompt": _ids(rng, 64), "max_tokens": 128, "temperature": 0} for _ in range(2)]
+def _single(ids: Ids) -> list[Body]:
+    return [_COMMON | _STREAMED | {"prompt": ids(64), "max_tokens": 128, "temperature": 0} for _ in range(2)]
 
 
-def _chat(rng: random.Random) -> list[Body]:
+def _chat(ids: Ids) -> list[Body]:
     # The same lengths in every run, in an order that pairs long prompts with both long and short outputs.
     sizes = [(128 + 4 * (13 * i % 32), 64 + 2 * (7 * i % 32)) for i in range(32)]
     sampling = {"temperature": 0.8, "top_p": 0.9}
-    return [_COMMON | _STREAMED | sampling | {"prompt": _ids(rng, size), "max_tokens": out} for size, out in sizes]
+    return [_COMMON | _STREAMED | sampling | {"prompt": ids(size), "max_tokens": out} for size, out in sizes]
 
 
-def _rollout(rng: random.Random) -> list[Body]:
+def _rollout(ids: Ids) -> list[Body]:
     sampling = {"n": 8, "max_tokens": 128, "temperature": 1, "logprobs": 1}
-    return [_COMMON | sampling | {"prompt": _ids(rng, 256)} for _ in range(4)]
+    return [_COMMON | sampling | {"prompt": ids(256)} for _ in range(4)]
 
 
-def _score(rng: random.Random) -> list[Body]:
+def _score(ids: Ids) -> list[Body]:
     scoring = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
-    contexts = [_ids(rng, 400) for _ in range(8)]
-    return [_COMMON | scoring | {"prompt": [context + _ids(rng, 8) for _ in range(4)]} for context in contexts]
+    contexts = [ids(400) for _ in range(8)]
+    return [_COMMON | scoring | {"prompt": [context + ids(8) for _ in range(4)]} for context in contexts]
 
 
 WORKLOADS = {

@@ -1,0 +1,1 @@
+"""`samebit bench`: the same workloads against any servers that have OpenAI's /v1/completions."""

@@ -1,0 +1,81 @@
+"""The command: its flags, and the servers in alternation, so that a slow minute on the machine slows them all."""
+
+import argparse
+import asyncio
+import contextlib
+import re
+import shlex
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from samebit._arguments import whole_number
+from samebit._bench.client import Run, Server, WrongAnswer, measure
+from samebit._bench.launched import launched
+from samebit._bench.report import HEADING, Figures, summarise
+from samebit._bench.workloads import LOWEST_ID, WORKLOADS, Ids, Workload, random_ids
+from samebit._errors import StartupError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("servers", nargs="*", type=_named_url, metavar="[NAME=]URL", help="ratios are against the first")
+    add("--launch", type=shlex.split, metavar="'FLAGS'", help="start launch_server with these, as the first server")
+    add("--workload", choices=list(WORKLOADS), action="append", help="may be repeated (default: all)")
+    add("--runs", type=whole_number(1), default=3, metavar="N", help="after a warm-up (default: %(default)s)")
+    add("--json", type=Path, metavar="FILE", help="write the figures here too")
+    add("--api-key", metavar="KEY", help="sent to every server")
+    add("--highest-id", type=whole_number(LOWEST_ID), default=40000, metavar="N", help="of the prompts' random tokens")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """The exit status is 1 if the first server failed. A peer may well lack what a workload needs."""
+    names = [*(["samebit"] if arguments.launch else []), *(name for name, _ in arguments.servers)]
+    if not names or len(set(names)) < len(names):
+        raise StartupError("give --launch or at least one URL, and each server a name of its own")
+    figures: list[Figures] = []
+    _write(arguments.json, figures)  # now, so that a bad path costs no run
+    with contextlib.ExitStack() as stack:
+        own = [("samebit", stack.enter_context(launched(arguments.launch))[0])] if arguments.launch else []
+        servers = [Server(name, url, arguments.api_key) for name, url in own + arguments.servers]
+        print(HEADING, flush=True)
+        for name in arguments.workload or WORKLOADS:
+            results = alternate(servers, WORKLOADS[name], arguments.runs, random_ids(arguments.highest_id))
+            rows = summarise(name, results)
+            print(*(row.row() for row in rows), sep="\n", flush=True)
+            _write(arguments.json, figures := figures + rows)
+    return int(any(row.error for row in figures if row.server == names[0]))
+
+
+def alternate(servers: list[Server], workload: Workload, runs: int, ids: Ids) -> dict[str, list[Run] | str]:
+    """Each server's runs, or why it failed. In one round, all get the same requests."""
+    results: dict[str, list[Run] | str] = {server.name: [] for server in servers}
+    for warming_up in [True] + [False] * runs:
+        bodies = workload.requests(ids)[: 1 if warming_up else None]
+        for server in servers:
+            if isinstance(own := results[server.name], str):
+                continue
+            try:
+                measured = asyncio.run(measure(server, workload, bodies))
+            except (WrongAnswer, aiohttp.ClientError, TimeoutError) as error:
+                results[server.name] = str(error) or type(error).__name__
+            else:
+                own += [] if warming_up else [measured]
+    return results
+
+
+def _named_url(text: str) -> tuple[str, str]:
+    given = re.fullmatch(r"(?:([^=/]+)=)?(https?://)?([^/\s]+)(\S*?)(?:/v1(?:/completions)?)?/?", text)
+    if not given:
+        raise argparse.ArgumentTypeError(f"expected a URL such as http://127.0.0.1:30000, not {text!r}")
+    name, scheme, host, path = given.groups()
+    return name or host.rpartition("@")[2] + path, (scheme or "http://") + host + path
+
+
+def _write(path: Path | None, figures: list[Figures]) -> None:
+    try:
+        if path:
+            path.write_bytes(msgspec.json.format(msgspec.json.encode(figures)) + b"\n")
+    except OSError as error:
+        raise StartupError(f"cannot write {path}: {error.strerror}") from None
