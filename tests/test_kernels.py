@@ -187,7 +187,8 @@ def test_bad_shapes_and_indices_are_refused():
 def test_dispatch_agrees_with_what_the_system_says_of_the_cpu():
     with open("/proc/cpuinfo") as file:
         flags = set(file.read().split())
-    expected = "avx512-bf16" if "avx512_bf16" in flags else "avx2" if {"avx2", "fma"} <= flags else "portable"
+    needs = {"avx512-bf16": "avx512_bf16", "avx512": "avx512vl", "avx2": "avx2"}
+    expected = next((build for build, flag in needs.items() if flag in flags), "portable")
     assert CpuKernels("auto", "float32", 1).name == expected
 
 

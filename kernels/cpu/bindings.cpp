@@ -29,7 +29,7 @@ using Result = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 struct Context {
   explicit Context(int threads) : pool(threads) {}
   ThreadPool pool;
-  Arena arena;
+  Shelf shelf;
 };
 
 void require(bool holds, const char* message) {
@@ -167,7 +167,7 @@ void bind_linear(nb::module_ m) {
             require(weight.size() > 0, "the weight is empty");
             require(!bias || bias->size() == weight.shape(0), "the bias needs one value per row of the weight");
             require(activation != Activation::gated_silu || weight.shape(0) % 2 == 0, "a gated weight has two halves");
-            new (self) Linear<T>(context.pool, context.arena, weight.data(), bias ? bias->data() : nullptr,
+            new (self) Linear<T>(context.pool, context.shelf, weight.data(), bias ? bias->data() : nullptr,
                                  weight.shape(0), weight.shape(1), activation);
           },
           "context"_a, "weight"_a.noconvert(), "bias"_a.none(), "activation"_a, nb::keep_alive<1, 2>())

@@ -12,24 +12,43 @@ namespace ISA {
 
 enum class Activation { none, gelu, gated_silu };
 
+// Where a matrix lies, for the one before it to prefetch from. It is never read through, so it may outlive the matrix.
+struct Whereabouts {
+  const char* start;
+  size_t strip_bytes;
+  int strips;
+};
+
+// The matrices of one model, which most likely run in the order in which they were packed.
+struct Shelf {
+  Arena arena;
+  std::shared_ptr<Whereabouts> after_last;
+};
+
 template <class T>
 class Linear {
  public:
   // weight: [rows][depth]. bias: [rows], or null. For gated_silu, the gate's rows come first, then as many others.
-  Linear(ThreadPool& pool, Arena& arena, const T* weight, const float* bias, int rows, int depth, Activation activation)
+  Linear(ThreadPool& pool, Shelf& shelf, const T* weight, const float* bias, int rows, int depth, Activation activation)
       : pool_(pool),
         activation_(activation),
         inputs_(depth),
         outputs_(gated() ? rows / 2 : rows),
-        depth_(round_up(depth, PER_WORD<T>)),
+        depth_(round_up(depth, BLOCK)),
         strips_(ceil_div(round_up(outputs_, LANES) * (gated() ? 2 : 1), STRIP)),
-        storage_(arena.allocate(strips_ * strip_bytes())),
+        storage_(shelf.arena.allocate(strips_ * strip_bytes())),
+        next_(new Whereabouts{storage_.get(), strip_bytes(), strips_}),
         bias_(strips_ * STRIP) {
+    if (shelf.after_last) *shelf.after_last = *next_;
+    shelf.after_last = next_;
     pool.run(ceil_div(rows, STRIP), [&](int task) {
       for (int row = task * STRIP; row < std::min(rows, (task + 1) * STRIP); row++) {
         int column = column_of(row);
         T* packed = column_start(column);
-        for (int k = 0; k < depth; k++) packed[block_index<T>(k, 0, PANEL)] = weight[size_t(row) * depth + k];
+        const T* from = weight + size_t(row) * depth;
+        for (int k = 0; k + PER_WORD<T> <= depth; k += PER_WORD<T>)
+          std::memcpy(packed + size_t(k) * PANEL, from + k, 4);
+        packed[block_index<T>(depth - 1, 0, PANEL)] = from[depth - 1];  // it may have a word to itself
         if (bias) bias_[column] = bias[row];
       }
     });
@@ -40,18 +59,29 @@ class Linear {
 
   // x: [rows][inputs]. y and residual (or null): [rows][outputs].
   void apply(const float* x, int rows, const float* residual, float* y) const {
-#ifdef HAS_BF16_DOT
-    if constexpr (std::is_same_v<T, bfloat16>) {
-      std::unique_ptr<bfloat16[]> rounded(new bfloat16[rows * depth_]);
-      for_each_row(pool_, rows, [&, inputs = inputs_](size_t row) {
-        bfloat16* out = &rounded[row * depth_];
-        out[depth_ - 1] = 0;
-        for (int k = 0; k < inputs; k++) out[k] = narrow<bfloat16>(x[row * inputs + k]);
-      });
-      return multiply(rounded.get(), depth_, rows, residual, y);
-    } else
-#endif
-      multiply(x, inputs_, rows, residual, y);
+    int tiles = ceil_div(rows, MOST_ROWS);
+    auto first_row = [&](int tile) { return size_t(rows) * tile / tiles; };  // as even as they can be
+    X* packed = scratch(rows * depth_);
+    pool_.run(tiles, [&](int tile) {
+      size_t row = first_row(tile);
+      pack(x + row * inputs_, first_row(tile + 1) - row, packed + row * depth_);
+    });
+
+    int groups = ceil_div(tiles, std::max<int>(48 / MOST_ROWS, X_BYTES_PER_TASK / (MOST_ROWS * depth_ * sizeof(X))));
+    pool_.run(groups * strips_, [&](int task) {
+      int group = task / strips_, strip = task % strips_;
+      int first = tiles * group / groups, end = tiles * (group + 1) / groups;
+      // The tiles take turns to fetch the next strip, so that memory and arithmetic are busy together.
+      Prefetch ahead{strip_after(task, groups * strips_), ceil_div<size_t>(64, end - first)};
+      for (int tile = first; tile < end; tile++) {
+        size_t row = first_row(tile);
+        with_rows<MOST_ROWS>(first_row(tile + 1) - row, [&]<int ROWS>() {
+          for (int column = strip * STRIP; column < (strip + 1) * STRIP; column += vectors(ROWS) * LANES)
+            run_tile<ROWS>(packed + row * depth_, column, ahead, residual ? residual + row * outputs_ : nullptr,
+                           y + row * outputs_);
+        });
+      }
+    });
   }
 
   // Reads rows of the weight back, so that an embedding and a tied vocabulary head are stored once.
@@ -63,10 +93,20 @@ class Linear {
   }
 
  private:
-  static constexpr int PANEL = tile_vectors(TILE_ROWS) * LANES;  // columns stored together as one block
-  static constexpr int STRIP = tile_vectors(1) * LANES;          // columns of one task
-  static constexpr size_t X_BYTES_PER_TASK = 192 << 10;          // stays in L2 while the strips pass by
+#ifdef HAS_BF16_DOT
+  using X = T;  // the input is rounded to the weights' type
+#else
+  using X = float;
+#endif
+  // Widening a weight takes the same execution ports as multiplying it, so then a tile is as tall as can be.
+  static constexpr int MOST_ROWS = sizeof(X) > sizeof(T) ? TILE_SUMS / 2 : TILE_ROWS;
+  static constexpr int PANEL = tile_vectors(MOST_ROWS) * LANES;  // columns stored together as one block
+  static constexpr int STRIP = std::max(PANEL, 32);              // columns of one task
+  static constexpr int BLOCK = 16;                               // inputs of one row that are packed together
+  static constexpr int STREAMS = 8;  // of prefetches, side by side, since one alone keeps too few reads in flight
+  static constexpr size_t X_BYTES_PER_TASK = 192 << 10;  // stays in L2 while the strips pass by
 
+  static constexpr int vectors(int rows) { return std::min(tile_vectors(rows), STRIP / LANES); }
   bool gated() const { return activation_ == Activation::gated_silu; }
   size_t strip_bytes() const { return STRIP * depth_ * sizeof(T); }
 
@@ -81,40 +121,58 @@ class Linear {
     return reinterpret_cast<T*>(storage_.get()) + column / PANEL * PANEL * depth_ + column % PANEL * PER_WORD<T>;
   }
 
-  template <class X>
-  void multiply(const X* x, size_t depth, int rows, const float* residual, float* y) const {
-    int tiles = ceil_div(rows, TILE_ROWS);
-    int tiles_per_task = std::max<int>(8, X_BYTES_PER_TASK / (TILE_ROWS * depth * sizeof(X)));
-    int groups = ceil_div(tiles, tiles_per_task);
-    pool_.run(groups * strips_, [&](int task) {
-      int group = task / strips_, strip = task % strips_;
-      int first = tiles * group / groups, end = tiles * (group + 1) / groups;
-      // The tiles take turns to fetch the next strip, so that memory and arithmetic are busy together.
-      Prefetch ahead{storage_.get() + (strip + 1) * strip_bytes(), 0};
-      for (size_t row = first * TILE_ROWS; row < size_t(end) * TILE_ROWS; row += TILE_ROWS) {
-        with_rows(std::min<int>(TILE_ROWS, rows - row), [&]<int ROWS>() {
-          constexpr int COLUMNS = tile_vectors(ROWS) * LANES;
-          ahead.step = ceil_div(COLUMNS * 4, end - first);
-          for (int column = strip * STRIP; column < (strip + 1) * STRIP; column += COLUMNS) {
-            run_tile<ROWS>(x + row * depth, depth, column, ahead, residual ? residual + row * outputs_ : nullptr,
-                           y + row * outputs_);
-            ahead.address += ahead.step * (depth_ / PER_WORD<T>);
-          }
-        });
-      }
-    });
+  // What the thread that has this task will read next. After its last, that is its first strip of the next matrix.
+  const char* strip_after(int task, int tasks) const {
+    int thread = pool_.owner(task, tasks);
+    if (task + 1 < pool_.first_task(thread + 1, tasks)) return storage_.get() + (task + 1) % strips_ * strip_bytes();
+    return next_->start + pool_.first_task(thread, next_->strips) * next_->strip_bytes;
   }
 
-  template <int ROWS, class X>
-  __attribute__((noinline)) void run_tile(const X* x, size_t depth, int column, Prefetch ahead, const float* residual,
+  static X* scratch(size_t size) {
+    thread_local std::vector<X> values;
+    values.resize(std::max(values.size(), size + BLOCK));
+    return reinterpret_cast<X*>(round_up(reinterpret_cast<uintptr_t>(values.data()), 64));
+  }
+
+  // To [blocks][rows][BLOCK], so that a tile reads all its rows from one pointer, and no two from one cache set.
+  void pack(const float* __restrict x, int rows, X* __restrict packed) const {
+    int inputs = inputs_, whole = inputs / BLOCK * BLOCK;
+    for (int row = 0; row < rows; row++, x += inputs, packed += BLOCK) {
+      for (int first = 0; first < whole; first += BLOCK)
+        for (int k = 0; k < BLOCK; k++) packed[size_t(first) * rows + k] = narrow<X>(x[first + k]);
+      for (int k = 0; k < BLOCK && whole < inputs; k++)
+        packed[size_t(whole) * rows + k] = narrow<X>(whole + k < inputs ? x[whole + k] : 0);
+    }
+  }
+
+  template <int ROWS>
+  __attribute__((noinline)) void run_tile(const X* x, int column, Prefetch& ahead, const float* residual,
                                           float* y) const {
-    constexpr int VECTORS = tile_vectors(ROWS);
+    constexpr int VECTORS = vectors(ROWS);
     const T* start = column_start(column);
     const T* columns[VECTORS];
     for (int v = 0; v < VECTORS; v++)
       columns[v] = start + v * LANES / PANEL * PANEL * depth_ + v * LANES % PANEL * PER_WORD<T>;
     Tile<ROWS, VECTORS> tile;
-    tile.accumulate(x, depth, columns, PANEL, depth, ahead);
+    for (size_t r = 0, at = column >> gated(); r < ROWS; r++, at += outputs_)
+      for (int line = 0; line < VECTORS * LANES >> gated(); line += 16) {
+        __builtin_prefetch(y + at + line);
+        if (residual) __builtin_prefetch(residual + at + line);
+      }
+    auto [address, step] = ahead;
+    for (size_t k = 0, depth = depth_, stream = strip_bytes() / STREAMS; k < depth; k += BLOCK) {
+      constexpr int LINES = ceil_div(VECTORS * LANES * 4, 64);  // that a word of depth takes up
+#pragma GCC unroll 16
+      for (int word = 0; word < BLOCK / PER_WORD<T>; word++) {
+#pragma GCC unroll 4
+        for (int line = word * LINES; line < (word + 1) * LINES; line++) {
+          __builtin_prefetch(address + line % STREAMS * stream);
+          if (line % STREAMS == STREAMS - 1) address += step;
+        }
+        tile.add_word(x + k * ROWS + word * PER_WORD<T>, BLOCK, columns, (k + word * PER_WORD<T>)*PANEL);
+      }
+    }
+    ahead.address = address;
     Floats sums[ROWS * VECTORS];
 #pragma GCC unroll 32
     for (int i = 0; i < ROWS * VECTORS; i++)
@@ -148,9 +206,10 @@ class Linear {
   ThreadPool& pool_;
   Activation activation_;
   int inputs_, outputs_;
-  size_t depth_;  // inputs, padded to whole words
+  size_t depth_;  // inputs, padded to whole blocks
   int strips_;
   std::shared_ptr<char> storage_;
+  std::shared_ptr<Whereabouts> next_;
   std::vector<float> bias_;
 };
 

@@ -62,6 +62,12 @@ class ThreadPool {
     for (auto& worker : workers_) worker.join();
   }
 
+  int threads() const { return shares_.size(); }
+
+  // A thread begins with a run of consecutive tasks, so that it streams through memory and its prefetches are of use.
+  int first_task(int thread, int count) const { return int64_t(count) * thread / threads(); }
+  int owner(int task, int count) const { return (int64_t(task + 1) * threads() - 1) / count; }
+
   // Runs task(0) .. task(count - 1) and returns when all are done. One caller at a time; tasks must not throw.
   template <class Task>
   void run(int count, const Task& task) {
@@ -71,12 +77,8 @@ class ThreadPool {
     }
     task_ = &task;
     call_ = [](const void* erased, int i) { (*static_cast<const Task*>(erased))(i); };
-    // Consecutive tasks go to one thread, so that it streams through memory and its prefetches are of use.
-    int64_t threads = shares_.size();
-    for (int64_t t = 0; t < threads; t++) {
-      shares_[t].next.store(count * t / threads, std::memory_order_relaxed);
-      shares_[t].end = count * (t + 1) / threads;
-    }
+    for (int t = 0; t < threads(); t++)
+      shares_[t].left.store({first_task(t, count), first_task(t + 1, count)}, std::memory_order_relaxed);
     phase_++;
     opened_.notify();
     work(0);
@@ -85,16 +87,24 @@ class ThreadPool {
   }
 
  private:
+  struct alignas(8) Range {
+    int first, end;
+  };
   struct alignas(64) Share {
-    std::atomic<int> next;
-    int end;
+    std::atomic<Range> left;
+
+    // A task, or -1. Other threads take from the end, which leaves the owner's run of tasks unbroken.
+    int take(bool own) {
+      for (Range r = left.load(std::memory_order_relaxed); r.first < r.end;)
+        if (left.compare_exchange_weak(r, {r.first + own, r.end - !own}, std::memory_order_relaxed))
+          return own ? r.first : r.end - 1;
+      return -1;
+    }
   };
 
-  void work(size_t self) {
-    for (size_t t = 0; t < shares_.size(); t++) {
-      Share& share = shares_[(self + t) % shares_.size()];
-      for (int i; (i = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) call_(task_, i);
-    }
+  void work(int self) {
+    for (int t = 0; t < threads(); t++)
+      for (int i; (i = shares_[(self + t) % threads()].take(t == 0)) >= 0;) call_(task_, i);
   }
 
   void serve(int self) {

@@ -53,10 +53,16 @@ struct Tile {
     for (const X* end = x + depth - depth % PER_WORD<T>; x != end; x += PER_WORD<T>, offset += width * PER_WORD<T>) {
       for (int line = 0; line < VECTORS * LANES * 4; line += 64) __builtin_prefetch(ahead.address + line);
       ahead.address += ahead.step;
-      add<0>(x, x_stride, columns, offset);
-      if constexpr (sizeof(T) < sizeof(X)) add<1>(x + 1, x_stride, columns, offset);
+      add_word(x, x_stride, columns, offset);
     }
     if (depth % PER_WORD<T>) add<0>(x, x_stride, columns, offset);
+  }
+
+  // The same for one word of depth, `offset` elements into the block.
+  template <class X, class T>
+  ALWAYS_INLINE void add_word(const X* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t offset) {
+    add<0>(x, x_stride, columns, offset);
+    if constexpr (sizeof(T) < sizeof(X)) add<1>(x + 1, x_stride, columns, offset);
   }
 
  private:
@@ -70,15 +76,15 @@ struct Tile {
   ALWAYS_INLINE void add(const float* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t offset) {
     // The same products either way; the shorter side stays in registers.
     if constexpr (ROWS < VECTORS) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int v = 0; v < VECTORS; v++)
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int r = 0; r < ROWS; r++)
           sums[r][v] = multiply_add(splat(x[r * x_stride]), unpack<HALF>(columns[v] + offset), sums[r][v]);
     } else {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int r = 0; r < ROWS; r++)
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int v = 0; v < VECTORS; v++)
           sums[r][v] = multiply_add(splat(x[r * x_stride]), unpack<HALF>(columns[v] + offset), sums[r][v]);
     }
@@ -87,9 +93,9 @@ struct Tile {
 #ifdef HAS_BF16_DOT
   template <int>
   ALWAYS_INLINE void add(const bfloat16* x, size_t x_stride, const bfloat16* const (&columns)[VECTORS], size_t offset) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int r = 0; r < ROWS; r++)
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int v = 0; v < VECTORS; v++)
         sums[r][v] = dot_pairs(load<uint32_t>(x + r * x_stride), load<Words>(columns[v] + offset), sums[r][v]);
   }
