@@ -1,5 +1,6 @@
 """Speculation on against off, in alternation: where the output copies the prompt, and where it repeats little."""
 
+import difflib
 import statistics
 import time
 import uuid
@@ -20,7 +21,8 @@ PASSAGE = (
     "keeper. She gave him tea, showed him the ledger and asked who would notice if a boat were late. He had no answer, "
     "and the plan lay in a drawer for another twelve years. Today the tower is a museum, where children may wind the "
     "clockwork for a penny and read her handwriting under glass. The last entry says that the sea was calm, that the "
-    "swallows had come back early, and that somebody ought to paint the railings before they rusted through."
+    "swallows had come back early, and that somebody ought to paint the railings before they rusted through and "
+    "let some careless visitor fall into the sea."
 )
 # The reply is begun for it, since a model this small would rather sum the passage up.
 REWRITE = [
@@ -40,7 +42,7 @@ def main() -> None:
         for name, (prompt, temperature) in tasks.items():
             seconds: dict[LLM, list[float]] = {speculating: [], plain: []}
             for seed in range(RUNS):
-                params = SamplingParams(max_tokens=length - 6, temperature=temperature, seed=seed, ignore_eos=True)
+                params = SamplingParams(max_tokens=length, temperature=temperature, seed=seed, ignore_eos=True)
                 texts = set()
                 for llm, times in seconds.items():
                     uncached, start = {"prompt": prompt, "cache_salt": uuid.uuid4().hex}, time.perf_counter()
@@ -48,9 +50,10 @@ def main() -> None:
                     times.append(time.perf_counter() - start)
                 [text] = texts
             ratios = sorted(off / on for on, off in zip(*seconds.values(), strict=True))
+            copied = difflib.SequenceMatcher(None, PASSAGE.split(), text.split(), autojunk=False).ratio()
             print(
                 f"{name}: {statistics.median(ratios):.2f}x with speculation ({ratios[0]:.2f} to {ratios[-1]:.2f}), "
-                f"prefill included; {params.max_tokens} tokens; a true copy: {PASSAGE.endswith(text)}"
+                f"prefill included; {params.max_tokens} tokens; {copied:.0%} of the words are the passage's"
             )
 
 

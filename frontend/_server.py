@@ -11,6 +11,7 @@ import resource
 import shlex
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 
 import uvloop
@@ -29,6 +30,7 @@ _FAREWELL_SECONDS = 2  # how long open requests have to send their error
 
 def serve(settings: Settings) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the scheduler's
+    _keep_torch_out()
     _allow_many_connections()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     # The port comes first, so that nobody waits for a download to learn that it is taken.
@@ -79,6 +81,12 @@ async def _announce(engine: Engine, model_name: str, listener: socket.socket) ->
         f"KV tokens: {ready.kv_pages * ready.page_size}). Try: curl {url}/v1/completions -d {example}",
         flush=True,
     )
+
+
+def _keep_torch_out() -> None:
+    """transformers imports torch if it can, which takes seconds and 240 MB. Tokenizers need none of it."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 def _allow_many_connections() -> None:
