@@ -6,14 +6,14 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import cast
+
+import ml_dtypes
+import numpy as np
 
 from samebit._errors import StartupError
 from samebit._messages import Pick
-from samebit.kernels._interface import Activation, Array, Attention, Batch, Draw, Linear, Score, Span
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from samebit.kernels._interface import Activation, Array, Attention, Batch, Draw, Linear, Score, Span, Weights
 
 _Function = Callable[[Array], Array]
 
@@ -48,22 +48,22 @@ class CpuKernels:
         self._typed = getattr(self._native, dtype)
         self._context = self._native.Context(threads)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
-        import torch  # here, so that choosing a build stays quick
-
-        weight = weight.to(getattr(torch, self._dtype)).contiguous()
-        values = weight.view(torch.uint16) if weight.dtype == torch.bfloat16 else weight  # NumPy has no bfloat16
-        offsets = None if bias is None else bias.float().numpy()
-        packed = self._typed.Linear(self._context, values.numpy(), offsets, self._native.Activation[activation])
+    def linear(self, weight: Weights, bias: Weights | None = None, activation: Activation = "none") -> Linear:
+        values = np.ascontiguousarray(
+            np.asarray(weight), ml_dtypes.bfloat16 if self._dtype == "bfloat16" else np.float32
+        )
+        bits = values.view(np.uint16) if self._dtype == "bfloat16" else values
+        offsets = None if bias is None else np.asarray(bias).astype(np.float32)
+        packed = self._typed.Linear(self._context, bits, offsets, self._native.Activation[activation])
         return cast(Linear, packed)
 
-    def rms_norm(self, weight: Tensor, epsilon: float) -> _Function:
-        return self._norm(weight, weight.new_zeros(weight.shape), epsilon, centred=False)
+    def rms_norm(self, weight: Weights, epsilon: float) -> _Function:
+        return self._norm(weight, np.zeros(weight.shape), epsilon, centred=False)
 
-    def layer_norm(self, weight: Tensor, bias: Tensor, epsilon: float) -> _Function:
+    def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> _Function:
         return self._norm(weight, bias, epsilon, centred=True)
 
-    def rope(self, frequencies: Tensor, scale: float) -> _Function:
+    def rope(self, frequencies: Weights, scale: float) -> _Function:
         return functools.partial(self._native.rotations, frequencies.tolist(), scale)
 
     def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention:
@@ -83,6 +83,6 @@ class CpuKernels:
         arithmetic = functools.partial(self._native.peak_arithmetic, self._context)
         return self._native.peak_reading(self._context, size), arithmetic(self._dtype == "bfloat16"), arithmetic(False)
 
-    def _norm(self, weight: Tensor, bias: Tensor, epsilon: float, centred: bool) -> _Function:
+    def _norm(self, weight: Weights, bias: Weights, epsilon: float, centred: bool) -> _Function:
         values = weight.flatten().tolist(), bias.flatten().tolist()
         return cast(_Function, self._native.Norm(self._context, *values, epsilon, centred, weight.shape[-1]))

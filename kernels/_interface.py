@@ -7,7 +7,7 @@ other rows, the thread count or where a prompt was cut into chunks.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
@@ -16,13 +16,15 @@ from samebit._messages import GenerationParams, Pick
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-    from torch import Tensor
 
 PAGE_SIZE = 16
 """Tokens per page of keys and values."""
 
 Array = Any
 """A back end's own array type. Callers may add two of them and pick rows by list or slice, and do nothing else."""
+
+Weights: TypeAlias = "NDArray[Any]"
+"""In host memory: float64, float32, float16, or ml_dtypes' bfloat16."""
 
 Activation = Literal["none", "gelu", "gated_silu"]
 
@@ -99,15 +101,15 @@ class Attention(Protocol):
 class Kernels(Protocol):
     name: str
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
+    def linear(self, weight: Weights, bias: Weights | None = None, activation: Activation = "none") -> Linear:
         """Packs a weight of [outputs, inputs]. For gated_silu it is the gate's rows, then the up projection's."""
 
-    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Array], Array]:
+    def rms_norm(self, weight: Weights, epsilon: float) -> Callable[[Array], Array]:
         """A weight of [heads, size] normalises each of a row's first heads by itself, and leaves the rest as it is."""
 
-    def layer_norm(self, weight: Tensor, bias: Tensor, epsilon: float) -> Callable[[Array], Array]: ...
+    def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> Callable[[Array], Array]: ...
 
-    def rope(self, frequencies: Tensor, scale: float) -> Callable[[Array], Array]:
+    def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         """A function from positions to the `rotations` that attention takes."""
 
     def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention: ...

@@ -4,12 +4,14 @@ import zlib
 from pathlib import Path
 from typing import Protocol
 
-import torch
+import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+import numpy as np
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from samebit._errors import StartupError
 from samebit._model_files import weight_files
+from samebit.kernels._interface import Weights
 
 # Checkpoints differ in whether they keep the base model's prefix, and old ones store buffers that are not weights.
 _PREFIXES = ("model.", "transformer.")
@@ -21,7 +23,7 @@ class Checkpoint(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
-    def take(self, name: str, *shape: int) -> torch.Tensor: ...
+    def take(self, name: str, *shape: int) -> Weights: ...
 
     def finish(self) -> None:
         """Called once the model has taken all that it needs."""
@@ -45,18 +47,19 @@ class SafetensorsCheckpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(self, name: str, *shape: int) -> Weights:
         if name not in self._unread:
             raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
         path, stored_name = self._unread.pop(name)
         with _open(path) as file:  # opened each time, so that the part already read does not stay mapped
-            tensor: torch.Tensor = file.get_tensor(stored_name)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"{stored_name} in {path} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
-            )
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise StartupError(f"{stored_name} in {path} is {tensor.dtype}; quantized checkpoints are not supported")
+            header = file.get_slice(stored_name)
+            if tuple(header.get_shape()) != shape:
+                raise StartupError(
+                    f"{stored_name} in {path} has shape {header.get_shape()}, but config.json implies {list(shape)}"
+                )
+            if (dtype := header.get_dtype()) not in ("BF16", "F16", "F32", "F64"):
+                raise StartupError(f"{stored_name} in {path} is {dtype}; quantized checkpoints are not supported")
+            tensor: Weights = file.get_tensor(stored_name)
         self._progress.update()
         return tensor
 
@@ -72,8 +75,8 @@ class DummyCheckpoint:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        noise = 0.02 * torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    def take(self, name: str, *shape: int) -> Weights:
+        noise = 0.02 * np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
         is_norm_scale = len(shape) == 1 and name.endswith("weight")
         return 1 + noise if is_norm_scale else noise
 
@@ -83,6 +86,6 @@ class DummyCheckpoint:
 
 def _open(path: Path) -> safe_open:
     try:
-        return safe_open(path, "pt")
+        return safe_open(path, "numpy")
     except (SafetensorError, OSError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None

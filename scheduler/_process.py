@@ -12,6 +12,7 @@ from samebit._ring import Link
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._core import Scheduler
 from samebit.scheduler._grammar import GrammarCompiler
+from samebit.scheduler._runner import ModelRunner
 
 _GRAMMAR_POLL = 0.002  # seconds
 
@@ -19,8 +20,6 @@ _GRAMMAR_POLL = 0.002  # seconds
 def main() -> None:
     assignment = join_parent()
     link: Link[ToScheduler] = Link(Path(assignment.socket_folder), "scheduler")
-    from samebit.scheduler._runner import ModelRunner  # torch takes seconds, and the parent may end meanwhile
-
     try:
         runner = ModelRunner(assignment.config, assignment.settings)
     except (StartupError, MemoryError) as error:
@@ -34,7 +33,7 @@ def main() -> None:
     scheduler = Scheduler(runner, assignment.settings, grammars)
     ready = Ready(runner.kv_pages, PAGE_SIZE, runner.kernels.name, assignment.config.dtype, runner.threads)
     link.send([hello, ready])
-    gc.freeze()  # otherwise each full collection walks all of torch's objects
+    gc.freeze()  # otherwise each full collection walks all that was imported
     while True:
         messages = link.receive(timeout=0 if scheduler.requests else _GRAMMAR_POLL if scheduler.compiling else None)
         link.send(scheduler.step(message for message in messages if not isinstance(message, Hello)))

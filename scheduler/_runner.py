@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 from msgspec.structs import replace
 
 from samebit._errors import StartupError
@@ -22,7 +21,6 @@ _LOGITS_BYTES = 24 << 20  # the most that is held at once, however long a scored
 class ModelRunner:
     def __init__(self, config: ModelConfig, settings: Settings) -> None:
         self.threads = settings.threads or usable_cores()
-        torch.set_num_threads(self.threads)
         self.kernels: Kernels = CpuKernels(settings.kernels, config.dtype, self.threads)
         self.vocab_size = config.vocab_size
         self._rows_per_slice = max(1, _LOGITS_BYTES // (4 * config.vocab_size))
@@ -56,7 +54,7 @@ class ModelRunner:
 
 
 def _pool_pages(config: ModelConfig, settings: Settings) -> int:
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_size * getattr(torch, config.dtype).itemsize
+    token_bytes = 2 * config.layers * config.kv_heads * config.head_size * (2 if config.dtype == "bfloat16" else 4)
     fitting: int = free_memory() // token_bytes
     tokens = settings.max_total_tokens or max(PAGE_SIZE, fitting // 4)
     if tokens > fitting:

@@ -32,11 +32,21 @@ def test_the_workloads_sizes():
 async def test_a_short_answer_is_an_error(client):
     body = {"prompt": [[1, 2, 3], [4, 5]], "echo": True, "logprobs": 1, "max_tokens": 2, "ignore_eos": True}
     answer = await whole(client, **body)
-    assert (count_tokens(body, [answer], True), count_tokens(body, [answer], False)) == (5, 4)
+    assert (count_tokens(body, [answer], True), count_tokens(body, [answer], False)) == ((5, 0), (4, 0))
     with pytest.raises(WrongAnswer, match="6 output tokens"):
         count_tokens(body | {"max_tokens": 3}, [answer], False)
     with pytest.raises(WrongAnswer, match="9 logprobs"):
         count_tokens(body, [await whole(client, **body | {"echo": False})], True)
+
+
+async def test_a_few_lost_logprobs_are_counted_and_many_are_an_error(client):
+    body = {"prompt": [1], "logprobs": 1, "max_tokens": 40, "ignore_eos": True}
+    answer = await whole(client, **body)
+    del answer["choices"][0]["logprobs"]["token_logprobs"][:2]
+    assert count_tokens(body, [answer], False) == (40, 2)
+    del answer["choices"][0]["logprobs"]["token_logprobs"][0]
+    with pytest.raises(WrongAnswer, match="got 37"):
+        count_tokens(body, [answer], False)
 
 
 async def test_a_stream_is_timed_by_its_events_and_an_error_in_it_counts(ring, client):

@@ -38,7 +38,8 @@ def test_the_openai_client_and_the_ready_lines_example():
     script = [Path(sys.executable).parent / "launch_server"]
     with launch(GPT2, "--served-model-name", "gpt's 2", "--context-length", 64, command=script) as server:
         assert set(children_of(server.process.pid)) == {"scheduler", "detokenizer"}
-        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+        for pid in server.process.pid, *children_of(server.process.pid).values():
+            assert "libtorch" not in Path(f"/proc/{pid}/maps").read_text()
         example = subprocess.run(server.ready_line.partition("Try: ")[2], shell=True, capture_output=True, check=True)
         assert json.loads(example.stdout)["usage"]["completion_tokens"] > 0
 

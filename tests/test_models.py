@@ -134,10 +134,10 @@ def test_other_spellings_of_the_architecture(folder, architectures):
     assert prepare_model(Settings(model_path=str(folder))).architecture == "llama"
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
-def test_quantized_tensors_are_refused(folder, dtype):
+@pytest.mark.parametrize(("dtype", "name"), [(torch.int8, "I8"), (torch.float8_e4m3fn, "F8_E4M3")])
+def test_quantized_tensors_are_refused(folder, dtype, name):
     edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"].to(dtype)})
-    with pytest.raises(StartupError, match=f"lm_head.weight in .* is {dtype}"):
+    with pytest.raises(StartupError, match=f"lm_head.weight in .* is {name}"):
         load(folder)
 
 

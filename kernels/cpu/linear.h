@@ -129,9 +129,12 @@ class Linear {
   }
 
   static X* scratch(size_t size) {
-    thread_local std::vector<X> values;
-    values.resize(std::max(values.size(), size + BLOCK));
-    return reinterpret_cast<X*>(round_up(reinterpret_cast<uintptr_t>(values.data()), 64));
+    struct alignas(64) Line {
+      X values[64 / sizeof(X)];
+    };
+    thread_local std::vector<Line> lines;
+    lines.resize(std::max(lines.size(), ceil_div(size * sizeof(X), sizeof(Line))));
+    return reinterpret_cast<X*>(lines.data());
   }
 
   // To [blocks][rows][BLOCK], so that a tile reads all its rows from one pointer, and no two from one cache set.

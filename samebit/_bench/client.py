@@ -32,6 +32,7 @@ class Run:
     tokens_per_second: float
     first_tokens: list[float]
     gaps: list[float]  # between the events of a stream, whether or not a server put several tokens in one
+    lost_logprobs: int = 0  # of output tokens that did come
 
 
 async def measure(server: Server, workload: Workload, bodies: list[Body]) -> Run:
@@ -42,36 +43,39 @@ async def measure(server: Server, workload: Workload, bodies: list[Body]) -> Run
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as session:
         model = await _model_name(session, server.url)
 
-        async def send(body: Body) -> tuple[int, list[float]]:
+        async def send(body: Body) -> tuple[int, int, list[float]]:
             async with slots:
                 events, times = await _complete(session, server.url, body | {"model": model})
-            return count_tokens(body, events, workload.counts_prompts), times
+            return *count_tokens(body, events, workload.counts_prompts), times
 
         start = time.perf_counter()
         answers = await asyncio.gather(*map(send, bodies))
         seconds = time.perf_counter() - start
     return Run(
-        sum(tokens for tokens, _ in answers) / seconds,
-        [times[0] for _, times in answers],
-        [later - earlier for _, times in answers for earlier, later in itertools.pairwise(times)],
+        sum(tokens for tokens, _, _ in answers) / seconds,
+        [times[0] for *_, times in answers],
+        [later - earlier for *_, times in answers for earlier, later in itertools.pairwise(times)],
+        sum(lost for _, lost, _ in answers),
     )
 
 
-def count_tokens(body: Body, events: list[Body], counts_prompts: bool) -> int:
-    """`events` is the one response, or a stream's events."""
+def count_tokens(body: Body, events: list[Body], counts_prompts: bool) -> tuple[int, int]:
+    """The work, and how many logprobs it lacks. `events` is the one response, or a stream's events."""
     prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
     expected: int = len(prompts) * body.get("n", 1) * body["max_tokens"]
     generated = (events[-1].get("usage") or {}).get("completion_tokens")
     if generated != expected:
         raise WrongAnswer(f"expected {expected} output tokens and got {generated}")
     if "logprobs" not in body:
-        return expected
+        return expected, 0
     prompt_tokens = sum(map(len, prompts)) if body.get("echo") else 0
     logprobs = [choice.get("logprobs") or {} for event in events for choice in event["choices"]]
     scored = sum(len(entry.get("token_logprobs") or entry.get("content") or ()) for entry in logprobs)
-    if scored != prompt_tokens + expected:
+    lost = prompt_tokens + expected - scored
+    # Where they are not the work itself, a few may be missing: llama.cpp drops about one in a hundred.
+    if not 0 <= lost <= (0 if counts_prompts else expected // 20):
         raise WrongAnswer(f"expected {prompt_tokens + expected} logprobs and got {scored}")
-    return prompt_tokens if counts_prompts else expected
+    return prompt_tokens if counts_prompts else expected, lost
 
 
 async def _model_name(session: aiohttp.ClientSession, url: str) -> str:

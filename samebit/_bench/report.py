@@ -28,6 +28,7 @@ class Figures(msgspec.Struct, omit_defaults=True):
     ratio: float | None = None  # how many times as fast the first server is
     first_token_ms: Milliseconds | None = None
     between_tokens_ms: Milliseconds | None = None
+    lost_logprobs: int = 0
 
     def row(self) -> str:
         if self.error:
@@ -36,7 +37,8 @@ class Figures(msgspec.Struct, omit_defaults=True):
             f"{t.median:.0f} (p99 {t.p99:.0f})" if t else "-" for t in (self.first_token_ms, self.between_tokens_ms)
         )
         speeds = f"{self.tokens_per_second:.1f}", f"{min(self.runs):.1f} to {max(self.runs):.1f}"
-        return _ROW.format(self.workload, self.server, *speeds, f"{self.ratio:.2f}x" if self.ratio else "-", *times)
+        row = _ROW.format(self.workload, self.server, *speeds, f"{self.ratio:.2f}x" if self.ratio else "-", *times)
+        return f"{row}  lost {self.lost_logprobs} logprobs" if self.lost_logprobs else row
 
 
 def summarise(workload: str, results: dict[str, list[Run] | str]) -> list[Figures]:
@@ -49,8 +51,8 @@ def summarise(workload: str, results: dict[str, list[Run] | str]) -> list[Figure
         rates = [run.tokens_per_second for run in runs]
         median, baseline = statistics.median(rates), rows[0].tokens_per_second if rows else None
         first_tokens, gaps = [t for run in runs for t in run.first_tokens], [t for run in runs for t in run.gaps]
-        ratio = baseline and baseline / median
-        rows.append(Figures(workload, server, None, median, rates, ratio, _spread(first_tokens), _spread(gaps)))
+        ratio, lost = baseline and baseline / median, sum(run.lost_logprobs for run in runs)
+        rows.append(Figures(workload, server, None, median, rates, ratio, _spread(first_tokens), _spread(gaps), lost))
     return rows
 
 

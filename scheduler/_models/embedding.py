@@ -1,5 +1,7 @@
 """The two ends of a model: its token embedding and its vocabulary head."""
 
+import numpy as np
+
 from samebit._model_config import ModelConfig
 from samebit.kernels._interface import Kernels, Linear
 from samebit.scheduler._checkpoint import Checkpoint
@@ -14,4 +16,5 @@ def embedding_and_head(name: str, config: ModelConfig, weights: Checkpoint, kern
         names = [stored for stored in names if stored in weights] or [name]
     tables = [weights.take(stored, config.vocab_size, config.hidden_size) for stored in names]
     embedding = kernels.linear(tables[0])
-    return embedding, embedding if tables[-1].equal(tables[0]) else kernels.linear(tables[-1])
+    same = len(tables) == 1 or np.array_equal(*tables)
+    return embedding, embedding if same else kernels.linear(tables[-1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-import torch
+import numpy as np
 
 from samebit._model_config import ModelConfig
 from samebit.kernels._interface import Activation, Array, Attention, Batch, Kernels, Linear
@@ -14,16 +14,18 @@ from samebit.scheduler._models.rope import rope_frequencies
 def _head_norm(prefix: str, config: ModelConfig, weights: Checkpoint, kernels: Kernels) -> Callable[[Array], Array]:
     """For the query and key heads, which come first in qkv."""
     q, k = (weights.take(f"{prefix}.{name}.weight", config.head_size) for name in ("q_norm", "k_norm"))
-    return kernels.rms_norm(torch.stack([q] * config.heads + [k] * config.kv_heads), config.norm_epsilon)
+    return kernels.rms_norm(np.stack([q] * config.heads + [k] * config.kv_heads), config.norm_epsilon)
 
 
 class _Layer:
     def __init__(self, prefix: str, config: ModelConfig, weights: Checkpoint, kernels: Kernels) -> None:
         def linear(parts: dict[str, int], inputs: int, biased: bool, activation: Activation = "none") -> Linear:
             """Projections of the same input, by name and number of outputs, as one matrix."""
-            weight = torch.cat([weights.take(f"{prefix}.{name}.weight", size, inputs) for name, size in parts.items()])
+            weight = np.concatenate(
+                [weights.take(f"{prefix}.{name}.weight", size, inputs) for name, size in parts.items()]
+            )
             biases = [weights.take(f"{prefix}.{name}.bias", size) for name, size in parts.items() if biased]
-            return kernels.linear(weight, torch.cat(biases) if biased else None, activation)
+            return kernels.linear(weight, np.concatenate(biases) if biased else None, activation)
 
         hidden, inner, epsilon = config.hidden_size, config.mlp_size, config.norm_epsilon
         q, kv = config.heads * config.head_size, config.kv_heads * config.head_size

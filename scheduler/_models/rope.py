@@ -2,17 +2,19 @@
 
 import math
 
-import torch
+import numpy as np
 
 from samebit._model_config import Rope
+from samebit.kernels._interface import Weights
 
 
-def rope_frequencies(rope: Rope, head_size: int) -> tuple[torch.Tensor, float]:
+def rope_frequencies(rope: Rope, head_size: int) -> tuple[Weights, float]:
     """Radians per position for each pair of dimensions, and a factor for the cosines and sines."""
     # In float32, as in training: at far positions, a frequency's last bit moves the angle visibly.
-    plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    plain = 1 / np.array([rope.rope_theta**exponent for exponent in exponents.tolist()], np.float32)
     # Each scaling slows a frequency down by `factor` to some degree between 0 and 1.
-    slowed, scale = torch.zeros_like(plain), 1.0
+    slowed, scale = np.zeros_like(plain), 1.0
     if rope.rope_type == "linear":
         slowed += 1
     elif rope.rope_type == "llama3":
@@ -23,11 +25,11 @@ def rope_frequencies(rope: Rope, head_size: int) -> tuple[torch.Tensor, float]:
     return plain * (1 - slowed) + plain / rope.factor * slowed, scale
 
 
-def _ramp(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
-    return ((x - low) / ((high - low) or 1e-3)).clamp(0, 1)
+def _ramp(x: Weights, low: float, high: float) -> Weights:
+    return ((x - low) / ((high - low) or 1e-3)).clip(0, 1)
 
 
-def _yarn_ramp(rope: Rope, head_size: int) -> torch.Tensor:
+def _yarn_ramp(rope: Rope, head_size: int) -> Weights:
     def pair_that_turns(times: float) -> float:
         """The pair of dimensions that turns so many times over the original context."""
         return head_size / 2 * math.log(rope.original_max_position_embeddings / (times * math.tau), rope.rope_theta)
@@ -35,7 +37,7 @@ def _yarn_ramp(rope: Rope, head_size: int) -> torch.Tensor:
     low, high = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
     if rope.truncate:
         low, high = math.floor(low), math.ceil(high)
-    return _ramp(torch.arange(head_size // 2, dtype=torch.float32), max(low, 0), min(high, head_size - 1))
+    return _ramp(np.arange(head_size // 2, dtype=np.float32), max(low, 0), min(high, head_size - 1))
 
 
 def _yarn_scale(rope: Rope) -> float:
