@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable
 WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
 
-.PHONY: serve test test-slow lint fmt check bench clean
+.PHONY: serve test test-slow lint fmt check bench bench-parts clean
 
 serve: .venv/installed
 	@exec $(BIN)/launch_server --model-path "$(MODEL)" --port $(PORT) $(FLAGS)
@@ -40,6 +40,11 @@ check: lint test test-slow
 
 bench: .venv/installed
 	$(BIN)/samebit bench --launch "--model-path '$(MODEL)' --max-total-tokens 16384 --disable-speculation" $(FLAGS)
+
+bench-parts: .venv/installed
+	$(BIN)/python benchmarks/kernel_speed.py
+	$(BIN)/python benchmarks/speculation.py
+	$(BIN)/python benchmarks/scaling.py
 
 clean:
 	rm -rf .venv build dist

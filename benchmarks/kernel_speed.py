@@ -56,11 +56,12 @@ def matmul(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> None
 
 def attention(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> None:
     pool = kernels.attention(LAYERS, HEADS, KV_HEADS, HEAD_SIZE, 1024)
+    table = np.random.default_rng(0).permutation(1024).tolist()  # as on a server that has run for a while
 
     def step(sequences: int, start: int, end: int) -> list[Callable[[], object]]:
         pages = -(-end // PAGE_SIZE)
         batch = kernels.batch(
-            [Span([0] * (end - start), start, range(i * pages, (i + 1) * pages)) for i in range(sequences)]
+            [Span([0] * (end - start), start, table[i * pages : (i + 1) * pages]) for i in range(sequences)]
         )
         qkv = noise(sequences * (end - start), QKV)
         return [functools.partial(pool, layer, qkv, batch, HEAD_SIZE**-0.5) for layer in range(LAYERS)]

@@ -1,32 +1,53 @@
-"""How much of the machine this process may use, within a container's (cgroup v2) limits."""
+"""How much of the machine this process may use, within the limits of its cgroup and of those above it."""
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+_PROC = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    match _words(_CGROUP / "cpu.max"):
-        case [quota, period] if quota != "max":
-            return min(cores, math.ceil(int(quota) / int(period)))
+    for group in _groups("cpu"):
+        match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
+            case [quota, period] if quota.isdecimal():  # otherwise "max", or -1
+                cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
 
 
 def free_memory() -> int:
     """In bytes. The page cache counts as free, since the system gives it up."""
-    available = _entry(Path("/proc/meminfo"), "MemAvailable:")
+    available = _entry(_PROC / "meminfo", "MemAvailable:")
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if available is None else available * 1024
-    match _words(_CGROUP / "memory.max"):
-        case [limit] if limit != "max":
-            return min(free, int(limit) - (_entry(_CGROUP / "memory.stat", "anon") or 0))
+    for group in _groups("memory"):
+        match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+            case [limit] if limit.isdecimal():
+                used = _entry(group / "memory.stat", "anon") or _entry(group / "memory.stat", "total_rss") or 0
+                free = min(free, max(0, int(limit) - used))
     return free
 
 
+def _groups(controller: str) -> Iterator[Path]:
+    """In version 2 or 1. A container may see its own group at the root, and then the folders below do not exist."""
+    for line in _text(_PROC / "self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers == "" or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            yield from (_CGROUPS / (controllers and controller) / level for level in (own, *own.parents))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
 def _words(path: Path) -> list[str]:
-    return path.read_text().split() if path.exists() else []
+    return _text(path).split()
 
 
 def _entry(path: Path, name: str) -> int | None:

@@ -65,20 +65,31 @@ class Attention {
     std::vector<std::pair<const Batch::Span*, int>> tiles;
     for (const auto& span : batch.spans)
       for (int query = 0; query < span.rows * group; query += TILE_ROWS) tiles.emplace_back(&span, query);
-    pool_.run(kv_heads * tiles.size(), [&](int task) {
+    int tasks = kv_heads * tiles.size();
+    auto pages_of = [&](int task) {
+      auto [span, first] = tiles[task % tiles.size()];
+      int kv_head = task / tiles.size(), position = span->start + first / group;
+      // Pages before the window are left out. Whole pages are whole vectors, so every position keeps its lane.
+      int skipped = std::max(0, position + 1 - window) / PAGE;
+      return Pages{keys(layer, kv_head), values(layer, kv_head), &span->pages[skipped], skipped,
+                   position / PAGE + 1 - skipped};
+    };
+    pool_.run(tasks, [&](int task) {
       int kv_head = task / tiles.size();
       const Batch::Span& span = *tiles[task % tiles.size()].first;
       int first = tiles[task % tiles.size()].second;
+      Pages next = pages_of((task + 1) % tasks), own = pages_of(task);
+      own.next = &next;
       with_rows(std::min(TILE_ROWS, span.rows * group - first), [&]<int ROWS>() {
         Query queries[ROWS];
         for (int r = 0; r < ROWS; r++) {
           size_t token = (first + r) / group, head = kv_head * group + (first + r) % group;
           size_t row = span.first_row + token;
-          int end = span.start + token + 1;
+          int end = span.start + token + 1 - own.skipped * PAGE;
           queries[r] = {qkv + row * qkv_size() + head * head_size, y + (row * heads + head) * head_size,
                         std::max(0, end - window), end};
         }
-        attend(queries, keys(layer, kv_head), values(layer, kv_head), span.pages.data(), scale);
+        attend(queries, own, scale);
       });
     });
   }
@@ -90,8 +101,28 @@ class Attention {
   struct Query {
     const float* in;
     float* out;
-    int begin, end;  // the positions that it sees
+    int begin, end;  // the positions that it sees, from the start of its task's pages
   };
+
+  // What one task reads: its keys, and then its values.
+  struct Pages {
+    const T *keys, *values;
+    const int* table;
+    int skipped, count;  // `count` is that of the first query
+    const Pages* next = nullptr;
+  };
+
+  // The block that will be read some time after a task's nth, which may be among its values or the next task's keys.
+  const char* block_ahead(const Pages& own, int nth) const {
+    constexpr int DISTANCE = 8;
+    int at = nth + DISTANCE;
+    const T* block =
+        at < own.count ? own.keys + own.table[at] * block_size()
+        : at < 2 * own.count
+            ? own.values + own.table[at - own.count] * block_size()
+            : own.next->keys + own.next->table[std::min(at - 2 * own.count, own.next->count - 1)] * block_size();
+    return reinterpret_cast<const char*>(block);
+  }
 
   // Each (layer, KV head, page) has a block of keys, [head_size][PAGE], and one of values, [PAGE][width_].
   size_t block_size() const { return size_t(PAGE) * width_; }
@@ -115,13 +146,7 @@ class Attention {
 
   // The queries come in order of position.
   template <int ROWS>
-  void attend(const Query (&absolute)[ROWS], const T* keys, const T* values, const int* table, float scale) const {
-    // Pages before the window are left out. Whole pages are whole vectors, so every position keeps its lane.
-    int skipped = absolute[0].begin / PAGE * PAGE;
-    table += skipped / PAGE;
-    Query queries[ROWS];
-    for (int r = 0; r < ROWS; r++)
-      queries[r] = {absolute[r].in, absolute[r].out, absolute[r].begin - skipped, absolute[r].end - skipped};
+  void attend(const Query (&queries)[ROWS], const Pages& pages, float scale) const {
     const Query &earliest = queries[0], &latest = queries[ROWS - 1];
 
     size_t stride = round_up(latest.end, 4 * LANES) + 16;  // the extra line keeps the rows out of one cache set
@@ -131,7 +156,7 @@ class Attention {
 
     for (int r = 0; r < ROWS; r++)
       for (int d = 0; d < head_size; d++) q[r * width_ + d] = queries[r].in[d] * scale;
-    score<ROWS>(q, keys, table, latest.end, weights, stride);
+    score<ROWS>(q, pages, latest.end, weights, stride);
     float totals[ROWS];
     for (int r = 0; r < ROWS; r++) totals[r] = exponentiate(weights + r * stride, queries[r].begin, queries[r].end);
 
@@ -142,11 +167,11 @@ class Attention {
     int shared_begin = std::min(word_of(latest.begin), shared_end);
     auto add_alone = [&](int r, int from, int to) {
       from = std::max(from, word_of(queries[r].begin));
-      if (from < to) add_values<1>(weights + r * stride, stride, values, table, from, to, sums + r * width_);
+      if (from < to) add_values<1>(weights + r * stride, stride, pages, from, to, sums + r * width_);
     };
     std::fill_n(sums, ROWS * width_, 0.f);
     for (int r = 0; r < ROWS; r++) add_alone(r, 0, shared_begin);
-    add_values<ROWS>(weights, stride, values, table, shared_begin, shared_end, sums);
+    add_values<ROWS>(weights, stride, pages, shared_begin, shared_end, sums);
     for (int r = 0; r < ROWS; r++) {
       add_alone(r, shared_end, queries[r].end);
       for (int d = 0; d < head_size; d++) queries[r].out[d] = sums[r * width_ + d] / totals[r];
@@ -155,16 +180,19 @@ class Attention {
 
   // Scores whole tiles of positions. Those that a row does not see are junk, which `exponentiate` masks.
   template <int ROWS>
-  __attribute__((noinline)) void score(const float* q, const T* keys, const int* table, int length, float* scores,
+  __attribute__((noinline)) void score(const float* q, const Pages& pages, int length, float* scores,
                                        size_t stride) const {
     constexpr int VECTORS = tile_vectors(ROWS), POSITIONS = VECTORS * LANES;
-    auto block_at = [&](int position) { return keys + table[std::min(position, length - 1) / PAGE] * block_size(); };
+    auto block_at = [&](int position) {
+      return pages.keys + pages.table[std::min(position, length - 1) / PAGE] * block_size();
+    };
     for (int first = 0; first < length; first += POSITIONS) {
       const T* columns[VECTORS];
       for (int v = 0; v < VECTORS; v++)
         columns[v] = block_at(first + v * LANES) + (first + v * LANES) % PAGE * PER_WORD<T>;
       Tile<ROWS, VECTORS> tile;
-      Prefetch ahead{reinterpret_cast<const char*>(block_at(first + POSITIONS)), POSITIONS * 4};
+      const char* ahead[tile.LINES];
+      for (int i = 0; i < tile.LINES; i++) ahead[i] = block_ahead(pages, first / PAGE + i);
       tile.accumulate(q, width_, columns, PAGE, head_size, ahead);
 #pragma GCC unroll 32
       for (int i = 0; i < ROWS * VECTORS; i++)
@@ -189,8 +217,8 @@ class Attention {
 
   // sums[r] += weights[r][p] * value[p] for p in [from, to). `from` is at the start of a word.
   template <int ROWS>
-  __attribute__((noinline)) void add_values(const float* weights, size_t stride, const T* values, const int* table,
-                                            int from, int to, float* sums) const {
+  __attribute__((noinline)) void add_values(const float* weights, size_t stride, const Pages& pages, int from, int to,
+                                            float* sums) const {
     constexpr int VECTORS = tile_vectors(ROWS);
     for (int first = 0; first < width_; first += VECTORS * LANES) {
       int dimensions[VECTORS];  // a tile that overhangs the head repeats its last vector
@@ -201,11 +229,14 @@ class Attention {
         tile.sums[i / VECTORS][i % VECTORS] = load(sums + i / VECTORS * width_ + dimensions[i % VECTORS]);
       for (int position = from, end; position < to; position = end) {
         end = std::min(to, (position / PAGE + 1) * PAGE);
-        const T* row = values + table[position / PAGE] * block_size() + position % PAGE * width_;
-        const T* next = values + table[std::min(position + 2 * PAGE, to - 1) / PAGE] * block_size();
+        const T* row = pages.values + pages.table[position / PAGE] * block_size() + position % PAGE * width_;
         const T* columns[VECTORS];
         for (int v = 0; v < VECTORS; v++) columns[v] = row + dimensions[v] * PER_WORD<T>;
-        Prefetch ahead{reinterpret_cast<const char*>(next + first * PER_WORD<T>), size_t(width_) * 4};
+        // A part each of several blocks, since one stream alone keeps too few reads in flight.
+        const char* ahead[tile.LINES];
+        int page = position / PAGE, part = page % tile.LINES;
+        for (int i = 0; i < tile.LINES; i++)
+          ahead[i] = block_ahead(pages, pages.count + page - part + i) + (first + part * 16) * PAGE * sizeof(T);
         tile.accumulate(weights + position, stride, columns, width_, end - position, ahead);
       }
 #pragma GCC unroll 32

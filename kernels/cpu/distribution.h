@@ -22,9 +22,12 @@ class Distribution {
   bool assign(const float* logits, int size) {
     size_ = size;
     values_.resize(round_up(size, LANES));
-    std::fill(std::copy_n(logits, size, values_.begin()), values_.end(), -INF);
     Ints bad{};
-    for_each_vector([&](int, Floats v) { bad |= ~(v < INF); });
+    transform([&](int first, Floats) {
+      Floats v = lane_numbers() < size - first ? load_up_to(logits + first, size - first) : splat(-INF);
+      bad |= ~(v < INF);
+      return v;
+    });
     return !any(bad);
   }
 
@@ -59,16 +62,19 @@ class Distribution {
     for_each_vector([&](int, Floats v) { tops = larger(tops, v); });
     float top = max_lane(tops);
     if (!std::isfinite(top)) return false;
-    transform([&](int, Floats v) { return (v - top) / temperature; });
+    transform([=](int, Floats v) { return temperature == 1 ? v - top : (v - top) / temperature; });
     return true;
   }
 
   void keep_min_p(float min_p) { keep_down_to({size_, float(std::log(double(min_p)))}); }
   void keep_top_k(int k) {
-    keep_leading([](Floats) { return splat(1); }, k);
+    if (k <= FEW) return keep_down_to(top(k).back());
+    keep_leading([](Floats) { return splat(1); }, k, -INF);
   }
   void keep_top_p(float top_p) {
-    keep_leading([](Floats v) { return exp_nonpositive(v); }, top_p * total());
+    // Together, the tokens below the floor weigh less than what is cut off. So none of them is kept.
+    double all = total(), floor = std::log((1 - top_p) * all / size_) - 0.01;
+    keep_leading([](Floats v) { return exp_nonpositive(v); }, top_p * all, floor);
   }
 
   // Subtracting this from a value gives its logprob.
@@ -114,6 +120,8 @@ class Distribution {
   }
 
  private:
+  static constexpr int FEW = 100;  // so many of the best are found sooner by insertion
+
   static bool by_rank(const Candidate& a, const Candidate& b) { return a.outranks(b); }
 
   template <class Map>
@@ -134,20 +142,20 @@ class Distribution {
     return sum;
   }
 
-  // Keeps the fewest best tokens, at least one, whose weights reach `target`. A histogram finds the bin in which
-  // that happens, and only that bin is sorted.
+  // Keeps the fewest best tokens, at least one, whose weights reach `target`. Only those above `floor` can be among
+  // them. A histogram finds the bin in which that happens, and only that bin is sorted.
   template <class Weigh>
-  void keep_leading(Weigh weigh, double target) {
+  void keep_leading(Weigh weigh, double target, float floor) {
     constexpr int BINS = 2048, BINS_PER_NAT = 64;
     auto bins_of = [](Floats v) {
       return __builtin_convertvector(-larger(v * float(BINS_PER_NAT), splat(1 - BINS)), Ints);
     };
     double histogram[BINS] = {};
     for_each_vector([&](int, Floats v) {
+      if (!any(v > floor)) return;
       Ints bins = bins_of(v);
-      if (!any(bins < BINS - 1)) return;  // the last bin takes whatever is left, so its weight is not needed
       Floats weights = weigh(v);
-      for (int lane = 0; lane < LANES; lane++) histogram[bins[lane]] += weights[lane];
+      for_each_lane(v > floor, [&](int lane) { histogram[bins[lane]] += weights[lane]; });
     });
     int bin = 0;
     double reached = 0;
@@ -155,10 +163,7 @@ class Distribution {
 
     std::vector<Candidate> border;
     for_each_vector([&](int first, Floats v) {
-      Ints inside = (bins_of(v) == bin) & (v > -INF);
-      if (!any(inside)) return;
-      for (int lane = 0; lane < LANES; lane++)
-        if (inside[lane]) border.push_back({first + lane, v[lane]});
+      for_each_lane((bins_of(v) == bin) & (v > floor), [&](int lane) { border.push_back({first + lane, v[lane]}); });
     });
     std::sort(border.begin(), border.end(), by_rank);
     for (const Candidate& candidate : border) {

@@ -37,7 +37,7 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 
 #if defined(ISA_AVX512) || defined(ISA_AVX512_BF16)
 
-ALWAYS_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+ALWAYS_INLINE unsigned lane_bits(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 #ifdef HAS_BF16_DOT
 // `pair` and each word of `pairs` hold two bfloat16 values. Adds both products to each lane's sum.
 ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
@@ -57,9 +57,9 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   for (int i = 0; i < 2; i++) out.half[i] = _mm256_fmadd_ps(x.half[i], y.half[i], out.half[i]);
   return out.whole;
 }
-ALWAYS_INLINE bool any(Ints mask) {
+ALWAYS_INLINE unsigned lane_bits(Ints mask) {
   Halves bits{(Floats)mask};
-  return _mm256_movemask_ps(_mm256_or_ps(bits.half[0], bits.half[1]));
+  return _mm256_movemask_ps(bits.half[0]) | _mm256_movemask_ps(bits.half[1]) << 8;
 }
 ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
   Halves high{(Floats)(pairs & 0xffff0000u)}, low{(Floats)(pairs << 16)}, out{sum};
@@ -72,12 +72,12 @@ ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
 
 #elif defined(ISA_AVX2)
 
-ALWAYS_INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+ALWAYS_INLINE unsigned lane_bits(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 
 #else
 
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
-ALWAYS_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+ALWAYS_INLINE unsigned lane_bits(Ints mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
 
 #endif
 

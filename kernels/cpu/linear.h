@@ -106,6 +106,12 @@ class Linear {
   static constexpr int STREAMS = 8;  // of prefetches, side by side, since one alone keeps too few reads in flight
   static constexpr size_t X_BYTES_PER_TASK = 192 << 10;  // stays in L2 while the strips pass by
 
+  // The strip to fetch while this one is multiplied. Each of its streams moves on by `step` bytes at a time.
+  struct Prefetch {
+    const char* address;
+    size_t step;
+  };
+
   static constexpr int vectors(int rows) { return std::min(tile_vectors(rows), STRIP / LANES); }
   bool gated() const { return activation_ == Activation::gated_silu; }
   size_t strip_bytes() const { return STRIP * depth_ * sizeof(T); }
@@ -164,7 +170,7 @@ class Linear {
       }
     auto [address, step] = ahead;
     for (size_t k = 0, depth = depth_, stream = strip_bytes() / STREAMS; k < depth; k += BLOCK) {
-      constexpr int LINES = ceil_div(VECTORS * LANES * 4, 64);  // that a word of depth takes up
+      constexpr int LINES = Tile<ROWS, VECTORS>::LINES;
 #pragma GCC unroll 16
       for (int word = 0; word < BLOCK / PER_WORD<T>; word++) {
 #pragma GCC unroll 4

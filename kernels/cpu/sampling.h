@@ -81,13 +81,10 @@ inline int gumbel_argmax(const Distribution& distribution, uint64_t key) {
     Floats scaled = __builtin_convertvector((Ints)(bits >> 1), Floats) + 0.25f;  // at most u * 2^31
     Floats exponents = __builtin_convertvector(((Ints)scaled >> 23) - (127 + 31), Floats);
     Ints contends = values - exponents * float(M_LN2) + 0.01f > float(best);
-    if (!any(contends)) [[likely]]
-      return;
-    for (int lane = 0; lane < LANES; lane++) {
-      if (!contends[lane]) continue;
+    for_each_lane(contends, [&](int lane) {
       double noisy = values[lane] - std::log(-std::log1p(-(bits[lane] + 0.5) * 0x1p-32));
       if (noisy > best) best = noisy, winner = first + lane;
-    }
+    });
   });
   return winner;
 }

@@ -68,6 +68,14 @@ ALWAYS_INLINE void store_up_to(float* to, Floats v, int count) {
   for (int i = 0; i < count; i++) to[i] = v[i];
 }
 
+ALWAYS_INLINE bool any(Ints mask) { return lane_bits(mask); }
+
+// Calls body(lane) for each lane that is set, in order.
+template <class Body>
+ALWAYS_INLINE void for_each_lane(Ints mask, Body body) {
+  for (unsigned bits = lane_bits(mask); bits; bits &= bits - 1) body(std::countr_zero(bits));
+}
+
 ALWAYS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 ALWAYS_INLINE float sum_lanes(Floats v) {

@@ -34,25 +34,21 @@ ALWAYS_INLINE void with_rows(int rows, Body&& body) {
     with_rows<ROWS - 1>(rows, body);
 }
 
-// Memory to fetch while a tile computes. It moves on by `step` bytes with each word of depth.
-struct Prefetch {
-  const char* address;
-  size_t step;
-};
-
 template <int ROWS, int VECTORS>
 struct Tile {
+  static constexpr int LINES = ceil_div(VECTORS * LANES * 4, 64);  // of the cache, that a word of depth takes up
   Floats sums[ROWS][VECTORS] = {};
 
   // sums[r][v] += x[r * x_stride + k] * (row k of a block of `width` columns, from columns[v] on), for k < depth.
   // x is float, or bfloat16 where the CPU multiplies pairs; then `depth` is even.
+  // Meanwhile it prefetches a line per word from each place in `ahead` on.
   template <class X, class T>
   ALWAYS_INLINE void accumulate(const X* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t width,
-                                size_t depth, Prefetch ahead) {
-    size_t offset = 0;
+                                size_t depth, const char* const (&ahead)[LINES]) {
+    size_t offset = 0, fetched = 0;
     for (const X* end = x + depth - depth % PER_WORD<T>; x != end; x += PER_WORD<T>, offset += width * PER_WORD<T>) {
-      for (int line = 0; line < VECTORS * LANES * 4; line += 64) __builtin_prefetch(ahead.address + line);
-      ahead.address += ahead.step;
+      for (const char* start : ahead) __builtin_prefetch(start + fetched);
+      fetched += 64;
       add_word(x, x_stride, columns, offset);
     }
     if (depth % PER_WORD<T>) add<0>(x, x_stride, columns, offset);

@@ -16,5 +16,5 @@ def embedding_and_head(name: str, config: ModelConfig, weights: Checkpoint, kern
         names = [stored for stored in names if stored in weights] or [name]
     tables = [weights.take(stored, config.vocab_size, config.hidden_size) for stored in names]
     embedding = kernels.linear(tables[0])
-    same = len(tables) == 1 or np.array_equal(*tables)
+    same = len(tables) == 1 or np.array_equal(tables[0], tables[1])
     return embedding, embedding if same else kernels.linear(tables[-1])
