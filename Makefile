@@ -28,8 +28,8 @@ lint: .venv/installed-dev
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	rm -rf build/typed && mkdir -p build/typed/samebit
 	cd build/typed/samebit && ln -s ../../../samebit/*.py ../../../samebit/_python ../../../samebit/_bench $(addprefix ../../../,$(FOLDERS)) .
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p samebit
-	$(BIN)/mypy --cache-dir build/mypy benchmarks
+	cd build/typed && ln -s ../../benchmarks/*.py .
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy samebit *.py
 
 fmt: .venv/installed-dev
 	$(BIN)/ruff format .

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
 from samebit.kernels._cpu import CpuKernels, runnable_builds
 from samebit.kernels._interface import PAGE_SIZE, Activation, Span
@@ -47,7 +46,7 @@ def report(
 
 
 def matmul(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> None:
-    linears = [kernels.linear(0.02 * torch.randn(n, k), activation=activation) for n, k, activation in MATRICES]
+    linears = [kernels.linear(0.02 * noise(n, k), activation=activation) for n, k, activation in MATRICES]
     for rows in 1, 4, 8, 16, 32, 64, 256:
         x = {size: noise(rows, size) for size in (HIDDEN, INNER)}
         calls = [functools.partial(linear, x[k]) for linear, (_, k, _) in zip(linears, MATRICES, strict=True)]
@@ -83,7 +82,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()
-    width = getattr(torch, arguments.dtype).itemsize
+    width = 2 if arguments.dtype == "bfloat16" else 4
     for build in arguments.kernels or builds:
         kernels = CpuKernels(build, arguments.dtype, arguments.threads)
         reading, for_matmul, for_attention = kernels.limits(width * WEIGHTS)

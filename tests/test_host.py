@@ -15,6 +15,7 @@ SLURM = {"job/cpu.max": "400000 100000", "job/memory.max": "5000", "job/memory.s
         ("", {}, (64, 8192)),
         ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, (64, 8192)),
         ("0::/", {"cpu.max": "150000 100000", "memory.max": "900", "memory.stat": "anon 100"}, (2, 800)),
+        ("0::/", {"cpu.max": "50000 100000", "memory.max": "5000", "memory.stat": "anon 1000\nfile 3000"}, (1, 4000)),
         ("0::/job/step", SLURM | {"job/step/cpu.max": "max 100000", "job/step/memory.max": "7000"}, (4, 4000)),
         (V1, V1_FILES | {"cpu/cpu.cfs_quota_us": "300000", "memory/memory.limit_in_bytes": "900"}, (3, 700)),
         (V1, V1_FILES | {"cpu/cpu.cfs_quota_us": "-1", "memory/memory.limit_in_bytes": str(2**63)}, (64, 8192)),

@@ -13,7 +13,7 @@ import torch
 from samebit._engine import prepare_model
 from samebit._errors import StartupError
 from samebit._settings import Settings
-from samebit.scheduler import _host, _runner
+from samebit.scheduler import _runner
 from samebit.tokenizer_manager._tokenizer import Tokenizer
 
 from support.models import (
@@ -264,10 +264,3 @@ def test_limits_beyond_the_model_or_the_machine_are_refused(folder, monkeypatch)
     monkeypatch.setattr(_runner, "free_memory", lambda: 64000)
     with pytest.raises(StartupError, match="100 tokens would fit"):
         load(folder)
-
-
-def test_a_containers_limits_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(_host, "_CGROUP", tmp_path)
-    for name, text in {"cpu.max": "50000 100000", "memory.max": "5000", "memory.stat": "anon 1000\nfile 3000"}.items():
-        (tmp_path / name).write_text(text)
-    assert (_host.usable_cores(), _host.free_memory()) == (1, 4000)
