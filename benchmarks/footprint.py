@@ -36,8 +36,9 @@ def main() -> None:
                 time.sleep(0.05)
             print(f"healthy after {time.perf_counter() - start:.1f} s", flush=True)
             if not arguments.start_only:
-                subprocess.run([sys.executable, "-P", "-m", "samebit", "bench", arguments.url, "--runs", "1"])
-                print(f"{megabytes(server.pid, 'smaps_rollup', 'Pss'):.0f} MB")
+                bench = subprocess.run([sys.executable, "-P", "-m", "samebit", "bench", arguments.url, "--runs", "1"])
+                failures = ", although not every workload ran to its end" if bench.returncode else ""
+                print(f"{megabytes(server.pid, 'smaps_rollup', 'Pss'):.0f} MB{failures}")
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGTERM)

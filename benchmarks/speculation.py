@@ -1,4 +1,4 @@
-"""Speculation on against off, in alternation: where the output copies the prompt, and where it repeats little."""
+"""Speculation on against off, in alternation: where the output copies the prompt, repeats little, or is noise."""
 
 import difflib
 import statistics
@@ -8,7 +8,7 @@ import uuid
 from samebit import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RUNS = 5
+RUNS = 11
 PASSAGE = (
     "Martha kept the lighthouse on Skerry Point for thirty-one years. Each evening she climbed the ninety steps, wiped "
     "the salt from the glass and wound the clockwork that turned the lens. She wrote the weather in a green ledger, "
@@ -38,13 +38,14 @@ def main() -> None:
         tasks = {
             "rewrite": (tokenizer.apply_chat_template(REWRITE, tokenize=False, continue_final_message=True), 0),
             "free text": ("An account of my travels. Chapter one.", 1),
+            "no repeats": ("An account of my travels. Chapter one.", 2),
         }
         for name, (prompt, temperature) in tasks.items():
             seconds: dict[LLM, list[float]] = {speculating: [], plain: []}
             for seed in range(RUNS):
                 params = SamplingParams(max_tokens=length, temperature=temperature, seed=seed, ignore_eos=True)
                 texts = set()
-                for llm, times in seconds.items():
+                for llm, times in [*seconds.items()][:: -1 if seed % 2 else 1]:
                     uncached, start = {"prompt": prompt, "cache_salt": uuid.uuid4().hex}, time.perf_counter()
                     texts.add(llm.generate(uncached, params, use_tqdm=False)[0].outputs[0].text)
                     times.append(time.perf_counter() - start)

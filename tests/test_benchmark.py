@@ -1,23 +1,29 @@
 """`samebit bench` asks for the work that it says, and counts only what came back."""
 
+import asyncio
 import json
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from samebit._bench.client import Run, Server, WrongAnswer, count_tokens, measure
+from samebit._bench.client import Event, Run, Server, WrongAnswer, count_tokens, measure
 from samebit._bench.command import _named_url
 from samebit._bench.report import Milliseconds, summarise
-from samebit._bench.workloads import WORKLOADS, random_ids
+from samebit._bench.workloads import WORKLOADS, Workload, random_ids
 
-from support.client import whole
+from support.client import until, whole
 from support.models import save, tiny_llama
 from support.scripted import NAN
 
 BENCH = [Path(sys.executable).parent / "samebit", "bench"]
+
+
+def count(body, answer, counts_prompts):
+    return count_tokens(body, [msgspec.convert(answer, Event)], counts_prompts)
 
 
 def test_the_workloads_sizes():
@@ -32,21 +38,34 @@ def test_the_workloads_sizes():
 async def test_a_short_answer_is_an_error(client):
     body = {"prompt": [[1, 2, 3], [4, 5]], "echo": True, "logprobs": 1, "max_tokens": 2, "ignore_eos": True}
     answer = await whole(client, **body)
-    assert (count_tokens(body, [answer], True), count_tokens(body, [answer], False)) == ((5, 0), (4, 0))
+    assert (count(body, answer, True), count(body, answer, False)) == ((5, 0), (4, 0))
     with pytest.raises(WrongAnswer, match="6 output tokens"):
-        count_tokens(body | {"max_tokens": 3}, [answer], False)
-    with pytest.raises(WrongAnswer, match="9 logprobs"):
-        count_tokens(body, [await whole(client, **body | {"echo": False})], True)
+        count(body | {"max_tokens": 3}, answer, False)
+    with pytest.raises(WrongAnswer, match="2 choices"):
+        count(body, answer | {"choices": answer["choices"][:1]}, False)
+    with pytest.raises(WrongAnswer, match="7 logprobs and got 4"):
+        count(body, await whole(client, **body | {"echo": False}), True)
+    answer["choices"][0]["logprobs"]["token_logprobs"][1] = None
+    with pytest.raises(WrongAnswer, match="7 logprobs and got 6"):
+        count(body, answer, True)
+
+
+async def test_more_than_a_hundred_streams_run_at_once(ring, client):
+    ring.steps_per_turn = 0
+    bodies = [{"prompt": [1], "max_tokens": 1}] * 120
+    measuring = asyncio.create_task(measure(Server("toy", str(client.make_url(""))), Workload(None, 120), bodies))
+    await until(lambda: len(ring.manager.requests) == 120)
+    assert measuring.cancel()
 
 
 async def test_a_few_lost_logprobs_are_counted_and_many_are_an_error(client):
     body = {"prompt": [1], "logprobs": 1, "max_tokens": 40, "ignore_eos": True}
     answer = await whole(client, **body)
     del answer["choices"][0]["logprobs"]["token_logprobs"][:2]
-    assert count_tokens(body, [answer], False) == (40, 2)
+    assert count(body, answer, False) == (40, 2)
     del answer["choices"][0]["logprobs"]["token_logprobs"][0]
     with pytest.raises(WrongAnswer, match="got 37"):
-        count_tokens(body, [answer], False)
+        count(body, answer, False)
 
 
 async def test_a_stream_is_timed_by_its_events_and_an_error_in_it_counts(ring, client):

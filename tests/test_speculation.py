@@ -108,6 +108,7 @@ async def test_an_end_token_in_the_middle_of_a_right_guess_ends_the_choice():
     ring.runner.script(1, [A, A, B, EOS, A, A])
     [[(picks, _, finish_reason)]] = await outputs(ring, request([A, A, B, EOS] * 5))
     assert ([pick.token for pick in picks], finish_reason, len(ring.runner.steps)) == ([A, A, B, EOS], "stop", 2)
+    assert ring.manager.load.accepted_tokens == 2
 
 
 async def test_nan_counts_only_in_a_row_that_is_used():

@@ -40,7 +40,7 @@ inline double peak_arithmetic(ThreadPool& pool, [[maybe_unused]] bool pairs) {
 #ifdef HAS_BF16_DOT
   if (pairs) return arithmetic_rate(pool, 4, [](Floats x, Floats sum) { return dot_pairs(0x3f803f80, (Words)x, sum); });
 #endif
-  return arithmetic_rate(pool, 2, [](Floats x, Floats sum) { return multiply_add(x, x, sum); });
+  return arithmetic_rate(pool, 2, [](Floats x, Floats sum) { return multiply_add(sum, x, sum); });
 }
 
 // Bytes per second from memory, with the number of streams per thread that suits the machine best.

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import aiohttp
 import msgspec
@@ -12,6 +12,7 @@ import msgspec
 from samebit._bench.workloads import Body, Workload
 
 _REQUEST_SECONDS = 1800
+_Reply = TypeVar("_Reply")
 
 
 class WrongAnswer(Exception):
@@ -35,11 +36,42 @@ class Run:
     lost_logprobs: int = 0  # of output tokens that did come
 
 
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None] = []
+    content: list[msgspec.Raw] = []  # llama.cpp's are in a chat's shape
+
+
+class _Choice(msgspec.Struct):
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: int
+
+
+class Event(msgspec.Struct):
+    """Or a whole response."""
+
+    choices: list[_Choice] = []
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: Annotated[list[_Model], msgspec.Meta(min_length=1)]
+
+
 async def measure(server: Server, workload: Workload, bodies: list[Body]) -> Run:
     headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
     slots = asyncio.Semaphore(workload.concurrency)
     # A new connection each time, since some servers close theirs after a stream without saying so.
-    connector, timeout = aiohttp.TCPConnector(force_close=True), aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
+    connector = aiohttp.TCPConnector(force_close=True, limit=0)
+    timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as session:
         model = await _model_name(session, server.url)
 
@@ -59,53 +91,53 @@ async def measure(server: Server, workload: Workload, bodies: list[Body]) -> Run
     )
 
 
-def count_tokens(body: Body, events: list[Body], counts_prompts: bool) -> tuple[int, int]:
-    """The work, and how many logprobs it lacks. `events` is the one response, or a stream's events."""
+def count_tokens(body: Body, events: list[Event], counts_prompts: bool) -> tuple[int, int]:
+    """The work, and how many logprobs it lacks. Only `usage` says how many tokens a plain stream had."""
     prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
-    expected: int = len(prompts) * body.get("n", 1) * body["max_tokens"]
-    generated = (events[-1].get("usage") or {}).get("completion_tokens")
+    parts, choices = [part for event in events for part in event.choices], len(prompts) * body.get("n", 1)
+    expected: int = choices * body["max_tokens"]
+    generated = next((event.usage.completion_tokens for event in reversed(events) if event.usage), "no usage")
     if generated != expected:
         raise WrongAnswer(f"expected {expected} output tokens and got {generated}")
+    if (finished := sum(part.finish_reason == "length" for part in parts)) != choices:
+        raise WrongAnswer(f"expected {choices} choices of full length and got {finished}")
     if "logprobs" not in body:
         return expected, 0
-    prompt_tokens = sum(map(len, prompts)) if body.get("echo") else 0
-    logprobs = [choice.get("logprobs") or {} for event in events for choice in event["choices"]]
-    scored = sum(len(entry.get("token_logprobs") or entry.get("content") or ()) for entry in logprobs)
-    lost = prompt_tokens + expected - scored
+    echoed = prompts if body.get("echo") else []
+    wanted = expected + sum(len(prompt) - 1 for prompt in echoed)  # a prompt's first token has none
+    entries = (entry for p in parts if p.logprobs for entry in (*p.logprobs.token_logprobs, *p.logprobs.content))
+    lost = wanted - sum(entry is not None for entry in entries)
     # Where they are not the work itself, a few may be missing: llama.cpp drops about one in a hundred.
     if not 0 <= lost <= (0 if counts_prompts else expected // 20):
-        raise WrongAnswer(f"expected {prompt_tokens + expected} logprobs and got {scored}")
-    return prompt_tokens if counts_prompts else expected, lost
+        raise WrongAnswer(f"expected {wanted} logprobs and got {wanted - lost}")
+    return sum(map(len, echoed)) if counts_prompts else expected, lost
 
 
 async def _model_name(session: aiohttp.ClientSession, url: str) -> str:
     async with session.get(f"{url}/v1/models") as response:
         await _check(response)
-        match _decode(await response.read()):
-            case {"data": [{"id": str(name)}, *_]}:
-                return name
-    raise WrongAnswer("/v1/models lists no model")
+        return _decode(await response.read(), _Models).data[0].id
 
 
-async def _complete(session: aiohttp.ClientSession, url: str, body: Body) -> tuple[list[Body], list[float]]:
+async def _complete(session: aiohttp.ClientSession, url: str, body: Body) -> tuple[list[Event], list[float]]:
     """The events, and how long after the request each one with a choice came."""
     start, events, times = time.perf_counter(), [], []
 
     def add(data: bytes) -> None:
-        events.append(_decode(data))
-        if events[-1].get("choices"):
+        events.append(event := _decode(data, Event))
+        if event.error:
+            raise WrongAnswer(f"an error: {data[:200]!r}")
+        if event.choices:
             times.append(time.perf_counter() - start)
 
     async with session.post(f"{url}/v1/completions", json=body) as response:
         await _check(response)
         if body.get("stream"):
             async for line in response.content:
-                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                if line.startswith(b"data:") and line[5:].strip() not in (b"", b"[DONE]"):
                     add(line[5:])
         else:
             add(await response.read())
-    if not times:
-        raise WrongAnswer("the answer has no choices")
     return events, times
 
 
@@ -114,11 +146,8 @@ async def _check(response: aiohttp.ClientResponse) -> None:
         raise WrongAnswer(f"status {response.status} from {response.url.path}: {(await response.read())[:200]!r}")
 
 
-def _decode(data: bytes) -> Body:
+def _decode(data: bytes, into: type[_Reply]) -> _Reply:
     try:
-        value = msgspec.json.decode(data, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError):
-        raise WrongAnswer(f"not a JSON object: {data[:200]!r}") from None
-    if value.get("error"):
-        raise WrongAnswer(f"an error: {data[:200]!r}")
-    return value
+        return msgspec.json.decode(data, type=into)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise WrongAnswer(f"{error}: {data[:200]!r}") from None

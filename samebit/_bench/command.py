@@ -9,6 +9,7 @@ from pathlib import Path
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
 
 from samebit._arguments import whole_number
 from samebit._bench.client import Run, Server, WrongAnswer, measure
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workload", choices=list(WORKLOADS), action="append", help="may be repeated (default: all)")
     add("--runs", type=whole_number(1), default=3, metavar="N", help="after a warm-up (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="write the figures here too")
-    add("--api-key", metavar="KEY", help="sent to every server")
+    add("--api-key", type=str.strip, metavar="KEY", help="sent to every server")
     add("--highest-id", type=whole_number(LOWEST_ID), default=40000, metavar="N", help="of the prompts' random tokens")
 
 
@@ -58,8 +59,10 @@ def alternate(servers: list[Server], workload: Workload, runs: int, ids: Ids) ->
                 continue
             try:
                 measured = asyncio.run(measure(server, workload, bodies))
-            except (WrongAnswer, aiohttp.ClientError, TimeoutError) as error:
-                results[server.name] = str(error) or type(error).__name__
+            except (WrongAnswer, aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError) as error:
+                results[server.name] = (
+                    str(error) if isinstance(error, WrongAnswer) else f"{type(error).__name__}: {error}"
+                )
             else:
                 own += [] if warming_up else [measured]
     return results
@@ -75,7 +78,9 @@ def _named_url(text: str) -> tuple[str, str]:
 
 def _write(path: Path | None, figures: list[Figures]) -> None:
     try:
-        if path:
+        if path and figures:
             path.write_bytes(msgspec.json.format(msgspec.json.encode(figures)) + b"\n")
+        elif path:
+            path.open("a").close()  # what an earlier run wrote stays until there is something new
     except OSError as error:
         raise StartupError(f"cannot write {path}: {error.strerror}") from None
