@@ -61,10 +61,10 @@ async def test_more_than_a_hundred_streams_run_at_once(ring, client):
 async def test_a_few_lost_logprobs_are_counted_and_many_are_an_error(client):
     body = {"prompt": [1], "logprobs": 1, "max_tokens": 40, "ignore_eos": True}
     answer = await whole(client, **body)
-    del answer["choices"][0]["logprobs"]["token_logprobs"][:2]
-    assert count(body, answer, False) == (40, 2)
+    del answer["choices"][0]["logprobs"]["token_logprobs"][:10]
+    assert count(body, answer, False) == (40, 10)
     del answer["choices"][0]["logprobs"]["token_logprobs"][0]
-    with pytest.raises(WrongAnswer, match="got 37"):
+    with pytest.raises(WrongAnswer, match="got 29"):
         count(body, answer, False)
 
 

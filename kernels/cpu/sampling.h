@@ -121,8 +121,14 @@ inline std::optional<Pick> sample(const float* logits, int size, const Draw& dra
   }
 
   if (!draw.report) return Pick{token, std::nullopt, 0, {}, {}};
-  if (draw.mode != LogprobsMode::processed)
-    return score(logits, size, {draw.row, token, *draw.report, draw.mode == LogprobsMode::raw ? 1 : temperature});
+  if (draw.mode != LogprobsMode::processed) {
+    float reported = draw.mode == LogprobsMode::raw ? 1 : temperature;
+    bool cut = !greedy && (draw.min_p > 0 || draw.top_k > 0 || draw.top_p < 1);
+    // Otherwise the distribution at hand is the very one that scoring would build.
+    if (cut || draw.bias || draw.allowed || draw.history || reported != temperature)
+      return score(logits, size, {draw.row, token, *draw.report, reported});
+    return describe(distribution, token, *draw.report);
+  }
   if (greedy) distribution.keep_down_to({token, 0});
   return describe(distribution, token, *draw.report);
 }

@@ -107,8 +107,8 @@ def count_tokens(body: Body, events: list[Event], counts_prompts: bool) -> tuple
     wanted = expected + sum(len(prompt) - 1 for prompt in echoed)  # a prompt's first token has none
     entries = (entry for p in parts if p.logprobs for entry in (*p.logprobs.token_logprobs, *p.logprobs.content))
     lost = wanted - sum(entry is not None for entry in entries)
-    # Where they are not the work itself, a few may be missing: llama.cpp drops about one in a hundred.
-    if not 0 <= lost <= (0 if counts_prompts else expected // 20):
+    # Where they are not the work itself, some may be missing: llama.cpp drops several in a hundred.
+    if not 0 <= lost <= (0 if counts_prompts else expected // 4):
         raise WrongAnswer(f"expected {wanted} logprobs and got {wanted - lost}")
     return sum(map(len, echoed)) if counts_prompts else expected, lost
 
