@@ -26,7 +26,7 @@ from support.toy_tokenizers import EOS, VOCAB_SIZE, ids
 
 CUMULATIVE, DELTA, FINAL_ONLY = RequestOutputKind
 OUTPUTS = [list(b"abcdefghijkl"), ids("Sea", 0xE2, 0x82, 0xAC, EOS), ids("Salt", " marsh", " is", *b" wet", EOS)]
-ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
+ENDLESS = {"max_tokens": 8000, "allowed_token_ids": [65]}  # a whole character, so that no token is held back
 
 
 class ScriptedEngine:
@@ -64,7 +64,7 @@ class ScriptedEngine:
         reading = asyncio.create_task(anext(generator))
         await until(lambda: self.ring.to_scheduler)
         await self.step(steps)
-        return await reading
+        return await asyncio.wait_for(reading, 60)
 
 
 @pytest.fixture
@@ -251,7 +251,8 @@ def test_the_engines_seed_makes_a_run_repeat(engine):
     def run(**arguments):
         engine.ring = Ring()
         with LLM("toy", **arguments) as llm:
-            return [tuple(output.outputs[0].token_ids) for _ in range(2) for output in llm.generate(["Sea", "Sea"])]
+            batches = [llm.generate(["Sea", "Sea"], SamplingParams(ignore_eos=True)) for _ in range(2)]
+        return [tuple(output.outputs[0].token_ids) for batch in batches for output in batch]
 
     assert run(seed=0) == run(seed=0) != run(seed=1)
     assert len({*run(seed=0), *run(), *run()}) == 12

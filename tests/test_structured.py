@@ -210,5 +210,6 @@ async def test_constraints_that_leave_no_token_get_a_400(client, body):
 async def test_schemas_in_one_batch_that_python_finds_equal_stay_apart(client):
     orders = ({"properties": {key: {"const": 0} for key in names}, "required": ["a", "b"]} for names in ("ab", "ba"))
     schemas = [{"const": 1}, {"const": True}, *(o | {"type": "object", "additionalProperties": False} for o in orders)]
-    replies = await whole(client, GENERATE, text=["Sea"] * 4, sampling_params=[{"json_schema": s} for s in schemas])
+    each = [{"json_schema": schema, "sampling_seed": 1} for schema in schemas]
+    replies = await whole(client, GENERATE, text=["Sea"] * 4, sampling_params=each)
     assert ["".join(reply["text"].split()) for reply in replies] == ["1", "true", '{"a":0,"b":0}', '{"b":0,"a":0}']
