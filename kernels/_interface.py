@@ -26,6 +26,9 @@ Array = Any
 Weights: TypeAlias = "NDArray[Any]"
 """In host memory: float64, float32, float16, or ml_dtypes' bfloat16."""
 
+PerToken: TypeAlias = "tuple[NDArray[np.int32], NDArray[np.float32]]"
+"""Some token ids, each at most once, and a value for each."""
+
 Activation = Literal["none", "gelu", "gated_silu"]
 
 
@@ -58,8 +61,8 @@ class Draw(msgspec.Struct):
     params: GenerationParams
     seed: int
     context_hash: int
-    bias: NDArray[np.float32] | None = None  # per token id; minus infinity bans one
-    history: NDArray[np.int32] | None = None  # per token id: 2 * times generated, + 1 if it is in the prompt
+    bias: PerToken | None = None
+    history: PerToken | None = None  # the tokens to penalise, and how often each was generated
     allowed: NDArray[np.uint8] | None = None  # the mask: one bit per token id, lowest first
 
 

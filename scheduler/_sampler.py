@@ -7,11 +7,11 @@ import functools
 from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from samebit._messages import FinishReason, Generate
-from samebit.kernels._interface import Draw
+from samebit.kernels._interface import Draw, PerToken
 from samebit.scheduler._grammar import Matcher
+from samebit.scheduler._history import History
 from samebit.scheduler._mask import TokenMask
 
 _MODULUS = 2**61 - 1
@@ -27,19 +27,14 @@ class SamplingRules:
 
     def __init__(self, request: Generate, vocab_size: int, grammar: Matcher | None = None) -> None:
         self.params = params = request.params
-        self.vocab_size = vocab_size
         self.end_tokens = frozenset(request.end_tokens)
         self.penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
         self.mask = TokenMask(request, vocab_size, grammar)
 
     @functools.cached_property
-    def bias(self) -> NDArray[np.float32] | None:
-        if not self.params.logit_bias:
-            return None
-        bias = np.zeros(self.vocab_size, np.float32)
-        for token, value in self.params.logit_bias:
-            bias[token] = value
-        return bias
+    def bias(self) -> PerToken | None:
+        bias = dict(self.params.logit_bias)
+        return (np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)) if bias else None
 
 
 class Sampler:
@@ -50,7 +45,7 @@ class Sampler:
         self._rules = rules
         self._prompt = prompt
         self._context_hash = functools.reduce(_roll, prompt, 0) if context_hash is None else context_hash
-        self._history: NDArray[np.int32] | None = None
+        self._history: History | None = None
 
     def sibling(self) -> Sampler:
         """For another choice of the same prompt. Valid until this one accepts a token."""
@@ -66,12 +61,11 @@ class Sampler:
     def draws(self, row: int, seeds: Iterable[int]) -> list[Draw]:
         rules = self._rules
         if rules.penalised and self._history is None:
-            self._history = np.zeros(rules.vocab_size, np.int32)
-            self._history[list(self._prompt)] = 1
+            self._history = History(self._prompt if rules.params.repetition_penalty != 1 else ())
             for token in self.output:
-                self._history[token] += 2
-        allowed = rules.mask.after(self.output, self.matcher)
-        return [Draw(row, rules.params, seed, self._context_hash, rules.bias, self._history, allowed) for seed in seeds]
+                self._history.count(token)
+        history, allowed = self._history and self._history.view(), rules.mask.after(self.output, self.matcher)
+        return [Draw(row, rules.params, seed, self._context_hash, rules.bias, history, allowed) for seed in seeds]
 
     def draws_along(self, draft: list[int], first_row: int, seed: int) -> list[Draw]:
         """The draw that would follow each token of the draft. Not for a choice with a grammar."""
@@ -96,7 +90,7 @@ class Sampler:
         self.output.append(token)
         self._context_hash = _roll(self._context_hash, token)
         if self._history is not None:
-            self._history[token] += 2
+            self._history.count(token)
         if token in self._rules.end_tokens:
             return "stop"
         if self.matcher:

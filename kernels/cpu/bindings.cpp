@@ -91,12 +91,21 @@ Score read_score(nb::handle item, int vocabulary) {
   return query;
 }
 
-// The data of an array that covers the vocabulary, or null for None. It is not copied, so its owner must outlive it.
-template <class T>
-const T* per_token(nb::handle values, size_t size) {
-  if (values.is_none()) return nullptr;
-  auto array = nb::cast<Array<const T, 1>>(values, false);
-  require(array.size() == size, "an array does not match the vocabulary");
+// Neither of these two copies its arrays, so their owner must outlive the result.
+PerToken read_per_token(nb::handle pair, int vocabulary) {
+  if (pair.is_none()) return {};
+  auto tokens = nb::cast<Array<const int32_t, 1>>(pair[0], false);
+  auto values = nb::cast<Array<const float, 1>>(pair[1], false);
+  require(tokens.size() == values.size(), "the values do not match their tokens");
+  for (size_t i = 0; i < tokens.size(); i++)
+    require(within(tokens(i), vocabulary), "a token is outside the vocabulary");
+  return {{tokens.data(), tokens.size()}, values.data()};
+}
+
+const uint8_t* read_mask(nb::handle bits, size_t vocabulary) {
+  if (bits.is_none()) return nullptr;
+  auto array = nb::cast<Array<const uint8_t, 1>>(bits, false);
+  require(array.size() == (vocabulary + 7) / 8, "the mask does not match the vocabulary");
   return array.data();
 }
 
@@ -114,9 +123,9 @@ Draw read_draw(nb::handle item, int vocabulary) {
       .repetition_penalty = field<float>(params, "repetition_penalty"),
       .frequency_penalty = field<float>(params, "frequency_penalty"),
       .presence_penalty = field<float>(params, "presence_penalty"),
-      .bias = per_token<float>(item.attr("bias"), vocabulary),
-      .history = per_token<int32_t>(item.attr("history"), vocabulary),
-      .allowed = per_token<uint8_t>(item.attr("allowed"), (vocabulary + 7) / 8),
+      .bias = read_per_token(item.attr("bias"), vocabulary),
+      .history = read_per_token(item.attr("history"), vocabulary),
+      .allowed = read_mask(item.attr("allowed"), vocabulary),
       .mode = mode == "raw"        ? LogprobsMode::raw
               : mode == "tempered" ? LogprobsMode::tempered
                                    : LogprobsMode::processed,

@@ -31,7 +31,6 @@ class Distribution {
     return !any(bad);
   }
 
-  int size() const { return size_; }
   float& operator[](int token) { return values_[token]; }
 
   // Calls body(first token, values). Lanes past the vocabulary are -inf.
@@ -39,10 +38,6 @@ class Distribution {
   ALWAYS_INLINE void for_each_vector(Body body) const {
     const float* values = values_.data();
     for (int i = 0, size = size_; i < size; i += LANES) body(i, load(values + i));
-  }
-
-  void add(const float* bias) {
-    transform([&](int first, Floats v) { return v + load_up_to(bias + first, size_ - first); });
   }
 
   // Masks each token whose bit is clear. Token i is bit i % 8 of byte i / 8.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "distribution.h"
@@ -22,14 +23,18 @@ struct Score {
   float temperature;
 };
 
+struct PerToken {
+  std::span<const int32_t> tokens;
+  const float* values = nullptr;
+};
+
 struct Draw {
   int row;
   uint64_t seed, context_hash;
   float temperature, top_p, min_p;
   int top_k;
   float repetition_penalty, frequency_penalty, presence_penalty;
-  const float* bias;
-  const int32_t* history;
+  PerToken bias, history;
   const uint8_t* allowed;
   LogprobsMode mode;
   std::optional<Report> report;
@@ -91,11 +96,13 @@ inline int gumbel_argmax(const Distribution& distribution, uint64_t key) {
 
 inline void penalise(Distribution& logits, const Draw& draw) {
   constexpr float LARGEST = std::numeric_limits<float>::max();
-  for (int token = 0; token < logits.size(); token++) {
-    if (draw.history[token] == 0 || logits[token] == -INF) continue;
+  for (size_t i = 0; i < draw.history.tokens.size(); i++) {
+    int token = draw.history.tokens[i];
+    if (logits[token] == -INF) continue;
     float logit = logits[token];
     logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
-    if (int count = draw.history[token] / 2) logit -= draw.frequency_penalty * count + draw.presence_penalty;
+    if (float count = draw.history.values[i]; count > 0)
+      logit -= draw.frequency_penalty * count + draw.presence_penalty;
     logits[token] = std::clamp(logit, -LARGEST, LARGEST);
   }
 }
@@ -103,9 +110,9 @@ inline void penalise(Distribution& logits, const Draw& draw) {
 inline std::optional<Pick> sample(const float* logits, int size, const Draw& draw) {
   thread_local Distribution distribution;
   if (!distribution.assign(logits, size)) return std::nullopt;
-  if (draw.bias) distribution.add(draw.bias);
+  for (size_t i = 0; i < draw.bias.tokens.size(); i++) distribution[draw.bias.tokens[i]] += draw.bias.values[i];
   if (draw.allowed) distribution.keep_allowed(draw.allowed);
-  if (draw.history) penalise(distribution, draw);
+  penalise(distribution, draw);
   bool greedy = draw.temperature == 0;
   float temperature = greedy ? 1 : draw.temperature;
   if (!distribution.temper(temperature)) return std::nullopt;
@@ -124,8 +131,9 @@ inline std::optional<Pick> sample(const float* logits, int size, const Draw& dra
   if (draw.mode != LogprobsMode::processed) {
     float reported = draw.mode == LogprobsMode::raw ? 1 : temperature;
     bool cut = !greedy && (draw.min_p > 0 || draw.top_k > 0 || draw.top_p < 1);
+    bool changed = draw.bias.values || draw.allowed || draw.history.values;
     // Otherwise the distribution at hand is the very one that scoring would build.
-    if (cut || draw.bias || draw.allowed || draw.history || reported != temperature)
+    if (cut || changed || reported != temperature)
       return score(logits, size, {draw.row, token, *draw.report, reported});
     return describe(distribution, token, *draw.report);
   }

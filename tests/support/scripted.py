@@ -84,9 +84,7 @@ class ScriptedRunner:
         if token == NAN:
             logits[0, 7] = np.nan
         elif token is not None:
-            bias = np.zeros(VOCAB_SIZE, np.float32)
-            bias[token] = 1000
-            draw = msgspec.structs.replace(draw, bias=bias)
+            draw = msgspec.structs.replace(draw, bias=(np.int32([token]), np.float32([1000])))
         return self._kernels.sample(logits, [draw])[0]
 
 

@@ -1,0 +1,35 @@
+"""The tokens that a choice's penalties apply to."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+
+import numpy as np
+
+from samebit.kernels._interface import PerToken
+
+
+class History:
+    """A list and not a table over the vocabulary, since it travels to the device with every draw."""
+
+    def __init__(self, prompt: Iterable[int]) -> None:
+        self._place = {token: place for place, token in enumerate(dict.fromkeys(prompt))}
+        self._tokens = np.fromiter(self._place, np.int32)
+        self._counts = np.zeros(len(self._place), np.float32)
+
+    def count(self, token: int) -> None:
+        place = self._place.setdefault(token, len(self._place))
+        if place == len(self._tokens):
+            self._tokens, self._counts = (np.pad(values, (0, place + 16)) for values in (self._tokens, self._counts))
+        self._tokens[place] = token
+        self._counts[place] += 1
+
+    def view(self) -> PerToken:
+        """Valid until the next token is counted."""
+        return self._tokens[: len(self._place)], self._counts[: len(self._place)]
+
+    def __copy__(self) -> History:
+        twin = History(())
+        twin._place, twin._tokens, twin._counts = copy.copy(self._place), self._tokens.copy(), self._counts.copy()
+        return twin
