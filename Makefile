@@ -4,13 +4,15 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
+# With BIN= the GPU targets use an environment that already has samebit, and install nothing.
+SET_UP := $(if $(filter .venv/bin,$(BIN)),.venv/installed-dev)
 CPP := $(wildcard kernels/cpu/*.h kernels/cpu/*.cpp)
 FOLDERS := frontend tokenizer_manager scheduler detokenizer kernels
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable
 WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
 
-.PHONY: serve test test-slow lint fmt check bench bench-parts clean
+.PHONY: serve test test-slow test-oldest-triton test-gpu lint fmt check bench bench-parts bench-gpu clean
 
 serve: .venv/installed
 	@exec $(BIN)/launch_server --model-path "$(MODEL)" --port $(PORT) $(FLAGS)
@@ -20,6 +22,12 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-clients
 	$(BIN)/pytest -m slow $(FLAGS)
+
+test-oldest-triton: .venv/installed-dev build/triton-3.6
+	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest tests/test_triton_*.py tests/test_sampling.py -k triton $(FLAGS)
+
+test-gpu: $(SET_UP)
+	$(BIN)/python -m pytest --gpu $(FLAGS)
 
 # mypy can't follow the wheel's folder mapping, so it reads a tree of links laid out like the wheel.
 lint: .venv/installed-dev
@@ -36,7 +44,7 @@ fmt: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CPP)
 
-check: lint test test-slow
+check: lint test test-slow test-oldest-triton
 
 bench: .venv/installed
 	$(BIN)/samebit bench --launch "--model-path '$(MODEL)' --max-total-tokens 16384 --disable-speculation" $(FLAGS)
@@ -45,6 +53,9 @@ bench-parts: .venv/installed
 	$(BIN)/python benchmarks/kernel_speed.py
 	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/scaling.py
+
+bench-gpu: $(SET_UP)
+	$(BIN)/python benchmarks/gpu_speed.py $(FLAGS)
 
 clean:
 	rm -rf .venv build dist
@@ -62,6 +73,9 @@ clean:
 .venv/installed-dev: .venv/created pyproject.toml CMakeLists.txt $(CPP)
 	$(INSTALL) $(WITH_EMULATION) $(EDITABLE) ".[dev]"
 	touch .venv/installed $@
+
+build/triton-3.6: | .venv/created
+	$(INSTALL) --no-deps --target $@ "triton==3.6.*"
 
 .venv/installed-clients: .venv/installed-dev
 	$(INSTALL) $(WITH_EMULATION) $(EDITABLE) ".[clients]"

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from samebit.kernels._cpu import CpuKernels, runnable_builds
-from samebit.kernels._interface import PAGE_SIZE, Activation, Span
+from samebit.kernels._interface import ELEMENT_BYTES, PAGE_SIZE, Activation, Span
 from samebit.scheduler._host import usable_cores
 
 LAYERS, HIDDEN, INNER, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE = 30, 576, 1536, 49152, 9, 3, 64
@@ -59,7 +59,7 @@ def attention(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> N
 
     def step(sequences: int, start: int, end: int) -> list[Callable[[], object]]:
         pages = -(-end // PAGE_SIZE)
-        batch = kernels.batch(
+        batch = pool.batch(
             [Span([0] * (end - start), start, table[i * pages : (i + 1) * pages]) for i in range(sequences)]
         )
         qkv = noise(sequences * (end - start), QKV)
@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()
-    width = 2 if arguments.dtype == "bfloat16" else 4
+    width = ELEMENT_BYTES[arguments.dtype]
     for build in arguments.kernels or builds:
         kernels = CpuKernels(build, arguments.dtype, arguments.threads)
         reading, for_matmul, for_attention = kernels.limits(width * WEIGHTS)

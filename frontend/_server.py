@@ -76,8 +76,9 @@ async def _announce(engine: Engine, model_name: str, listener: socket.socket) ->
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     example = shlex.quote(json.dumps({"prompt": "The capital of France is", "max_tokens": 8, "logprobs": 1}))
+    hardware = f"threads: {ready.threads}" if ready.device == "cpu" else ready.device
     print(
-        f"samebit is ready at {url} ({model_name}, {ready.dtype}, {ready.kernels}, threads: {ready.threads}, "
+        f"samebit is ready at {url} ({model_name}, {ready.dtype}, {ready.kernels}, {hardware}, "
         f"KV tokens: {ready.kv_pages * ready.page_size}). Try: curl {url}/v1/completions -d {example}",
         flush=True,
     )

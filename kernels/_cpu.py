@@ -5,15 +5,28 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
 
 from samebit._errors import StartupError
 from samebit._messages import Pick
-from samebit.kernels._interface import Activation, Array, Attention, Batch, Draw, Linear, Score, Span, Weights
+from samebit.kernels._interface import (
+    Activation,
+    Answers,
+    Array,
+    Attention,
+    Batch,
+    Draw,
+    Linear,
+    Picks,
+    Score,
+    Span,
+    Weights,
+)
 
 _Function = Callable[[Array], Array]
 
@@ -36,6 +49,48 @@ def choose_build(wanted: str) -> str:
     if wanted != "auto" and wanted not in runnable:
         raise StartupError(f"this CPU cannot run --kernels {wanted}; choose from auto, {', '.join(runnable)}")
     return runnable[0] if wanted == "auto" else wanted
+
+
+@dataclass(slots=True)
+class _Answers:
+    scores: Picks
+    draws: Picks
+
+    @property
+    def tokens(self) -> list[int]:
+        return [pick.token if pick else 0 for pick in self.draws]
+
+    def wait(self) -> tuple[Picks, Picks]:
+        return self.scores, self.draws
+
+
+class _Batch:
+    def __init__(self, native: Any, spans: list[Span], wanted: Sequence[int]) -> None:
+        self.native = native
+        self.tokens, self.positions, self.wanted = native.tokens.copy(), native.positions, np.array(wanted, np.intp)
+        self._spans = spans
+
+    def fill(self, answers: list[Answers]) -> None:
+        drawn, row = [token for part in answers for token in part.tokens], 0
+        for span in self._spans:
+            if span.drawn is not None:
+                self.tokens[row] = drawn[span.drawn]
+            row += len(span.tokens)
+
+
+class _Attention:
+    def __init__(self, module: Any, native: Any) -> None:
+        self._module = module
+        self._native = native
+        self.copy_page = native.copy_page
+
+    def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch:
+        return _Batch(self._module.Batch(spans), spans, wanted)
+
+    def __call__(
+        self, layer: int, qkv: Array, batch: Batch, scale: float, rotations: Array = None, window: int | None = None
+    ) -> Array:
+        return self._native(layer, qkv, cast(_Batch, batch).native, scale, rotations, window)
 
 
 class CpuKernels:
@@ -67,15 +122,16 @@ class CpuKernels:
         return functools.partial(self._native.rotations, frequencies.tolist(), scale)
 
     def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention:
-        return cast(Attention, self._typed.Attention(self._context, layers, heads, kv_heads, head_size, pages))
+        native = self._typed.Attention(self._context, layers, heads, kv_heads, head_size, pages)
+        return _Attention(self._native, native)
 
-    def batch(self, spans: list[Span]) -> Batch:
-        return cast(Batch, self._native.Batch(spans))
+    def ask(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], Answers]:
+        return lambda logits: _Answers(self.score(logits, scores), self.sample(logits, draws))
 
-    def score(self, logits: Array, queries: list[Score]) -> list[Pick | None]:
+    def score(self, logits: Array, queries: list[Score]) -> Picks:
         return [fields and Pick(*fields) for fields in self._native.score(self._context, logits, queries)]
 
-    def sample(self, logits: Array, draws: list[Draw]) -> list[Pick | None]:
+    def sample(self, logits: Array, draws: list[Draw]) -> Picks:
         return [fields and Pick(*fields) for fields in self._native.sample(self._context, logits, draws)]
 
     def limits(self, size: int) -> tuple[float, float, float]:

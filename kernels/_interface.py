@@ -21,13 +21,18 @@ PAGE_SIZE = 16
 """Tokens per page of keys and values."""
 
 Array = Any
-"""A back end's own array type. Callers may add two of them and pick rows by list or slice, and do nothing else."""
+"""A back end's own array type. Callers may add two, pick rows by a slice or by another, and do nothing else."""
 
 Weights: TypeAlias = "NDArray[Any]"
 """In host memory: float64, float32, float16, or ml_dtypes' bfloat16."""
 
 PerToken: TypeAlias = "tuple[NDArray[np.int32], NDArray[np.float32]]"
 """Some token ids, each at most once, and a value for each."""
+
+Picks = list[Pick | None]
+"""None stands for a row with NaN in it, or with no token left to draw."""
+
+ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 Activation = Literal["none", "gelu", "gated_silu"]
 
@@ -39,6 +44,7 @@ class Span(msgspec.Struct):
     start: int
     pages: Sequence[int]
     stored: int = 0  # positions below this are already in `pages`, which others may share, and are not written again
+    drawn: int | None = None  # the first token only stands in for the result of this draw, which is not known yet
 
 
 class Score(msgspec.Struct):
@@ -66,11 +72,31 @@ class Draw(msgspec.Struct):
     allowed: NDArray[np.uint8] | None = None  # the mask: one bit per token id, lowest first
 
 
+class Answers(Protocol):
+    """To some scores and draws. The device may still be working on them."""
+
+    @property
+    def tokens(self) -> Array:
+        """Of the draws. Even one that failed has a valid id here."""
+
+    def wait(self) -> tuple[Picks, Picks]: ...
+
+
 class Batch(Protocol):
     """The rows of one step: the spans' tokens, one after the other."""
 
-    tokens: Array
-    positions: Array
+    @property
+    def tokens(self) -> Array: ...
+
+    @property
+    def positions(self) -> Array: ...
+
+    @property
+    def wanted(self) -> Array:
+        """The rows whose logits will be asked for."""
+
+    def fill(self, answers: list[Answers]) -> None:
+        """Gives each span with `drawn` its token, without waiting for it. Draws count on through the list."""
 
 
 class Linear(Protocol):
@@ -83,6 +109,8 @@ class Linear(Protocol):
 
 class Attention(Protocol):
     """Causal attention, together with the pages that hold every layer's keys and values."""
+
+    def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch: ...
 
     def __call__(
         self,
@@ -102,6 +130,8 @@ class Attention(Protocol):
 
 
 class Kernels(Protocol):
+    """A call may only queue its work. Batches and questions made before any is used reach the device together."""
+
     name: str
 
     def linear(self, weight: Weights, bias: Weights | None = None, activation: Activation = "none") -> Linear:
@@ -117,10 +147,5 @@ class Kernels(Protocol):
 
     def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention: ...
 
-    def batch(self, spans: list[Span]) -> Batch: ...
-
-    def score(self, logits: Array, queries: list[Score]) -> list[Pick | None]:
-        """None stands for a row with NaN in it."""
-
-    def sample(self, logits: Array, draws: list[Draw]) -> list[Pick | None]:
-        """None stands for a row with NaN in it, or with no token left to draw."""
+    def ask(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], Answers]:
+        """A function of the logits. The draws' arrays must stay as they are until it has been called."""

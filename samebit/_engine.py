@@ -23,7 +23,10 @@ _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path has to fit in about 10
 
 def prepare_model(settings: Settings) -> ModelConfig:
     """Downloads the model if need be. The quick checks come before the weights."""
-    choose_build(settings.kernels)
+    if settings.kernels not in ("auto", "triton"):
+        if settings.device == "cuda":
+            raise StartupError(f"--device cuda runs --kernels triton, not {settings.kernels}")
+        choose_build(settings.kernels)
     needs_weights = settings.load_format != "dummy"
     folder = find_model(settings.model_path, needs_weights)
     config = read_model_config(folder, settings)

@@ -108,6 +108,8 @@ class Ready(_Message, frozen=True):
     kernels: str
     dtype: str
     threads: int
+    device: str
+    prefill_budget: int
 
 
 class StartupFailed(_Message, frozen=True):

@@ -37,7 +37,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
     architecture: str
     class_name: str = ""  # as config.json spells the architecture
-    dtype: Literal["bfloat16", "float32"]
+    dtype: Literal["bfloat16", "float16", "float32"]  # as asked for or stored; a device may widen it
     context_length: _Size
     max_positions: _Size
     vocab_size: _Size
@@ -70,8 +70,8 @@ def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
     try:
         architecture, class_name = _architecture(raw)
         fields = _READERS[architecture](without_nulls(_WHEN_ABSENT.get(architecture, {}) | written))
-        # float16 weights would lose three bits in bfloat16, so they are served as float32.
-        stored_dtype = "bfloat16" if raw.get("dtype", raw.get("torch_dtype")) == "bfloat16" else "float32"
+        stored_dtype = raw.get("dtype", raw.get("torch_dtype"))
+        stored_dtype = stored_dtype if stored_dtype in ("bfloat16", "float16") else "float32"
         defaults = generation if settings.sampling_defaults == "model" else {}
         fields |= {
             "folder": str(folder),

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
@@ -14,16 +15,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     served_model_name: str | None = None
     host: str = "127.0.0.1"
     port: int = 30000
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     kernels: str = "auto"
     threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = None
     context_length: _Count | None = None
     max_total_tokens: _Count | None = None
+    mem_fraction_static: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.9
     max_running_requests: _Count = 256
-    chunked_prefill_size: _Count = 512
+    chunked_prefill_size: _Count | None = None
     disable_radix_cache: bool = False
     disable_speculation: bool = False
+    disable_cuda_graph: bool = False
+    disable_overlap_schedule: bool = False
     sampling_defaults: Literal["openai", "model"] = "openai"
     max_logprobs: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 20
     chat_template: str | None = None  # a file, or the template itself

@@ -1,5 +1,6 @@
 """Weights by name. Each is checked for shape and read once, and one that no parameter asks for fails the load."""
 
+import math
 import zlib
 from pathlib import Path
 from typing import Protocol
@@ -16,6 +17,7 @@ from samebit.kernels._interface import Weights
 # Checkpoints differ in whether they keep the base model's prefix, and old ones store buffers that are not weights.
 _PREFIXES = ("model.", "transformer.")
 _BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_NOISE_PERIOD = 1_000_003  # repeating is far quicker than drawing billions, and a prime keeps the rows apart
 
 
 class Checkpoint(Protocol):
@@ -76,7 +78,9 @@ class DummyCheckpoint:
         return False
 
     def take(self, name: str, *shape: int) -> Weights:
-        noise = 0.02 * np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+        count = min(math.prod(shape), _NOISE_PERIOD)
+        noise = 0.02 * np.random.default_rng(zlib.crc32(name.encode())).standard_normal(count, np.float32)
+        noise = np.resize(noise, shape)
         is_norm_scale = len(shape) == 1 and name.endswith("weight")
         return 1 + noise if is_norm_scale else noise
 

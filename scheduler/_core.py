@@ -1,9 +1,7 @@
 """The scheduler, with no sockets and no tensors: messages in, one step of the runner, messages out."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import TypeGuard
 
 from samebit._messages import (
@@ -20,33 +18,23 @@ from samebit._messages import (
     ToDetokenizer,
 )
 from samebit._settings import Settings
-from samebit.kernels._interface import Score, Span
+from samebit.kernels._interface import Picks
+from samebit.scheduler._flight import Flight
 from samebit.scheduler._grammar import GrammarCompiler, Matcher
 from samebit.scheduler._memory import KVMemory
 from samebit.scheduler._policy import BatchPolicy
 from samebit.scheduler._sampler import SamplingRules
 from samebit.scheduler._sequence import Sequence
 from samebit.scheduler._speculation import Speculator
-from samebit.scheduler._step import Runner, Step
+from samebit.scheduler._step import Forward, Pending, Questions, Runner
 
 _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer gets
-
-
-@dataclass(slots=True)
-class _Work:
-    """One sequence's part in a step."""
-
-    sequence: Sequence
-    tokens: int
-    scores: int
-    draws: int
-    draft: list[int]  # each of its tokens has one more row and one more draw
 
 
 class Scheduler:
     def __init__(self, runner: Runner, settings: Settings, grammars: GrammarCompiler) -> None:
         self.memory = KVMemory(runner.kv_pages, caching=not settings.disable_radix_cache)
-        self.policy = BatchPolicy(self.memory, settings.max_running_requests, settings.chunked_prefill_size)
+        self.policy = BatchPolicy(self.memory, settings.max_running_requests, runner.prefill_budget)
         self.speculator = Speculator(self.memory, enabled=not settings.disable_speculation)
         self.requests: dict[int, dict[int, Sequence]] = {}
         self.compiling: dict[int, tuple[Generate, Future[Matcher]]] = {}  # requests that wait for their grammar
@@ -54,17 +42,25 @@ class Scheduler:
         self._grammars = grammars
         self._outbox: list[ToDetokenizer] = []
         self._reported = Load()
+        self._flying = Flight([])  # with overlap: the forward pass that nothing has been asked about yet,
+        self._asked: tuple[Flight, Pending] | None = None  # and the one before it
 
     @property
     def idle(self) -> bool:
-        return not (self.requests or self.compiling)
+        return not (self.stepping or self.compiling)
+
+    @property
+    def stepping(self) -> bool:
+        return bool(self.requests or self._flying.works or self._asked)
 
     def step(self, messages: Iterable[Generate | Abort | StopMatched | FlushCache]) -> list[ToDetokenizer]:
         for message in messages:
             self._receive(message)
         self._open_compiled()
-        if plan := self.policy.plan():
-            self._run(plan)
+        if self._runner.overlaps:
+            self._run_overlapped()
+        else:
+            self._run()
         self._report_load()
         outbox, self._outbox = self._outbox, []
         return outbox
@@ -101,41 +97,39 @@ class Scheduler:
             self._register(sequence)
             self.policy.enqueue(sequence)
 
-    def _run(self, plan: dict[Sequence, int]) -> None:
-        drafts = self.speculator.drafts(plan)
-        step, works, row = Step(self.memory.take_copies()), [], 0
+    def _run(self) -> None:
+        flight = self._plan()
+        if flight.works:
+            self._runner.submit(Questions(), flight.forward)
+            self._land(flight, self._runner.submit(flight.questions(self.policy.admitted), Forward()))
+
+    def _run_overlapped(self) -> None:
+        """While the device runs forward pass t: lands t - 1, and queues the questions about t and then pass t + 1."""
+        if self._asked:
+            self._land(*self._asked)
+        flying = self._flying
+        questions = flying.questions(self.policy.admitted)
+        # Where a sequence goes on depends on how much of its draft was right.
+        self._flying = Flight([]) if flying.speculative else self._plan()
+        pending = self._runner.submit(questions, self._flying.forward)
+        self._asked = (flying, pending) if flying.works else None
+
+    def _plan(self) -> Flight:
+        plan = self.policy.plan()
+        drafts = self.speculator.drafts(plan) if plan else {}
+        flight = Flight(self.memory.take_copies())
         for sequence, tokens in plan.items():
-            works.append(self._add_to(step, row, sequence, tokens, drafts.get(sequence, [])))
-            row += len(step.spans[-1].tokens)
-        scores, draws = map(iter, self._runner.run(step))
-        for work in works:
-            self._apply(work.sequence, work.tokens, _take(scores, work.scores), _take(draws, work.draws))
-            if work.draft:
-                self._apply_draft(work.sequence, work.draft, _take(draws, len(work.draft)))
+            flight.add(sequence, tokens, drafts.get(sequence, []), before=self._flying)
+        return flight
 
-    def _add_to(self, step: Step, row: int, sequence: Sequence, tokens: int, draft: list[int]) -> _Work:
-        params, start = sequence.request.params, sequence.computed
-        end = start + tokens
-        step.spans.append(Span(sequence.tokens[start:end] + draft, start, sequence.pages, sequence.stored))
-        work = _Work(sequence, tokens, scores=0, draws=0, draft=draft)
-        if params.prompt_logprobs is not None:
-            # The logits at one position score the token at the next.
-            for position in range(len(sequence.scores), min(end + 1, len(sequence.prompt))):
-                source, target = row + position - 1 - start, sequence.prompt[position]
-                step.scores.append(
-                    Score(
-                        source, target, params.prompt_logprobs, params.prompt_logprobs_temperature, params.listed_tokens
-                    )
-                )
-                work.scores += 1
-        if end == len(sequence.tokens) and params.max_tokens != 0:
-            work.draws = sequence.choices
-            step.draws += sequence.sampler.draws(row + tokens - 1, sequence.seeds)
-        if draft:
-            step.draws += sequence.sampler.draws_along(draft, row + tokens, *sequence.seeds)
-        return work
+    def _land(self, flight: Flight, pending: Pending) -> None:
+        for sequence, work, scores, draws, along_draft in flight.answers(*pending()):
+            if sequence in self.policy.admitted:  # otherwise it ended meanwhile, or will compute the same again
+                sequence.in_flight -= work.tokens
+                self._apply(sequence, work.tokens, scores, draws)
+                self._apply_draft(sequence, work.draft, along_draft)
 
-    def _apply_draft(self, sequence: Sequence, draft: list[int], draws: list[Pick | None]) -> None:
+    def _apply_draft(self, sequence: Sequence, draft: list[int], draws: Picks) -> None:
         """While the guesses were right, each row is the very one that the next step would have computed."""
         for guess, draw in zip(draft, draws, strict=True):
             if sequence not in self.policy.admitted or sequence.tokens[-1] != guess:
@@ -143,7 +137,7 @@ class Scheduler:
             self.speculator.accepted += 1
             self._apply(sequence, 1, [], [draw])
 
-    def _apply(self, sequence: Sequence, tokens: int, scores: list[Pick | None], draws: list[Pick | None]) -> None:
+    def _apply(self, sequence: Sequence, tokens: int, scores: Picks, draws: Picks) -> None:
         if not (_all_finite(scores) and _all_finite(draws)):
             return self._fail(sequence)
         sequence.scores += scores
@@ -210,9 +204,5 @@ class Scheduler:
             self._reported = load
 
 
-def _take(picks: Iterator[Pick | None], count: int) -> list[Pick | None]:
-    return list(itertools.islice(picks, count))
-
-
-def _all_finite(picks: list[Pick | None]) -> TypeGuard[list[Pick]]:
+def _all_finite(picks: Picks) -> TypeGuard[list[Pick]]:
     return None not in picks

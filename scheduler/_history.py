@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from samebit.kernels._interface import PerToken
 
@@ -16,12 +17,12 @@ class History:
     def __init__(self, prompt: Iterable[int]) -> None:
         self._place = {token: place for place, token in enumerate(dict.fromkeys(prompt))}
         self._tokens = np.fromiter(self._place, np.int32)
-        self._counts = np.zeros(len(self._place), np.float32)
+        self._counts: NDArray[np.float32] = np.zeros(len(self._place), np.float32)
 
     def count(self, token: int) -> None:
         place = self._place.setdefault(token, len(self._place))
         if place == len(self._tokens):
-            self._tokens, self._counts = (np.pad(values, (0, place + 16)) for values in (self._tokens, self._counts))
+            self._tokens, self._counts = np.pad(self._tokens, (0, place + 16)), np.pad(self._counts, (0, place + 16))
         self._tokens[place] = token
         self._counts[place] += 1
 

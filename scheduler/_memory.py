@@ -31,9 +31,9 @@ class KVMemory:
 
     def reserve(self, sequence: Sequence, spare: int = 0, ahead: int = 0) -> bool:
         """Makes room to write the sequence's tokens and `ahead` more, unless that leaves under `spare` pages."""
-        pages, writing = sequence.pages, max(sequence.computed, sequence.stored) // PAGE_SIZE
+        pages, writing = sequence.pages, max(sequence.next_position, sequence.stored) // PAGE_SIZE
         shared = writing < len(pages) and self.pool.holders[pages[writing]] > 1
-        missing = max(0, -(-(len(sequence.tokens) + ahead) // PAGE_SIZE) - len(pages))
+        missing = max(0, -(-(len(sequence.tokens) + sequence.runs_ahead + ahead) // PAGE_SIZE) - len(pages))
         if missing + shared + spare > self.available:
             return False
         if shared:
@@ -72,7 +72,7 @@ class KVMemory:
         for page in reversed(sequence.pages[len(sequence.path) :]):
             self.pool.release(page)
         self.cache.release(sequence.path)
-        sequence.pages, sequence.path, sequence.computed = [], [], 0
+        sequence.pages, sequence.path, sequence.computed, sequence.in_flight = [], [], 0, 0
 
     def _allocate(self) -> int:
         if not self.pool.free:

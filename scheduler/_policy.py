@@ -52,10 +52,12 @@ class BatchPolicy:
         plan: dict[Sequence, int] = {}
         budget = self._prefill_budget
         for sequence in self._running():
-            if sequence.decoding:
+            if sequence.awaits_token and not sequence.runs_ahead:
+                continue
+            if sequence.decoding or sequence.runs_ahead:
                 plan[sequence] = 1
             elif budget:
-                plan[sequence] = min(sequence.uncomputed, budget)
+                plan[sequence] = min(sequence.uncomputed - sequence.in_flight, budget)
                 budget -= plan[sequence]
         if self.waiting and not preempted:
             self._admit(plan, budget)

@@ -22,8 +22,11 @@ def main() -> None:
     link: Link[ToScheduler] = Link(Path(assignment.socket_folder), "scheduler")
     try:
         runner = ModelRunner(assignment.config, assignment.settings)
-    except (StartupError, MemoryError) as error:
-        reason = "there is not enough memory for the model" if isinstance(error, MemoryError) else str(error)
+    except (RuntimeError, MemoryError) as error:
+        out_of_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"  # torch's
+        if not (out_of_memory or isinstance(error, StartupError)):
+            raise
+        reason = "there is not enough memory for the model" if out_of_memory else str(error)
         link.send([StartupFailed(reason)])
         threading.Event().wait()  # the parent reports it and ends this process
         return
@@ -31,11 +34,20 @@ def main() -> None:
     assert isinstance(hello, Hello)
     grammars = GrammarCompiler(hello.tokenizer_json, runner.vocab_size, DeepStackPool())
     scheduler = Scheduler(runner, assignment.settings, grammars)
-    ready = Ready(runner.kv_pages, PAGE_SIZE, runner.kernels.name, assignment.config.dtype, runner.threads)
+    device = runner.device
+    ready = Ready(
+        runner.kv_pages,
+        PAGE_SIZE,
+        device.kernels.name,
+        device.dtype,
+        device.threads,
+        device.name,
+        device.prefill_budget,
+    )
     link.send([hello, ready])
     gc.freeze()  # otherwise each full collection walks all that was imported
     while True:
-        messages = link.receive(timeout=0 if scheduler.requests else _GRAMMAR_POLL if scheduler.compiling else None)
+        messages = link.receive(timeout=0 if scheduler.stepping else _GRAMMAR_POLL if scheduler.compiling else None)
         link.send(scheduler.step(message for message in messages if not isinstance(message, Hello)))
 
 

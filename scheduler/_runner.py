@@ -1,62 +1,103 @@
-"""Runs a step on a real model."""
+"""Runs steps on a real model, on any device."""
 
+import bisect
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from samebit._errors import StartupError
-from samebit._messages import Pick
 from samebit._model_config import ModelConfig
 from samebit._settings import Settings
-from samebit.kernels._cpu import CpuKernels
-from samebit.kernels._interface import PAGE_SIZE, Kernels
+from samebit.kernels._interface import ELEMENT_BYTES, PAGE_SIZE, Answers, Array, Attention, Batch, Draw, Picks, Score
 from samebit.scheduler._checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
-from samebit.scheduler._host import free_memory, usable_cores
+from samebit.scheduler._devices import Device, open_device
 from samebit.scheduler._models import MODELS
-from samebit.scheduler._step import Step
+from samebit.scheduler._padding import pad, padded_sizes
+from samebit.scheduler._step import Forward, Pending, Questions
+from samebit.scheduler._trials import check_exactness, run_largest_step
 
-_LOGITS_BYTES = 24 << 20  # the most that is held at once, however long a scored prompt is
+_Query = TypeVar("_Query", Score, Draw)
 
 
 class ModelRunner:
-    def __init__(self, config: ModelConfig, settings: Settings) -> None:
-        self.threads = settings.threads or usable_cores()
-        self.kernels: Kernels = CpuKernels(settings.kernels, config.dtype, self.threads)
+    def __init__(self, config: ModelConfig, settings: Settings, device: Device | None = None) -> None:
+        self.device = device = device or open_device(settings, config)
         self.vocab_size = config.vocab_size
-        self._rows_per_slice = max(1, _LOGITS_BYTES // (4 * config.vocab_size))
+        self.prefill_budget = device.prefill_budget
+        self.overlaps = device.queues and not settings.disable_overlap_schedule
+        self._config = config
+        self._hidden: Array = None  # the last forward pass's wanted rows
+        self._replays: dict[int, Callable[[Batch], Array]] = {}  # by number of rows, ascending
 
         dummy = settings.load_format == "dummy"
         checkpoint: Checkpoint = DummyCheckpoint() if dummy else SafetensorsCheckpoint(Path(config.folder))
-        self._model = MODELS[config.architecture](config, checkpoint, self.kernels)
+        self._model = MODELS[config.architecture](config, checkpoint, device.kernels)
         checkpoint.finish()
 
-        self.kv_pages = _pool_pages(config, settings)
-        self._attention = self.kernels.attention(
-            config.layers, config.heads, config.kv_heads, config.head_size, self.kv_pages
-        )
+        self._attention = self._make_pool(pages=1)
+        self.kv_pages = self._pool_pages(settings)
+        self._attention = self._make_pool(self.kv_pages)
+        if device.queues and not settings.disable_cuda_graph:
+            sizes = padded_sizes(settings.max_running_requests)
+            blanks = [self._attention.batch(*pad([], [], size)) for size in sizes]
+            self._replays = dict(zip(sizes, device.record(self._compute, blanks), strict=True))
+        if device.queues:
+            check_exactness(self, min(config.context_length, self.kv_pages * PAGE_SIZE))
 
-    def run(self, step: Step) -> tuple[list[Pick | None], list[Pick | None]]:
-        for source, target in step.copies:
+    def submit(self, questions: Questions, forward: Forward) -> Pending:
+        # All inputs are made before any is used, so that they reach the device in one upload.
+        asks = list(self._slices(questions))
+        prepared = self._prepare(forward) if forward.spans else None
+        answers = [ask(self._model.logits(self._hidden[rows])) for rows, ask in asks]
+        for source, target in forward.copies:
             self._attention.copy_page(source, target)
-        needed = sorted({query.row for query in step.scores} | {query.row for query in step.draws})
-        hidden = self._model.forward(self.kernels.batch(step.spans), self._attention, needed)
+        if prepared:
+            batch, compute = prepared
+            batch.fill(answers)
+            self._hidden = compute(batch)
+        return lambda: _joined(answers)
 
-        scores: list[Pick | None] = []
-        draws: list[Pick | None] = []
-        for first in range(0, len(needed), self._rows_per_slice):
-            rows = needed[first : first + self._rows_per_slice]
-            place = {row: index for index, row in enumerate(rows)}
-            logits = self._model.logits(hidden[first : first + len(rows)])
-            scores += self.kernels.score(logits, [replace(q, row=place[q.row]) for q in step.scores if q.row in place])
-            draws += self.kernels.sample(logits, [replace(q, row=place[q.row]) for q in step.draws if q.row in place])
-            del logits  # before the next slice is made
-        return scores, draws
+    def _slices(self, questions: Questions) -> Iterator[tuple[slice, Callable[[Array], Answers]]]:
+        """Logits exist for only so many rows at once, however long a scored prompt is."""
+        count = max([query.row + 1 for query in questions.scores[-1:] + questions.draws[-1:]], default=0)
+        for first in range(0, count, self.device.logit_rows):
+            rows = slice(first, min(count, first + self.device.logit_rows))
+            yield rows, self.device.kernels.ask(_within(rows, questions.scores), _within(rows, questions.draws))
+
+    def _prepare(self, forward: Forward) -> tuple[Batch, Callable[[Batch], Array]]:
+        rows = sum(len(span.tokens) for span in forward.spans)
+        for size, replay in self._replays.items():
+            if rows <= size:
+                return self._attention.batch(*pad(forward.spans, forward.wanted, size)), replay
+        return self._attention.batch(forward.spans, forward.wanted), self._compute
+
+    def _compute(self, batch: Batch) -> Array:
+        return self._model.forward(batch, self._attention)
+
+    def _make_pool(self, pages: int) -> Attention:
+        config = self._config
+        return self.device.kernels.attention(config.layers, config.heads, config.kv_heads, config.head_size, pages)
+
+    def _pool_pages(self, settings: Settings) -> int:
+        config, rows = self._config, self.prefill_budget + settings.max_running_requests
+        token_bytes = 2 * config.layers * config.kv_heads * config.head_size * ELEMENT_BYTES[self.device.dtype]
+        usual, most = self.device.kv_bytes(lambda: run_largest_step(self, rows, self.device.logit_rows))
+        tokens, fitting = settings.max_total_tokens or max(PAGE_SIZE, usual // token_bytes), most // token_bytes
+        if tokens > fitting:
+            raise StartupError(
+                f"--max-total-tokens {tokens} needs more memory than is free; {fitting} tokens would fit"
+            )
+        return -(-tokens // PAGE_SIZE)
 
 
-def _pool_pages(config: ModelConfig, settings: Settings) -> int:
-    token_bytes = 2 * config.layers * config.kv_heads * config.head_size * (2 if config.dtype == "bfloat16" else 4)
-    fitting: int = free_memory() // token_bytes
-    tokens = settings.max_total_tokens or max(PAGE_SIZE, fitting // 4)
-    if tokens > fitting:
-        raise StartupError(f"--max-total-tokens {tokens} needs more memory than is free; {fitting} tokens would fit")
-    return -(-tokens // PAGE_SIZE)
+def _within(rows: slice, queries: list[_Query]) -> list[_Query]:
+    first, end = (bisect.bisect_left(queries, row, key=attrgetter("row")) for row in (rows.start, rows.stop))
+    return [replace(query, row=query.row - rows.start) for query in queries[first:end]] if rows.start else queries[:end]
+
+
+def _joined(answers: list[Answers]) -> tuple[Picks, Picks]:
+    parts = [part.wait() for part in answers]
+    return [pick for scores, _ in parts for pick in scores], [pick for _, draws in parts for pick in draws]

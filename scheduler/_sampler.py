@@ -64,7 +64,8 @@ class Sampler:
             self._history = History(self._prompt if rules.params.repetition_penalty != 1 else ())
             for token in self.output:
                 self._history.count(token)
-        history, allowed = self._history and self._history.view(), rules.mask.after(self.output, self.matcher)
+        history = self._history.view() if self._history else None
+        allowed = rules.mask.after(self.output, self.matcher)
         return [Draw(row, rules.params, seed, self._context_hash, rules.bias, history, allowed) for seed in seeds]
 
     def draws_along(self, draft: list[int], first_row: int, seed: int) -> list[Draw]:

@@ -14,7 +14,7 @@ from samebit.scheduler._sampler import Sampler, SamplingRules
 class Sequence:
     """Until it is computed, a prompt's first choice stands for all of them; then it forks.
 
-    Preemption takes away `pages`, `path` and `computed`. Everything else lasts, so the choice goes on as it would have.
+    Preemption takes away its pages and how far it has computed. All else lasts, so the choice goes on as it would have.
     """
 
     request: Generate
@@ -24,7 +24,8 @@ class Sequence:
     sampler: Sampler
     pages: list[int] = field(default_factory=list)
     path: list[Node] = field(default_factory=list)  # the cache's nodes for the leading pages
-    computed: int = 0  # the next position to run through the model
+    computed: int = 0  # how many positions have been through the model
+    in_flight: int = 0  # how many more are on their way through it
     cached_tokens: int | None = None  # how many the first admission skipped
     scores: list[Pick] = field(default_factory=list)  # of the prompt's tokens, by position
 
@@ -60,6 +61,20 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def next_position(self) -> int:
+        return self.computed + self.in_flight
+
+    @property
+    def awaits_token(self) -> bool:
+        """All its tokens are computed or in flight, and the next one has not been drawn."""
+        return self.next_position == len(self.tokens)
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether it takes a row for the token that it awaits. Not if it is about to fork, or sure to end."""
+        return self.awaits_token and self.choices == 1 and self.tokens_left > 1
 
     @property
     def tokens_left(self) -> int:

@@ -21,7 +21,7 @@ class _Lookup:
 
     def draft(self, tokens: list[int], limit: int) -> list[int]:
         self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
-        if self._last_guess:
+        if self._last_guess and self._last_guess[0] < len(tokens):  # preemption may have dropped that token's draw
             position, guess = self._last_guess
             self._doubt = 0 if tokens[position] == guess else self._doubt + 1
         source, length = self._longest_match()
@@ -58,7 +58,8 @@ class Speculator:
             # Trying out a draft on a matcher could change when it reaches llguidance's limits.
             if sequence.request.grammar is None:
                 lookup = self._lookups.setdefault(sequence, _Lookup())
-                draft = lookup.draft(sequence.tokens, min(share, sequence.tokens_left - 1))
+                awaited = int(sequence.awaits_token)  # the first guess is for that one, which has its row already
+                draft = lookup.draft(sequence.tokens, min(share + awaited, sequence.tokens_left - 1))[awaited:]
                 if draft and self._memory.reserve(sequence, spare=len(plan), ahead=len(draft)):
                     drafts[sequence] = draft
                     self.drafted += len(draft)

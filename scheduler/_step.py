@@ -1,25 +1,39 @@
-"""One forward pass as plain data: all that the scheduler asks of a runner."""
+"""All that the scheduler asks of a runner, as plain data: a forward pass, and then questions about its logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from samebit._messages import Pick
-from samebit.kernels._interface import Draw, Score, Span
+from samebit.kernels._interface import Draw, Picks, Score, Span
 
 
 @dataclass(slots=True)
-class Step:
-    """A query's `row` counts through the spans' tokens. Each list of queries is in order of rows."""
-
-    copies: list[tuple[int, int]]
+class Forward:
+    copies: list[tuple[int, int]] = field(default_factory=list)  # of pages, in this order, before anything is written
     spans: list[Span] = field(default_factory=list)
+    wanted: list[int] = field(default_factory=list)  # the rows that get logits, counted through the spans' tokens
+
+
+@dataclass(slots=True)
+class Questions:
+    """A `row` is a place in the forward pass's `wanted`. Each list is in order of rows."""
+
     scores: list[Score] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
+
+
+Pending = Callable[[], tuple[Picks, Picks]]
+"""Waits for one result per score, and one per draw."""
 
 
 class Runner(Protocol):
     vocab_size: int
     kv_pages: int
+    prefill_budget: int  # the most prompt tokens in one forward pass
+    overlaps: bool  # whether to plan a forward pass while the one before it runs
 
-    def run(self, step: Step) -> tuple[list[Pick | None], list[Pick | None]]:
-        """One result per score, and one per draw. None where the logits were not finite."""
+    def submit(self, questions: Questions, forward: Forward) -> Pending:
+        """Queues the questions about the last forward pass, and then the next one. Either may be empty.
+
+        The runner keeps nothing of what it is given, so the caller may change it at once.
+        """

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -7,6 +9,31 @@ from support.scripted import Ring  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests of the Triton kernels, on a GPU")
+
+
+def pytest_configure(config):
+    """Before anything imports torch or Triton. The servers that tests start inherit this."""
+    if not config.option.gpu:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+        return
+    os.environ.update(TRITON_INTERPRET="0", HF_HUB_OFFLINE="1")
+    import torch
+
+    if not torch.cuda.is_available():
+        raise pytest.UsageError(f"torch {torch.__version__} finds no GPU; `make test` interprets the same kernels")
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs(item):
+        needs_gpu = item.get_closest_marker("gpu")
+        return needs_gpu or item.get_closest_marker("triton") if config.option.gpu else not needs_gpu
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
 
 
 @pytest.fixture

@@ -1,45 +1,91 @@
-"""The promise, on the real model through the real three processes. Every comparison is `==` on whole choices."""
+"""The promise, through the real three processes. Every comparison is `==` on whole choices.
+
+The C++ kernels serve a real model. The Triton kernels serve random weights: on a GPU in the shapes of real models, and
+under the interpreter, which takes a third of a second for a step, in a tiny shape and for fewer tokens.
+"""
 
 import asyncio
 import contextlib
 import random
+from dataclasses import dataclass
 
 import pytest
+from shapes import write_shape
 
 from support.client import metrics, streamed, until_metric, whole
-from support.models import PASSAGE, REAL_MODEL_BUILDS, SMOL
+from support.gpu import TINY
+from support.models import BUILDS, PASSAGE, SLOW_BUILDS, SMOL
 from support.server import launch
 
 COMMON = {"seed": 7, "logprobs": 3, "echo": True, "return_token_ids": True, "ignore_eos": True}
 PENALISED = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.2, "logprobs_mode": "processed"}
-ROLLOUT = COMMON | {"prompt": PASSAGE[:150], "max_tokens": 53}
-SHORT = [
-    ROLLOUT,
-    COMMON
-    | PENALISED
-    | {"prompt": PASSAGE[:90], "n": 4, "max_tokens": 40, "temperature": 0.8, "top_p": 0.9, "top_k": 50},
-    COMMON | {"prompt": "Count with me, and keep on counting: 1, 2, 3, 4, 5, 6,", "temperature": 0, "stop": ", 9"},
-]
-LONG = COMMON | {"prompt": random.Random(0).choices(range(1000, 40000), k=530), "max_tokens": 4}
-PROBES = [*SHORT, LONG]
+PENALISED |= {"temperature": 0.8, "top_p": 0.9, "top_k": 50}
 
 
-@pytest.fixture(scope="module", params=REAL_MODEL_BUILDS)
-def build(request):
-    return request.param
+@dataclass
+class Subject:
+    model: str
+    flags: list
+    probes: list  # a rollout, several penalised choices, one that ends on a stop string, and a long prompt
+    tiny_pool: int
+    crowd: int = 32
+
+
+def ids(count, seed):
+    return random.Random(seed).choices(range(256, 1100), k=count)
+
+
+def real(build):
+    counting = "Count with me, and keep on counting: 1, 2, 3, 4, 5, 6,"
+    probes = [
+        {"prompt": PASSAGE[:150], "max_tokens": 53},
+        PENALISED | {"prompt": PASSAGE[:90], "n": 4, "max_tokens": 40},
+        {"prompt": counting, "temperature": 0, "stop": ", 9"},
+        {"prompt": random.Random(0).choices(range(1000, 40000), k=530), "max_tokens": 4},
+    ]
+    return Subject(SMOL, ["--kernels", build], [COMMON | probe for probe in probes], tiny_pool=112)
+
+
+def made_up(folder, outputs, **changes):
+    probes = [
+        {"prompt": ids(27, 1), "max_tokens": outputs},
+        PENALISED | {"prompt": ids(29, 2), "n": 2, "max_tokens": outputs},
+        {"prompt": ids(17, 3), "temperature": 0, "min_tokens": 3, "stop": " w", "logit_bias": {300: 5}},
+        {"prompt": ids(530, 4), "max_tokens": 4, "logprobs": 0},
+    ]
+    flags = ["--kernels", "triton", "--load-format", "dummy", "--max-total-tokens", 2**17, "--context-length", 4096]
+    return Subject(folder, flags, [COMMON | probe for probe in probes], tiny_pool=29 + outputs + 32, **changes)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        BUILDS[0],
+        *(pytest.param(build, marks=pytest.mark.slow) for build in SLOW_BUILDS),
+        pytest.param("interpreter", marks=pytest.mark.slow),
+        *(pytest.param(shape, marks=pytest.mark.gpu) for shape in ("Qwen3-0.6B", "Llama-3.1-8B")),
+    ],
+)
+def subject(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    if request.param in BUILDS:
+        return real(request.param)
+    if request.param == "interpreter":
+        return made_up(write_shape("Qwen3-0.6B", folder, **TINY), outputs=9, crowd=8)
+    return made_up(write_shape(request.param, folder, num_hidden_layers=4), outputs=53)  # a start for each test adds up
 
 
 @contextlib.asynccontextmanager
-async def serving(build, *flags):
-    with launch(SMOL, "--kernels", build, "--threads", 2, *flags) as server:
+async def serving(subject, *flags):
+    with launch(subject.model, *subject.flags, "--threads", 2, *flags) as server:
         async with server.client() as client:
             yield client
 
 
 @pytest.fixture(scope="module")
-def server(build):
-    with launch(SMOL, "--kernels", build, "--threads", 2, "--chunked-prefill-size", 512) as server:
-        assert f"bfloat16, {build}, threads: 2" in server.ready_line
+def server(subject):
+    with launch(subject.model, *subject.flags, "--threads", 2, "--chunked-prefill-size", 512) as server:
+        assert f"bfloat16, {subject.flags[1]}, " in server.ready_line
         yield server
 
 
@@ -50,16 +96,16 @@ async def client(server):
 
 
 @pytest.fixture(scope="module")
-def expected(server):
+def expected(subject, server):
     """Each probe's choices: alone, cold, whole."""
 
     async def ask_each():
         async with server.client() as client:
-            return [await whole(client, **probe, cache_salt=f"cold {number}") for number, probe in enumerate(PROBES)]
+            return await one_by_one(client, subject.probes)
 
     answers = asyncio.run(ask_each())
-    assert cached_tokens(answers) == [0] * len(PROBES)
-    assert answers[2]["choices"][0]["stop_reason"] == ", 9"
+    assert cached_tokens(answers) == [0] * len(answers)
+    assert answers[2]["choices"][0]["stop_reason"] == subject.probes[2]["stop"]
     return choices(answers)
 
 
@@ -71,19 +117,23 @@ def cached_tokens(answers):
     return [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers]
 
 
-async def together(client, probes=PROBES, ask=whole, **extra):
+async def one_by_one(client, probes):
+    return [await whole(client, **probe, cache_salt=f"cold {number}") for number, probe in enumerate(probes)]
+
+
+async def together(client, probes, ask=whole, **extra):
     return await asyncio.gather(*(ask(client, **probe, **extra) for probe in probes))
 
 
-async def test_among_32_others(client, expected):
+async def test_in_a_crowd(subject, client, expected):
     others = [
         asyncio.create_task(
             whole(client, prompt=list(range(900 + i, 902 + i + i % 5)), max_tokens=4000, ignore_eos=True)
         )
-        for i in range(32)
+        for i in range(subject.crowd)
     ]
-    await until_metric(client, "vllm:num_requests_running", 32)
-    answers = await together(client, cache_salt="crowded")
+    await until_metric(client, "vllm:num_requests_running", subject.crowd)
+    answers = await together(client, subject.probes, cache_salt="crowded")
     assert not any(other.done() for other in others)
     for other in others:
         other.cancel()
@@ -91,43 +141,52 @@ async def test_among_32_others(client, expected):
     assert choices(answers) == expected
 
 
-async def test_cached(client, expected):
-    answers = [await whole(client, **probe, cache_salt=f"cold {number}") for number, probe in enumerate(PROBES)]
+async def test_cached(subject, client, expected):
+    answers = await one_by_one(client, subject.probes)
     assert all(cached_tokens(answers)) and cached_tokens(answers)[-1] == 527
     assert choices(answers) == expected
 
 
-async def test_streamed(client, expected):
-    assert choices(await together(client, ask=streamed, cache_salt="streamed")) == expected
+async def test_streamed(subject, client, expected):
+    assert choices(await together(client, subject.probes, ask=streamed, cache_salt="streamed")) == expected
 
 
-@pytest.mark.parametrize("flags", ["--chunked-prefill-size 1", "--chunked-prefill-size 7", "--threads 1"])
-async def test_other_chunks_and_threads(build, expected, flags):
-    async with serving(build, *flags.split()) as client:
-        assert choices(await together(client)) == expected
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--chunked-prefill-size 1",
+        "--chunked-prefill-size 7",
+        "--threads 1 --disable-cuda-graph --disable-overlap-schedule",
+    ],
+)
+async def test_other_chunks_threads_and_launches(subject, expected, flags):
+    async with serving(subject, *flags.split()) as client:
+        assert choices(await together(client, subject.probes)) == expected
 
 
 @pytest.mark.parametrize("flags", ["", "--disable-radix-cache"])
-async def test_preempted_in_a_tiny_pool(build, expected, flags):
-    async with serving(build, "--max-total-tokens", 112, *flags.split()) as client:
-        assert choices(await together(client, SHORT)) == expected[: len(SHORT)]
-        assert (await metrics(client))["vllm:num_preemptions_total"].value >= 2
+async def test_preempted_in_a_tiny_pool(subject, expected, flags):
+    async with serving(subject, "--max-total-tokens", subject.tiny_pool, *flags.split()) as client:
+        assert choices(await together(client, subject.probes[:3])) == expected[:3]
+        assert (await metrics(client))["vllm:num_preemptions_total"].value >= (2 if subject.model == SMOL else 1)
 
 
-async def test_rescored_as_a_prompt_with_the_cache_off(build, expected):
-    async with serving(build, "--disable-radix-cache") as client:
-        for [sampled] in expected[0], expected[3]:
+async def test_rescored_as_a_prompt_with_the_cache_off(subject, expected):
+    async with serving(subject, "--disable-radix-cache") as client:
+        for number in 0, 3:
+            [sampled] = expected[number]
             everything = sampled["prompt_token_ids"] + sampled["token_ids"]
-            answer = await whole(client, **COMMON, prompt=everything, max_tokens=0)
+            answer = await whole(client, **subject.probes[number] | {"prompt": everything, "max_tokens": 0})
             assert cached_tokens([answer]) == [0]
             for name in "tokens", "token_logprobs", "top_logprobs":
                 assert answer["choices"][0]["logprobs"][name] == sampled["logprobs"][name]
 
 
-async def test_a_rollout_that_is_cut_and_sent_again_goes_on_identically(client, expected):
-    [uncut] = expected[0]
-    prompt = uncut["prompt_token_ids"] + uncut["token_ids"][:21]
-    [rest] = (await whole(client, **ROLLOUT | {"prompt": prompt, "max_tokens": 32}, cache_salt="cut"))["choices"]
-    assert rest["token_ids"] == uncut["token_ids"][21:]
+async def test_a_rollout_that_is_cut_and_sent_again_goes_on_identically(subject, client, expected):
+    [uncut], rollout = expected[0], subject.probes[0]
+    cut = 2 * rollout["max_tokens"] // 5
+    again = {"prompt": uncut["prompt_token_ids"] + uncut["token_ids"][:cut], "max_tokens": rollout["max_tokens"] - cut}
+    [rest] = (await whole(client, **rollout | again, cache_salt="cut"))["choices"]
+    assert rest["token_ids"] == uncut["token_ids"][cut:]
     for name in "token_logprobs", "top_logprobs":
         assert rest["logprobs"][name] == uncut["logprobs"][name]

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from samebit._errors import StartupError
+from samebit._messages import GenerationParams
 from samebit.kernels import _cpu
 from samebit.kernels._cpu import CpuKernels
-from samebit.kernels._interface import PAGE_SIZE, Score, Span
+from samebit.kernels._interface import PAGE_SIZE, Draw, Score, Span
 
 from support import reference
 from support.models import BUILDS
@@ -107,7 +108,7 @@ class AttentionCase:
         self.run([(np.full((6 * PAGE_SIZE, self.width), np.nan, np.float32), 0, table) for table in self.tables])
 
     def run(self, parts, stored=0):
-        batch = self.kernels.batch([Span([0] * len(qkv), start, table, stored) for qkv, start, table in parts])
+        batch = self.attention.batch([Span([0] * len(qkv), start, table, stored) for qkv, start, table in parts])
         rotations = self.kernels.rope(self.frequencies, 1.0)(batch.positions)
         return self.attention(1, np.concatenate([qkv for qkv, _, _ in parts]), batch, 0.2, rotations, self.window)
 
@@ -163,6 +164,10 @@ def test_copied_pages_read_the_same_and_stored_positions_are_not_written(build, 
     assert bits(case.run([(qkv[31:], 31, case.tables[1])], stored=32)) == bits(expected[31:])
 
 
+def listing(token):
+    return np.int32([token]), np.float32([1])
+
+
 def test_bad_shapes_and_indices_are_refused():
     kernels = CpuKernels("auto", "float32", 1)
     linear, attention = kernels.linear(torch.ones(4, 8)), kernels.attention(1, 1, 1, 2, 3)
@@ -171,13 +176,15 @@ def test_bad_shapes_and_indices_are_refused():
         ("x does not match", lambda: linear(qkv)),
         ("residual does not match", lambda: linear(x, x)),
         ("outside the table", lambda: linear.look_up(np.array([4], np.int32))),
-        ("outside its pages", lambda: kernels.batch([Span([0], PAGE_SIZE, [0])])),
-        ("outside the pool", lambda: attention(0, qkv, kernels.batch([Span([0], 0, [3])]), 1.0)),
-        ("no such layer", lambda: attention(1, qkv, kernels.batch([Span([0], 0, [0])]), 1.0)),
+        ("outside its pages", lambda: attention.batch([Span([0], PAGE_SIZE, [0])])),
+        ("outside the pool", lambda: attention(0, qkv, attention.batch([Span([0], 0, [3])]), 1.0)),
+        ("no such layer", lambda: attention(1, qkv, attention.batch([Span([0], 0, [0])]), 1.0)),
         ("outside the pool", lambda: attention.copy_page(0, -1)),
         ("outside the vocabulary", lambda: kernels.score(x, [Score(0, 8, 0)])),
         ("outside the vocabulary", lambda: kernels.score(x, [Score(0, 0, 0, listed=(8,))])),
-        ("window must be positive", lambda: attention(0, qkv, kernels.batch([Span([0], 0, [0])]), 1.0, None, 0)),
+        ("window must be positive", lambda: attention(0, qkv, attention.batch([Span([0], 0, [0])]), 1.0, None, 0)),
+        ("outside the vocabulary", lambda: kernels.sample(x, [Draw(0, GenerationParams(), 0, 0, listing(8))])),
+        ("outside the vocabulary", lambda: kernels.sample(x, [Draw(0, GenerationParams(), 0, 0, None, listing(-1))])),
         ("outside the logits", lambda: kernels.score(x, [Score(1, 0, 0)])),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -13,7 +13,7 @@ import torch
 from samebit._engine import prepare_model
 from samebit._errors import StartupError
 from samebit._settings import Settings
-from samebit.scheduler import _runner
+from samebit.scheduler._devices import cpu
 from samebit.tokenizer_manager._tokenizer import Tokenizer
 
 from support.models import (
@@ -95,7 +95,7 @@ def test_decoding_and_rescoring_give_the_same_bits(tmp_path, build, dtype, make)
 
 def test_logits_are_computed_in_slices_and_only_for_rows_that_need_them(folder, monkeypatch):
     expected = scores(folder)
-    monkeypatch.setattr(_runner, "_LOGITS_BYTES", 40 * 4 * prepare_model(Settings(model_path=str(folder))).vocab_size)
+    monkeypatch.setattr(cpu, "_LOGITS_BYTES", 40 * 4 * prepare_model(Settings(model_path=str(folder))).vocab_size)
     scheduler, sizes = load(folder, disable_radix_cache=True), []
     model = scheduler._runner._model
     monkeypatch.setattr(model, "logits", lambda rows, real=model.logits: sizes.append(len(rows)) or real(rows))
@@ -210,7 +210,7 @@ def test_eos_ids_and_sampling_defaults_come_from_the_generation_config(folder):
 @pytest.mark.parametrize(("stored", "served"), [("bfloat16", "bfloat16"), ("float16", "float32"), (None, "float32")])
 def test_dtype_auto_never_rounds_the_checkpoint(folder, key, stored, served):
     edit_json(folder / "config.json", **{"dtype": None, key: stored})
-    assert prepare_model(Settings(model_path=str(folder))).dtype == served
+    assert load(folder)._runner.device.dtype == served
 
 
 def test_dummy_weights_need_no_checkpoint_and_repeat(folder):
@@ -261,6 +261,6 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path, make):
 def test_limits_beyond_the_model_or_the_machine_are_refused(folder, monkeypatch):
     with pytest.raises(StartupError, match="257 is more than the model's 256 positions"):
         load(folder, context_length=257)
-    monkeypatch.setattr(_runner, "free_memory", lambda: 64000)
+    monkeypatch.setattr(cpu, "free_memory", lambda: 64000)
     with pytest.raises(StartupError, match="100 tokens would fit"):
         load(folder)

@@ -150,8 +150,8 @@ async def test_a_large_n_does_not_wait_for_an_empty_batch():
 
 
 async def test_a_requests_parameters_are_not_copied_for_each_prompt_or_choice(ring):
-    draws, run = [], ring.runner.run
-    ring.runner.run = lambda step: draws.extend(step.draws) or run(step)
+    draws, submit = [], ring.runner.submit
+    ring.runner.submit = lambda questions, forward: draws.extend(questions.draws) or submit(questions, forward)
     stop = tuple(str(number) * 500 for number in range(60))
     params = {"n": 3, "min_tokens": 1, "max_tokens": 1, "logit_bias": ((5, 1.0),), "presence_penalty": 1, "stop": stop}
     await ring.run(request(*[(1,)] * 50, **params))
@@ -192,14 +192,16 @@ async def test_an_abort_frees_everything_whether_queued_prefilling_decoding_or_j
     ring.assert_empty()
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("seed", range(25))
-async def test_random_traffic_with_delays_and_aborts_gives_each_request_its_solo_answer(seed):
+async def test_random_traffic_with_delays_and_aborts_gives_each_request_its_solo_answer(seed, overlap):
     rng = random.Random(seed)
     ring = Ring(
         pages=rng.randint(8, 20),
         chunked_prefill_size=rng.choice([1, 7, 16, 512]),
         max_running_requests=rng.choice([2, 5, 64]),
         disable_radix_cache=seed % 5 == 0,
+        overlap=overlap,
     )
 
     def prompt():

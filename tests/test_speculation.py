@@ -55,13 +55,14 @@ requests = st.builds(
 )
 
 
-def test_any_requests_give_the_same_bits_with_and_without():
+@pytest.mark.parametrize("overlap", [False, True])
+def test_any_requests_give_the_same_bits_with_and_without(overlap):
     totals = {"drafted": 0, "accepted": 0, "preemptions": 0}
 
     @settings(max_examples=120)
     @given(st.lists(requests, min_size=1, max_size=3), st.sampled_from([6, 9, 64]), st.booleans())
     def compare(batch, pages, uncached):
-        ring = speculating(pages=pages, disable_radix_cache=uncached)
+        ring = speculating(pages=pages, disable_radix_cache=uncached, overlap=overlap)
         expected = asyncio.run(outputs(Ring(), *batch))
         assert asyncio.run(outputs(ring, *batch)) == expected
         # Again with the output in the prompt, which reads the pages that speculation wrote and the cache kept.

@@ -58,10 +58,12 @@ async def server_info(http: web.Request, service: Service) -> web.Response:
     manager, ready = service.manager, service.manager.ready
     derived = {
         "served_model_name": service.settings.model_name,
+        "device": ready.device,
         "dtype": ready.dtype,
         "kernels": ready.kernels,
         "threads": ready.threads,
         "context_length": manager.config.context_length,
+        "chunked_prefill_size": ready.prefill_budget,
         "page_size": ready.page_size,
         "max_total_num_tokens": ready.kv_pages * ready.page_size,
         "tp_size": 1,

@@ -8,17 +8,20 @@ import msgspec
 
 from samebit._messages import LogprobsMode
 from samebit._nulls import without_nulls
-from samebit._settings import Settings
+from samebit._settings import DTYPE_ALIASES, Settings
 
 _SETTING_OF = {
     "max_model_len": "context_length",
     "max_num_seqs": "max_running_requests",
     "max_num_batched_tokens": "chunked_prefill_size",
+    "gpu_memory_utilization": "mem_fraction_static",
+    "enforce_eager": "disable_cuda_graph",
     **{
         name: name
         for name in (
             "load_format",
             "chat_template",
+            "device",
             "kernels",
             "threads",
             "max_total_tokens",
@@ -35,7 +38,7 @@ _NEUTRAL = {
 }
 _MODES: dict[str, LogprobsMode] = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
 _MODES |= {"raw": "raw", "tempered": "tempered", "processed": "processed"}
-_DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
+_DTYPES = {name: name for name in ("auto", "bfloat16", "float16", "float32")} | DTYPE_ALIASES
 
 
 @dataclass
@@ -49,12 +52,15 @@ class AsyncEngineArgs:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    gpu_memory_utilization: float | None = None
+    enforce_eager: bool | None = None
     enable_prefix_caching: bool | None = None
     seed: int | None = None  # for the requests that have none: they get theirs from it, in the order of the calls
     logprobs_mode: str = "raw_logprobs"  # for the requests that set none
     generation_config: str = "vllm"  # "auto": a call without SamplingParams takes the model's
     chat_template: str | os.PathLike[str] | None = None
     # As the launch_server flags of these names.
+    device: str = "auto"
     kernels: str = "auto"
     threads: int | None = None
     max_total_tokens: int | None = None
@@ -74,9 +80,7 @@ class AsyncEngineArgs:
     download_dir: str | None = None
     # Accepted so that a script for vLLM runs as it is. None of them has a bearing on samebit.
     trust_remote_code: bool = False
-    gpu_memory_utilization: float | None = None
     swap_space: float | None = None
-    enforce_eager: bool | None = None
     enable_chunked_prefill: bool | None = None
     distributed_executor_backend: str | None = None
     disable_custom_all_reduce: bool = False

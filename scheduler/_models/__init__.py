@@ -11,8 +11,8 @@ from samebit.scheduler._models.llama import Llama
 
 
 class Model(Protocol):
-    def forward(self, batch: Batch, attention: Attention, rows: list[int]) -> Array:
-        """The last layer's output for these rows. The others go only as far as their keys and values need."""
+    def forward(self, batch: Batch, attention: Attention) -> Array:
+        """The last layer's output for the wanted rows. The others go only as far as their keys and values need."""
 
     def logits(self, hidden: Array) -> Array:
         """[rows, vocab_size], for some rows of that output."""

@@ -36,12 +36,12 @@ class GPT2:
         self._layers = [_Layer(f"h.{number}", config, weights, kernels) for number in range(config.layers)]
         self._norm = _norm("ln_f", config, weights, kernels)
 
-    def forward(self, batch: Batch, attention: Attention, rows: list[int]) -> Array:
+    def forward(self, batch: Batch, attention: Attention) -> Array:
         x = self._embedding.look_up(batch.tokens) + self._positions.look_up(batch.positions)
         for number, layer in enumerate(self._layers):
             attended = attention(number, layer.qkv(layer.attention_norm(x)), batch, self._scale)
             if layer is self._layers[-1]:
-                x, attended = x[rows], attended[rows]
+                x, attended = x[batch.wanted], attended[batch.wanted]
             x = layer.out(attended, residual=x)
             x = layer.down(layer.up(layer.mlp_norm(x)), residual=x)
         return x

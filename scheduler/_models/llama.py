@@ -49,7 +49,7 @@ class Llama:
         self._layers = [_Layer(f"layers.{number}", config, weights, kernels) for number in range(config.layers)]
         self._norm = kernels.rms_norm(weights.take("norm.weight", config.hidden_size), config.norm_epsilon)
 
-    def forward(self, batch: Batch, attention: Attention, rows: list[int]) -> Array:
+    def forward(self, batch: Batch, attention: Attention) -> Array:
         x = self._embedding.look_up(batch.tokens)
         rotations = self._rope(batch.positions)
         for number, layer in enumerate(self._layers):
@@ -58,7 +58,7 @@ class Llama:
                 qkv = layer.head_norm(qkv)
             attended = attention(number, qkv, batch, self._scale, rotations, self._windows[number])
             if layer is self._layers[-1]:
-                x, attended = x[rows], attended[rows]
+                x, attended = x[batch.wanted], attended[batch.wanted]
             x = layer.out(attended, residual=x)
             x = layer.down(layer.gate_up(layer.mlp_norm(x)), residual=x)
         return x

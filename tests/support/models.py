@@ -18,14 +18,8 @@ GPT2 = "openai-community/gpt2"
 
 BUILDS = runnable_builds()
 # On the real models, `make test` takes the build that this CPU would serve with and `make test-slow` the others.
-REAL_MODEL_BUILDS = [
-    BUILDS[0],
-    *(
-        pytest.param(b, marks=pytest.mark.slow)
-        for b in BUILDS[1:]
-        if b != "avx512-emulated" or BUILDS[0] != "avx512-bf16"
-    ),
-]
+SLOW_BUILDS = [build for build in BUILDS[1:] if build != "avx512-emulated" or BUILDS[0] != "avx512-bf16"]
+REAL_MODEL_BUILDS = [BUILDS[0], *(pytest.param(build, marks=pytest.mark.slow) for build in SLOW_BUILDS)]
 
 PASSAGE = (
     "The tide had been out for two hours when the survey party reached the edge of the salt marsh. They carried a "
@@ -88,7 +82,7 @@ def save(model, folder, **options):
 
 
 def load(model_path, **settings):
-    settings = Settings(model_path=str(model_path), max_total_tokens=2048, **settings)
+    settings = Settings(model_path=str(model_path), **{"max_total_tokens": 2048} | settings)
     return Scheduler(ModelRunner(prepare_model(settings), settings), settings, grammars=None)
 
 

@@ -42,11 +42,12 @@ class ScriptedRunner:
 
     vocab_size = VOCAB_SIZE
 
-    def __init__(self, kv_pages):
-        self.kv_pages = kv_pages
+    def __init__(self, kv_pages, prefill_budget, overlaps):
+        self.kv_pages, self.prefill_budget, self.overlaps = kv_pages, prefill_budget, overlaps
         self.steps = []  # the number of tokens in each span of each step
         self.window = None  # how many positions the model reads; None for all
         self.scripts = {}
+        self._wanted = []  # the pages and the position of each
         self._pages = np.full((kv_pages, PAGE_SIZE), -1)
         self._kernels = CpuKernels("auto", "float32", 1)
 
@@ -56,28 +57,35 @@ class ScriptedRunner:
             own: iter(output) for own, output in zip(choice_seeds(seed, len(outputs)), outputs, strict=True)
         }
 
-    def run(self, step):
-        self.steps.append([len(span.tokens) for span in step.spans])
-        for source, target in step.copies:
+    def submit(self, questions, forward):
+        scores = [self._kernels.score(self._logits(query), [_first_row(query)])[0] for query in questions.scores]
+        draws = [self._draw(self._logits(query), _first_row(query)) for query in questions.draws]
+        for source, target in forward.copies:
             self._pages[target] = self._pages[source]
-        rows = [(span, span.start + i, token) for span in step.spans for i, token in enumerate(span.tokens)]
+        if forward.spans:
+            self._compute(forward, [pick.token if pick else 0 for pick in draws])
+        return lambda: (scores, draws)
+
+    def _compute(self, forward, drawn):
+        self.steps.append([len(span.tokens) for span in forward.spans])
+        rows = [
+            (span, span.start + i, token if i or span.drawn is None else drawn[span.drawn])
+            for span in forward.spans
+            for i, token in enumerate(span.tokens)
+        ]
         written = [
             (span.pages[at // PAGE_SIZE], at % PAGE_SIZE, token) for span, at, token in rows if at >= span.stored
         ]
         assert len({(page, slot) for page, slot, _ in written}) == len(written), "two rows write one slot"
         for page, slot, token in written:
             self._pages[page, slot] = token
+        self._wanted = [(list(rows[row][0].pages), rows[row][1]) for row in forward.wanted]
 
-        def logits(query):
-            span, position, _ = rows[query.row]
-            first = 0 if self.window is None else max(0, position - self.window)
-            context = tuple(
-                int(self._pages[span.pages[at // PAGE_SIZE], at % PAGE_SIZE]) for at in range(first, position + 1)
-            )
-            return np.random.default_rng(abs(hash(context))).normal(0, 2, (1, VOCAB_SIZE)).astype(np.float32)
-
-        scores = [self._kernels.score(logits(query), [_first_row(query)])[0] for query in step.scores]
-        return scores, [self._draw(logits(query), _first_row(query)) for query in step.draws]
+    def _logits(self, query):
+        pages, position = self._wanted[query.row]
+        first = 0 if self.window is None else max(0, position - self.window)
+        context = tuple(int(self._pages[pages[at // PAGE_SIZE], at % PAGE_SIZE]) for at in range(first, position + 1))
+        return np.random.default_rng(abs(hash(context))).normal(0, 2, (1, VOCAB_SIZE)).astype(np.float32)
 
     def _draw(self, logits, draw):
         token = next(self.scripts.get(draw.seed, iter(())), None)
@@ -129,16 +137,16 @@ class ManualExecutor(Executor):
 
 
 class Ring:
-    def __init__(self, pages=512, config=CONFIG, tokenizer=TOY, template=TEMPLATE, **settings):
-        self.runner = ScriptedRunner(pages)
+    def __init__(self, pages=512, config=CONFIG, tokenizer=TOY, template=TEMPLATE, overlap=False, **settings):
         self.settings = Settings(**{"model_path": "toy", "disable_speculation": True} | settings)  # a token a step
+        self.runner = ScriptedRunner(pages, self.settings.chunked_prefill_size or 512, overlap)
         self.compiling = ManualExecutor()
         grammars = GrammarCompiler(tokenizer.to_str(), VOCAB_SIZE, self.compiling)
         self.scheduler = Scheduler(self.runner, self.settings, grammars)
         self.detokenizer = Detokenizer()
         self.detokenizer.step([Hello(tokenizer.to_str())])
         self.to_scheduler, self.to_detokenizer, self.to_manager = [], [], []
-        ready = Ready(pages, PAGE_SIZE, "scripted", "float32", 1)
+        ready = Ready(pages, PAGE_SIZE, "scripted", "float32", 1, "cpu", self.runner.prefill_budget)
         loaded = Tokenizer(tokenizer.to_str(), None, ChatTemplate(template, {"eos_token": "<eos>"}))
         self.manager = TokenizerManager(config, loaded, ready, self.to_scheduler.extend)
         self.checked = True

@@ -1,0 +1,32 @@
+"""Folders for `--load-format dummy` in the shapes of published models, made without a network."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+_COMMON = {"dtype": "bfloat16", "head_dim": 128, "num_key_value_heads": 8}
+SHAPES: dict[str, dict[str, Any]] = {
+    "Qwen3-0.6B": _COMMON
+    | {"architectures": ["Qwen3ForCausalLM"], "vocab_size": 151936, "num_hidden_layers": 28, "hidden_size": 1024}
+    | {"intermediate_size": 3072, "num_attention_heads": 16, "max_position_embeddings": 40960, "rope_theta": 1e6}
+    | {"tie_word_embeddings": True},
+    "Llama-3.1-8B": _COMMON
+    | {"architectures": ["LlamaForCausalLM"], "vocab_size": 128256, "num_hidden_layers": 32, "hidden_size": 4096}
+    | {"intermediate_size": 14336, "num_attention_heads": 32, "max_position_embeddings": 131072, "rope_theta": 5e5}
+    | {"rope_scaling": {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 8192}},
+}
+
+
+def write_shape(name: str, folder: Path, **overrides: Any) -> Path:
+    """Its tokenizer has the 256 bytes, and then a made-up word for each further id."""
+    config = SHAPES[name] | overrides
+    spellings = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"Ġw{i}" for i in range(256, config["vocab_size"]))]
+    tokenizer = Tokenizer(models.BPE({spelling: i for i, spelling in enumerate(spellings)}, merges=[]))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

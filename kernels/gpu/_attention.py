@@ -1,0 +1,166 @@
+"""Paged attention, one kernel for prefill and decode.
+
+Order of each sum: keys come in blocks at fixed absolute positions, and the blocks in segments. A segment is one online
+softmax from a fresh start, and the segments are merged in order. A prefill's program merges as it goes. A long decode
+has a program per segment, and a second kernel makes the same merges. A block or a segment that a token cannot see
+multiplies its sums by one and adds zero, so it does not matter which tokens share a tile.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from samebit.kernels import _interface
+from samebit.kernels._interface import PAGE_SIZE, Span
+from samebit.kernels.gpu import UNFUSED, _batch
+from samebit.kernels.gpu._batch import Batch, Job, Merge
+from samebit.kernels.gpu._rope import rotate_and_store
+from samebit.kernels.gpu._transfer import Uploader
+
+_PAGE_SIZE = tl.constexpr(PAGE_SIZE)
+_JOB, _MERGE = tl.constexpr(len(Job._fields)), tl.constexpr(len(Merge._fields))
+_UNSEEN = tl.constexpr(-1e30)  # the top score before there is one. It is finite, so that it cancels itself
+_NO_WINDOW = 2**30
+
+
+@triton.jit
+def _fresh(HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """For each line: its top score, and relative to that the total weight and the weighted sums of values."""
+    zeros = tl.full((HEIGHT,), 0, tl.float32)
+    return zeros + _UNSEEN, zeros, tl.full((HEIGHT, WIDTH), 0, tl.float32)
+
+
+@triton.jit
+def _merged(
+    top: tl.tensor, weight: tl.tensor, sums: tl.tensor,
+    next_top: tl.tensor, next_weight: tl.tensor, next_sums: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    both = tl.maximum(top, next_top)
+    earlier, later = tl.exp2(top - both), tl.exp2(next_top - both)
+    return both, weight * earlier + next_weight * later, sums * earlier[:, None] + next_sums * later[:, None]
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend(
+    queries_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor, y_ptr: tl.tensor,
+    counts_ptr: tl.tensor, jobs_ptr: tl.tensor, part_sums_ptr: tl.tensor, part_scales_ptr: tl.tensor,
+    scale: float, window: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SEGMENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """A tile's lines are a job's tokens, each with the GROUP query heads that share one KV head."""
+    kv_head = tl.program_id(1)
+    lines, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
+    heads = kv_head * GROUP + lines % GROUP
+    tables_ptr = jobs_ptr + tl.load(counts_ptr + 2)
+    for number in range(tl.program_id(0), tl.load(counts_ptr), tl.num_programs(0)):
+        job = jobs_ptr + number * _JOB
+        row, tokens, position, table = tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
+        first_key, end_key, part = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
+        first_key = tl.maximum(first_key, tl.maximum(position - window + 1, 0) // BLOCK * BLOCK)
+        positions = position + lines // GROUP
+        offsets = ((row + lines // GROUP).to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * SIZE + columns
+        inside = (lines < tokens * GROUP)[:, None] & (columns < SIZE)
+        queries = tl.load(queries_ptr + offsets, mask=inside, other=0.0)
+
+        all_top, all_weight, all_sums = _fresh(HEIGHT, WIDTH)
+        # Two loops: with one, and the merge in a branch, Triton reads the sums on sm_90 before they are ready.
+        for segment in range(first_key // SEGMENT * SEGMENT, end_key, SEGMENT):
+            top, weight, sums = _fresh(HEIGHT, WIDTH)
+            for first in range(tl.maximum(segment, first_key), tl.minimum(segment + SEGMENT, end_key), BLOCK):
+                at = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
+                pages = tl.load(tables_ptr + table + at // _PAGE_SIZE, mask=at < end_key, other=0).to(tl.int64)
+                sources = ((pages * KV_HEADS + kv_head) * _PAGE_SIZE + at % _PAGE_SIZE)[:, None] * SIZE + columns
+                written = (at < end_key)[:, None] & (columns < SIZE)
+                keys = tl.load(keys_ptr + sources, mask=written, other=0.0)
+                values = tl.load(values_ptr + sources, mask=written, other=0.0)
+
+                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+                behind = (positions[:, None] - at[None, :]).to(tl.uint32)  # a later key wraps round, past any window
+                scores = tl.where(behind < window.to(tl.uint32), scores, -float("inf"))
+                new_top = tl.maximum(top, tl.max(scores, 1))
+                shrink, shares = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+                top, weight = new_top, weight * shrink + tl.sum(shares, 1)
+                sums = tl.dot(shares.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee")
+            all_top, all_weight, all_sums = _merged(all_top, all_weight, all_sums, top, weight, sums)
+
+        if part < 0:
+            tl.store(y_ptr + offsets, (all_sums / all_weight[:, None]).to(y_ptr.dtype.element_ty), mask=inside)
+        else:
+            places = part * KV_HEADS * GROUP + heads
+            tl.store(part_sums_ptr + places[:, None] * SIZE + columns, all_sums, mask=inside)
+            tl.store(part_scales_ptr + 2 * places, all_top, mask=lines < GROUP)
+            tl.store(part_scales_ptr + 2 * places + 1, all_weight, mask=lines < GROUP)
+
+
+@triton.jit
+def _merge_parts(
+    y_ptr: tl.tensor, counts_ptr: tl.tensor, merges_ptr: tl.tensor,
+    part_sums_ptr: tl.tensor, part_scales_ptr: tl.tensor,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    lines, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
+    heads = tl.program_id(1) * GROUP + lines
+    inside = (lines < GROUP)[:, None] & (columns < SIZE)
+    for number in range(tl.program_id(0), tl.load(counts_ptr + 1), tl.num_programs(0)):
+        merge = merges_ptr + number * _MERGE
+        top, weight, sums = _fresh(HEIGHT, WIDTH)
+        for part in tl.range(tl.load(merge + 1), tl.load(merge + 2), loop_unroll_factor=4):
+            places = part * KV_HEADS * GROUP + heads
+            part_top = tl.load(part_scales_ptr + 2 * places, mask=lines < GROUP, other=0.0)
+            part_weight = tl.load(part_scales_ptr + 2 * places + 1, mask=lines < GROUP, other=0.0)
+            part_sums = tl.load(part_sums_ptr + places[:, None] * SIZE + columns, mask=inside, other=0.0)
+            top, weight, sums = _merged(top, weight, sums, part_top, part_weight, part_sums)
+        offsets = (tl.load(merge).to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * SIZE + columns
+        tl.store(y_ptr + offsets, (sums / weight[:, None]).to(y_ptr.dtype.element_ty), mask=inside)
+
+
+class Attention:
+    def __init__(self, pool: torch.Tensor, heads: int, uploader: Uploader, processors: int) -> None:
+        """`pool` is [layers, 2, pages, kv_heads, PAGE_SIZE, head_size], and may hold anything to begin with."""
+        self._pool, self._uploader = pool, uploader
+        self._layers = [(keys, values) for keys, values in pool]
+        _, _, self._pages, self._kv_heads, _, self._size = pool.shape
+        self._group = heads // self._kv_heads
+        self._width = max(16, triton.next_power_of_2(self._size))
+        small = pool.dtype == torch.float32 or self._width > 128  # larger tiles would not fit in registers
+        self._height = max(16 if small else 64, triton.next_power_of_2(self._group))
+        self._block = 32 if small else 64
+        self._programs_for_parts = -(-2 * processors // self._kv_heads)
+        self._part_sums = pool.new_empty((_batch.PARTS, heads, self._size), dtype=torch.float32)
+        self._part_scales = pool.new_empty((_batch.PARTS, heads, 2), dtype=torch.float32)
+
+    def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch:
+        return Batch(spans, wanted, self._height // self._group, self._pages, self._uploader)
+
+    def __call__(
+        self,
+        layer: int,
+        qkv: torch.Tensor,
+        batch: _interface.Batch,
+        scale: float,
+        rotations: torch.Tensor | None = None,
+        window: int | None = None,
+    ) -> torch.Tensor:
+        assert isinstance(batch, Batch)
+        if qkv.shape != (batch.rows, (self._group + 2) * self._kv_heads * self._size):
+            raise ValueError("qkv does not match")
+        inputs, (keys, values) = batch.inputs, self._layers[layer]
+        queries = rotate_and_store(qkv, rotations, inputs.slots, keys, values)
+        y, parts = torch.empty_like(queries), (self._part_sums, self._part_scales)
+        shape = self._group, self._kv_heads, self._size
+        # Programs take jobs in turn, so a grid that was recorded for one batch does for any other.
+        _attend[batch.independent_jobs + self._programs_for_parts, self._kv_heads](
+            queries, keys, values, y, inputs.counts, inputs.jobs, *parts, scale * math.log2(math.e),
+            min(window or _NO_WINDOW, _NO_WINDOW), *shape, self._height, self._width, self._block, _batch.SEGMENT,
+            num_warps=4, num_stages=3, **UNFUSED,
+        )  # fmt: skip
+        _merge_parts[min(batch.independent_jobs, self._programs_for_parts), self._kv_heads](
+            y, inputs.counts, inputs.merges, *parts, *shape, triton.next_power_of_2(self._group), self._width, **UNFUSED
+        )
+        return y
+
+    def copy_page(self, source: int, target: int, /) -> None:
+        self._pool[:, :, target] = self._pool[:, :, source]

@@ -1,0 +1,151 @@
+"""A step's rows, pages and attention jobs as one array of words, laid out by the number of rows alone.
+
+Kernels read all else from that array, so a recorded forward pass serves any batch of its size.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from samebit.kernels._interface import PAGE_SIZE, Answers, Span
+from samebit.kernels.gpu._transfer import Uploader, aligned
+
+SEGMENT = 512
+"""Attention adds up each run of so many positions by itself, counted from position 0."""
+
+PARTS = 1024
+"""How many segments' sums one step may hold. Rows that find no room are not spread, which changes no bit."""
+
+_MOST_SPREAD_TOKENS = 16  # a longer span does better by reading its keys once for many tokens
+
+
+class Job(NamedTuple):
+    """For one program of the attention kernel, on each KV head."""
+
+    row: int
+    tokens: int
+    position: int  # of the first token
+    pages: int  # where the span's page table begins
+    first_key: int  # a multiple of SEGMENT
+    end_key: int
+    part: int  # where a segment's sums go; -1 if the job has all keys and writes the result
+
+
+class Merge(NamedTuple):
+    row: int
+    first_part: int
+    end_part: int
+
+
+class Inputs(NamedTuple):
+    counts: torch.Tensor  # of jobs and of merges, and where in `jobs` the page tables begin
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor  # where in the pool each row's key and value go; -1 for nowhere
+    wanted: torch.Tensor
+    merges: torch.Tensor
+    jobs: torch.Tensor  # followed by the page tables
+
+
+class Batch:
+    def __init__(
+        self, spans: list[Span], wanted: Sequence[int], tokens_per_job: int, pool_pages: int, uploader: Uploader
+    ) -> None:
+        tokens, positions, slots, pages = (array("i") for _ in range(4))
+        jobs: list[Job] = []
+        parts: list[Job] = []
+        merges: list[Merge] = []
+        drawn: list[tuple[int, int]] = []
+        for span in spans:
+            row, own = len(tokens), range(span.start, span.start + len(span.tokens))
+            if own.start < 0 or own.stop > len(span.pages) * PAGE_SIZE:
+                raise ValueError("a span lies outside its pages")
+            if len(own) <= _MOST_SPREAD_TOKENS and own.stop > SEGMENT and _fits(own, PARTS - len(parts)):
+                _spread(row, own, len(pages), parts, merges)
+            else:
+                jobs += _whole(row, own, len(pages), tokens_per_job)
+            if span.drawn is not None:
+                drawn.append((row, span.drawn))
+            tokens.extend(span.tokens)
+            positions.extend(own)
+            slots.extend(
+                span.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE if at >= span.stored else -1 for at in own
+            )
+            pages.extend(span.pages[: -(-own.stop // PAGE_SIZE)])
+        if not 0 <= np.min(pages) <= np.max(pages) < pool_pages:
+            raise ValueError("a page is outside the pool")
+
+        self.rows = len(tokens)
+        self.independent_jobs = len(jobs) + len(merges)
+        jobs = sorted(jobs, key=lambda job: -job.end_key) + parts  # the longest start first
+        counts = [len(jobs), len(merges), len(jobs) * len(Job._fields)]
+        table = _flat(jobs) + pages
+        self._sizes = [len(counts), *[self.rows] * 3, len(wanted), self.rows * len(Merge._fields)]
+        self._starts = [0, *itertools.accumulate(map(aligned, self._sizes))]
+        fields: list[Sequence[int]] = [counts, tokens, positions, slots, wanted, _flat(merges), table]
+        words = np.zeros(self._starts[-1] + len(table), np.int32)
+        for start, field in zip(self._starts, fields, strict=True):
+            words[start : start + len(field)] = field
+        self.words: Callable[[], torch.Tensor] = uploader.add(words)
+        self._drawn = uploader.add(np.array(drawn, np.int32).T.ravel()) if drawn else None
+
+    def most_words(self, context_length: int) -> int:
+        """Of any batch with this one's layout."""
+        return self._starts[-1] + (self.rows + PARTS) * len(Job._fields) + self.rows * -(-context_length // PAGE_SIZE)
+
+    def move_to(self, buffer: torch.Tensor) -> None:
+        """From now on, its inputs are whatever the buffer holds."""
+        self.words = lambda: buffer
+        vars(self).pop("inputs", None)
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        words = self.words()
+        sized = (words[start : start + size] for start, size in zip(self._starts, self._sizes, strict=False))
+        return Inputs(*sized, jobs=words[self._starts[-1] :])  # type: ignore[misc]
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        return self.inputs.tokens
+
+    @property
+    def positions(self) -> torch.Tensor:
+        return self.inputs.positions
+
+    @property
+    def wanted(self) -> torch.Tensor:
+        return self.inputs.wanted
+
+    def fill(self, answers: list[Answers]) -> None:
+        if self._drawn:
+            rows, draws = self._drawn().chunk(2)
+            self.tokens[rows] = torch.cat([part.tokens for part in answers])[draws]
+
+
+def _whole(row: int, positions: range, pages: int, tokens_per_job: int) -> list[Job]:
+    runs = (positions[first : first + tokens_per_job] for first in range(0, len(positions), tokens_per_job))
+    return [Job(row + run.start - positions.start, len(run), run.start, pages, 0, run.stop, -1) for run in runs]
+
+
+def _fits(positions: range, room: int) -> bool:
+    return sum(position // SEGMENT + 1 for position in positions) <= room
+
+
+def _spread(first_row: int, positions: range, pages: int, parts: list[Job], merges: list[Merge]) -> None:
+    """A job for each segment of each row, so that a long decode has the whole GPU."""
+    for row, position in enumerate(positions, start=first_row):
+        first_part = len(parts)
+        for key in range(0, position + 1, SEGMENT):
+            parts.append(Job(row, 1, position, pages, key, min(key + SEGMENT, position + 1), len(parts)))
+        merges.append(Merge(row, first_part, len(parts)))
+
+
+def _flat(records: Sequence[tuple[int, ...]]) -> array[int]:
+    return array("i", itertools.chain.from_iterable(records))

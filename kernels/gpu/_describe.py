@@ -1,0 +1,75 @@
+"""Log-softmax with top-k. A scored token and a drawn one both go through this one kernel, so they agree to the bit."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from samebit.kernels.gpu._distribution import find_cut, highest, make_the_cut, tempered
+from samebit.kernels.gpu._draw import load_float
+
+
+class Record(NamedTuple):
+    """One token to describe, as the kernel reads it: a word for each field."""
+
+    row: int
+    place: int  # of its results
+    token: int  # -1 for the one that was drawn at that place
+    alternatives: int
+    listed: int  # where its tokens begin
+    listed_length: int
+    temperature: float
+
+
+_RECORD = tl.constexpr(len(Record._fields))
+_ROW, _PLACE, _TOKEN, _ALTERNATIVES, _LISTED, _LISTED_LENGTH, _TEMPERATURE = map(tl.constexpr, range(7))
+
+HEAD = 3
+"""A row of results: rank, value, log of the total; then the alternatives' ids, their values, and the listed values."""
+_HEAD = tl.constexpr(HEAD)
+
+
+@triton.jit(do_not_specialize=["most_alternatives", "width"])
+def describe(
+    logits_ptr: tl.tensor, records_ptr: tl.tensor, lists_ptr: tl.tensor, tokens_ptr: tl.tensor, results_ptr: tl.tensor,
+    most_alternatives: tl.tensor, width: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes nothing for a row that is not finite. The alternatives are in order of id."""
+    record = records_ptr + tl.program_id(0) * _RECORD
+    row_ptr = logits_ptr + tl.load(record + _ROW).to(tl.int64) * SIZE
+    place, token, temperature = tl.load(record + _PLACE), tl.load(record + _TOKEN), load_float(record + _TEMPERATURE)
+    if token < 0:
+        token = tl.load(tokens_ptr + place)
+    top = highest(row_ptr, SIZE, BLOCK)
+    if (tl.abs(top) < float("inf")) & (token >= 0):
+        own = tempered(row_ptr, token, top, temperature, SIZE)
+        masses, ahead = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), 0, tl.int32)
+        for first in range(0, SIZE, BLOCK):
+            tokens = first + tl.arange(0, BLOCK)
+            values = tempered(row_ptr, tokens, top, temperature, SIZE)
+            masses += tl.exp(values)
+            ahead += ((values > own) | ((values == own) & (tokens < token))).to(tl.int32)
+        out = results_ptr + place.to(tl.int64) * width
+        tl.store(out, 1 + tl.sum(ahead, 0))
+        tl.store(out + 1, own.to(tl.int32, bitcast=True))
+        tl.store(out + 2, tl.log(tl.sum(masses, 0)).to(tl.int32, bitcast=True))
+
+        wanted = tl.load(record + _ALTERNATIVES)
+        if wanted > 0:
+            cut, ties = find_cut(row_ptr, top, temperature, wanted.to(tl.float32), False, SIZE, BLOCK)
+            found = tl.full((), 0, tl.int32)
+            for first in range(0, SIZE, BLOCK):
+                tokens = first + tl.arange(0, BLOCK)
+                values = tempered(row_ptr, tokens, top, temperature, SIZE)
+                kept, ties = make_the_cut(values, cut, ties)
+                places = out + _HEAD + found + tl.cumsum(kept.to(tl.int32), 0) - 1
+                tl.store(places, tokens, mask=kept)
+                tl.store(places + most_alternatives, values.to(tl.int32, bitcast=True), mask=kept)
+                found += tl.sum(kept.to(tl.int32), 0)
+
+        length = tl.load(record + _LISTED_LENGTH)
+        for first in range(0, length, BLOCK):
+            entries = first + tl.arange(0, BLOCK)
+            listed = tl.load(lists_ptr + tl.load(record + _LISTED) + entries, mask=entries < length, other=0)
+            bits = tempered(row_ptr, listed, top, temperature, SIZE).to(tl.int32, bitcast=True)
+            tl.store(out + _HEAD + 2 * most_alternatives + entries, bits, mask=entries < length)

@@ -1,0 +1,164 @@
+"""Matmul with its bias, activation and residual.
+
+Order of each sum: the inputs are cut into segments, by the weight's shape alone. Each segment is added up from zero, in
+order, and then the segments are added in order. With many rows one program does all that. With few, each segment gets a
+program, so that the whole GPU reads the weights, and a second kernel adds them. The additions are the same ones.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from samebit.kernels._interface import Activation
+from samebit.kernels.gpu import UNFUSED
+
+_PROGRAMS = 128  # about as many as a large GPU runs at once
+_SHORTEST_SEGMENT = 8  # in steps
+_ROW_TILES_TOGETHER = tl.constexpr(8)  # these run side by side, so that they find each other's weights in the L2 cache
+_FINISHED_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: int
+    columns: int
+    step: int  # inputs per multiplication
+    stages: int
+
+
+# Both fit the 99 KB of shared memory that the smallest supported GPUs have.
+_HALF_TILE = _Tile(rows=128, columns=128, step=64, stages=4)
+_FLOAT_TILE = _Tile(rows=64, columns=128, step=16, stages=3)
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor, rows: tl.tensor, first_column: tl.tensor, count: tl.tensor,
+    bias_ptr: tl.tensor, residual_ptr: tl.tensor, y_ptr: tl.tensor,
+    COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    height: tl.constexpr = sums.shape[0]
+    width: tl.constexpr = sums.shape[1]
+    if bias_ptr is not None:
+        columns = first_column + tl.arange(0, width)
+        sums += tl.load(bias_ptr + columns, mask=columns < COLUMNS, other=0.0)[None, :]
+    OUTPUTS: tl.constexpr = COLUMNS // 2 if ACTIVATION == "gated_silu" else COLUMNS
+    if ACTIVATION == "gated_silu":
+        gate, up = tl.split(tl.reshape(sums, (height, width // 2, 2)))
+        y = gate / (1 + tl.exp(-gate)) * up
+        outputs = first_column // 2 + tl.arange(0, width // 2)
+        outputs = tl.max_contiguous(tl.multiple_of(outputs, width // 2), width // 2)
+    else:
+        y = sums
+        outputs = first_column + tl.arange(0, width)
+    if ACTIVATION == "gelu":  # 0.5 * (1 + tanh(z)) is the sigmoid of 2 * z
+        y = y / (1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y)))
+    offsets = rows.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :]
+    inside = (rows < count)[:, None] & (outputs < OUTPUTS)[None, :]
+    if residual_ptr is not None:
+        y += tl.load(residual_ptr + offsets, mask=inside, other=0.0)
+    tl.store(y_ptr + offsets, y.to(y_ptr.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _multiply(
+    x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, residual_ptr: tl.tensor, y_ptr: tl.tensor,
+    count: tl.tensor, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, SEGMENT: tl.constexpr, SPREAD: tl.constexpr,
+) -> None:  # fmt: skip
+    """If SPREAD, y gets each segment's sums, as [segments, count, COLUMNS]."""
+    STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
+    TILES_TOGETHER: tl.constexpr = _ROW_TILES_TOGETHER * ((COLUMNS + WIDTH - 1) // WIDTH)
+    first_tile = tl.program_id(0) // TILES_TOGETHER * _ROW_TILES_TOGETHER
+    together = tl.minimum((count + HEIGHT - 1) // HEIGHT - first_tile, _ROW_TILES_TOGETHER)
+    place = tl.program_id(0) % TILES_TOGETHER
+    rows = (first_tile + place % together) * HEIGHT + tl.arange(0, HEIGHT)
+    first_column = place // together * WIDTH
+    columns = first_column + tl.arange(0, WIDTH)
+
+    inputs = tl.program_id(1) * SEGMENT * STEP + tl.arange(0, STEP)
+    x_ptrs = x_ptr + rows.to(tl.int64)[:, None] * INPUTS + inputs[None, :]
+    weight_ptrs = weight_ptr + tl.minimum(columns, COLUMNS - 1).to(tl.int64)[None, :] * INPUTS + inputs[:, None]
+    sums = tl.full((HEIGHT, WIDTH), 0, tl.float32)
+    total = tl.full((HEIGHT, WIDTH), 0, tl.float32)
+    for step in range(SEGMENT if SPREAD else STEPS):
+        inside = (inputs + step * STEP < INPUTS) | (INPUTS % (SEGMENT * STEP) == 0)
+        x = tl.load(x_ptrs, mask=(rows < count)[:, None] & inside[None, :], other=0.0)
+        weights = tl.load(weight_ptrs, mask=inside[:, None], other=0.0)
+        sums = tl.dot(x, weights, sums, input_precision="ieee")
+        x_ptrs += STEP
+        weight_ptrs += STEP
+        if not SPREAD and SEGMENT < STEPS:  # noqa: SIM102 (the first test is the compiler's, the second the GPU's)
+            if (step % SEGMENT == SEGMENT - 1) | (step == STEPS - 1):
+                total += sums
+                sums = tl.full((HEIGHT, WIDTH), 0, tl.float32)
+
+    if SPREAD:
+        offsets = (tl.program_id(1) * count + rows).to(tl.int64)[:, None] * COLUMNS + columns[None, :]
+        tl.store(y_ptr + offsets, sums, mask=(rows < count)[:, None] & (columns < COLUMNS)[None, :])
+    else:
+        result = total if SEGMENT < STEPS else sums
+        _finish(result, rows, first_column, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, ACTIVATION)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_segments(
+    sums_ptr: tl.tensor, bias_ptr: tl.tensor, residual_ptr: tl.tensor, y_ptr: tl.tensor, count: tl.tensor,
+    COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, SEGMENTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    inside = (rows < count)[:, None] & (columns < COLUMNS)[None, :]
+    total = tl.full((HEIGHT, WIDTH), 0, tl.float32)
+    for segment in tl.static_range(SEGMENTS):
+        offsets = (segment * count + rows).to(tl.int64)[:, None] * COLUMNS + columns[None, :]
+        total += tl.load(sums_ptr + offsets, mask=inside, other=0.0)
+    _finish(total, rows, tl.program_id(1) * WIDTH, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, ACTIVATION)
+
+
+class Linear:
+    """The result is float32, unless it has been through an activation: that goes straight into the next matmul."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, activation: Activation) -> None:
+        self._columns, self._inputs = weight.shape
+        self._outputs = self._columns
+        if activation == "gated_silu":  # each gate beside its up projection, where one thread gets both
+            weight, bias = _interleaved(weight), None if bias is None else _interleaved(bias)
+            self._outputs //= 2
+        self._weight, self._bias, self._activation = weight.contiguous(), bias, activation
+        self._tile = tile = _FLOAT_TILE if weight.dtype == torch.float32 else _HALF_TILE
+        self._column_tiles = -(-self._columns // tile.columns)
+        steps = -(-self._inputs // tile.step)
+        self._segment = -(-steps // max(1, min(_PROGRAMS // self._column_tiles, steps // _SHORTEST_SEGMENT, 16)))
+        self._segments = -(-steps // self._segment)
+
+    def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        count, tile = len(x), self._tile
+        if x.shape[1] != self._inputs or not (residual is None or residual.shape == (count, self._outputs)):
+            raise ValueError("x or the residual does not match the weight")
+        x = x.to(self._weight.dtype)
+        feeds_a_matmul = self._activation != "none" and residual is None
+        y = x.new_empty((count, self._outputs), dtype=x.dtype if feeds_a_matmul else torch.float32)
+        tiles = -(-count // tile.rows) * self._column_tiles
+        spread = self._segments > 1 and 2 * tiles <= _PROGRAMS
+        sums = x.new_empty((self._segments, count, self._columns), dtype=torch.float32) if spread else y
+        _multiply[tiles, self._segments if spread else 1](
+            x, self._weight, self._bias, residual, sums, count, self._inputs, self._columns, self._activation,
+            tile.rows, tile.columns, tile.step, self._segment, spread, num_warps=8, num_stages=tile.stages, **UNFUSED,
+        )  # fmt: skip
+        if spread:
+            height = _FINISHED_AT_ONCE // tile.columns
+            _add_segments[-(-count // height), self._column_tiles](
+                sums, self._bias, residual, y, count, self._columns, self._activation, self._segments,
+                height, tile.columns, **UNFUSED,
+            )  # fmt: skip
+        return y
+
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        return self._weight.index_select(0, ids).float()
+
+
+def _interleaved(halves: torch.Tensor) -> torch.Tensor:
+    return torch.stack(halves.chunk(2), dim=1).flatten(0, 1)

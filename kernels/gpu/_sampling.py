@@ -1,0 +1,193 @@
+"""The host's side of scoring and drawing: questions into records, the launches, and results into picks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+
+from samebit._messages import Pick
+from samebit.kernels._interface import Draw, PerToken, Picks, Score
+from samebit.kernels.gpu import UNFUSED, _describe, _draw
+from samebit.kernels.gpu._describe import HEAD
+from samebit.kernels.gpu._transfer import Uploader, Words, download
+
+DRAWS_AT_ONCE = 512  # each takes a row as long as the vocabulary, and many may come from one row of logits
+_BLOCK = 4096
+_UNSET = -1  # as a float it is NaN, which sorts last
+
+
+class _Lists:
+    """The masks and lists that records point into. What several draws share is there once."""
+
+    def __init__(self) -> None:
+        self.parts: list[Words] = [np.zeros(1, np.int32)]  # a kernel's pointer needs something to point to
+        self._size = 1
+        self._starts: dict[int, int] = {}
+
+    def add(self, values: NDArray[np.uint8] | PerToken | tuple[int, ...] | None) -> int:
+        if values is None or not len(values):
+            return -1
+        if id(values) not in self._starts:
+            self._starts[id(values)] = self._size
+            self.parts.append(_words(values))
+            self._size += len(self.parts[-1])
+        return self._starts[id(values)]
+
+
+class _Report(NamedTuple):
+    alternatives: int
+    listed: tuple[int, ...]
+
+
+class Answers:
+    """Draws take the first places in the results, and scores the rest."""
+
+    def __init__(self, output: torch.Tensor, draws: int, reports: list[_Report | None], scored: list[int]) -> None:
+        self._drawn = output[:draws]
+        self._output = download(output)
+        self._reports = reports
+        self._scored = scored
+
+    @property
+    def tokens(self) -> torch.Tensor:
+        return self._drawn.clamp(min=0)
+
+    def wait(self) -> tuple[Picks, Picks]:
+        output, draws, reports = self._output(), len(self._drawn), self._reports
+        most, width = _widths(reports)
+        results = output[len(output) - len(reports) * width :].reshape(len(reports), width)
+        values = results.view(np.float32)
+        # By value and not by logprob, which may round two values into one: that is the order that ranks follow.
+        order = np.argsort(-values[:, HEAD + most : HEAD + 2 * most], kind="stable")
+        with np.errstate(all="ignore"):  # a token's id may read as a signalling NaN
+            logprobs = values - values[:, 2:3]
+        ids, best = (
+            np.take_along_axis(part[:, start : start + most], order, 1).tolist()
+            for part, start in ((results, HEAD), (logprobs, HEAD + most))
+        )
+        ranks, own, listed = results[:, 0].tolist(), logprobs[:, 1].tolist(), logprobs[:, HEAD + 2 * most :].tolist()
+        picks: Picks = []
+        for place, (token, report) in enumerate(zip(output[:draws].tolist() + self._scored, reports, strict=True)):
+            if token == _UNSET or (report and ranks[place] == _UNSET):
+                picks.append(None)
+            elif report is None:
+                picks.append(Pick(token))
+            else:
+                alternatives = tuple(zip(ids[place][: report.alternatives], best[place], strict=False))
+                others = tuple(zip(report.listed, listed[place], strict=False))
+                picks.append(Pick(token, own[place], ranks[place], alternatives, others))
+        return picks[draws:], picks[:draws]
+
+
+class Questions:
+    def __init__(self, scores: list[Score], draws: list[Draw], vocab_size: int, uploader: Uploader) -> None:
+        lists = _Lists()
+        self._scored, self._draws = [score.token for score in scores], len(draws)
+        self._reports: list[_Report | None] = []
+        of_logits: list[_describe.Record] = []
+        of_processed: list[list[_describe.Record]] = [[] for _ in range(0, len(draws), DRAWS_AT_ONCE)]
+
+        def report(row: int, token: int, alternatives: int, listed: tuple[int, ...], temperature: float) -> Any:
+            self._reports.append(_Report(min(alternatives, vocab_size), listed))
+            place = len(self._reports) - 1
+            return _describe.Record(
+                row, place, token, min(alternatives, vocab_size), lists.add(listed), len(listed), temperature
+            )
+
+        for place, draw in enumerate(draws):
+            params, (group, row) = draw.params, divmod(place, DRAWS_AT_ONCE)
+            if params.logprobs is None:
+                self._reports.append(None)
+            elif params.logprobs_mode == "processed":
+                of_processed[group].append(report(row, -1, params.logprobs, params.listed_tokens, 1))
+            else:
+                temperature = 1 if params.logprobs_mode == "raw" else params.temperature or 1
+                of_logits.append(report(draw.row, -1, params.logprobs, params.listed_tokens, temperature))
+        of_logits += [report(q.row, q.token, q.alternatives, q.listed, q.temperature) for q in scores]
+
+        self._to_draw = uploader.add(_packed([_record(draw, lists) for draw in draws], _draw.Record))
+        self._to_describe = [
+            (len(part), uploader.add(_packed(part, _describe.Record))) for part in (*of_processed, of_logits)
+        ]
+        self._lists = uploader.add(np.concatenate(lists.parts))
+
+    def __call__(self, logits: torch.Tensor) -> Answers:
+        size, lists, (most, width) = logits.shape[1], self._lists(), _widths(self._reports)
+        block = min(_BLOCK, triton.next_power_of_2(max(size, 512)))
+        options = {"SIZE": size, "BLOCK": block, "num_warps": 16, **UNFUSED}
+        drawn = -(-self._draws // 4) * 4  # keeps the results aligned
+        output = torch.full((drawn + len(self._reports) * width,), _UNSET, dtype=torch.int32, device=logits.device)
+
+        def describe(rows: torch.Tensor, group: int) -> None:
+            count, records = self._to_describe[group]
+            if count:
+                _describe.describe[(count,)](rows, records(), lists, output, output[drawn:], most, width, **options)
+
+        processed = logits.new_empty((min(self._draws, DRAWS_AT_ONCE), size))
+        for group, first in enumerate(range(0, self._draws, DRAWS_AT_ONCE)):
+            count = min(self._draws - first, DRAWS_AT_ONCE)
+            _draw.draw[(count,)](logits, processed, self._to_draw(), lists, output, first, **options)
+            describe(processed, group)
+        describe(logits, -1)
+        return Answers(output, self._draws, self._reports, self._scored)
+
+
+def _widths(reports: list[_Report | None]) -> tuple[int, int]:
+    """The most alternatives that any has, and the words in a row of results."""
+    most = max((report.alternatives for report in reports if report), default=0)
+    return most, HEAD + 2 * most + max((len(report.listed) for report in reports if report), default=0)
+
+
+def _record(draw: Draw, lists: _Lists) -> _draw.Record:
+    params, key = draw.params, _mix(_mix(draw.seed) ^ draw.context_hash)
+    greedy = params.temperature == 0
+    return _draw.Record(
+        draw.row,
+        key & 0xFFFFFFFF,
+        key >> 32,
+        1 if greedy else params.top_k,
+        lists.add(draw.allowed),
+        lists.add(draw.bias),
+        len(draw.bias[0]) if draw.bias else 0,
+        lists.add(draw.history),
+        len(draw.history[0]) if draw.history else 0,
+        1 if greedy else params.temperature,
+        math.log(params.min_p) if params.min_p > 0 else -math.inf,
+        1 if greedy else params.top_p,
+        params.repetition_penalty,
+        params.frequency_penalty,
+        params.presence_penalty,
+    )
+
+
+def _mix(x: int) -> int:
+    """SplitMix64's output function."""
+    x = (x + 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def _packed(records: Sequence[tuple[float, ...]], kind: type) -> Words:
+    """A word for each field. The integers come first, and may be unsigned."""
+    types = list(kind.__annotations__.values())
+    table, integers = np.array(records, np.float64).reshape(-1, len(types)), types.count(int)
+    halves = (
+        table[:, :integers].astype(np.int64).astype(np.int32),
+        table[:, integers:].astype(np.float32).view(np.int32),
+    )
+    return np.hstack(halves).ravel()
+
+
+def _words(values: Any) -> Words:
+    if isinstance(values, np.ndarray):
+        return np.frombuffer(values.tobytes() + bytes(-len(values) % 4), np.int32)
+    if isinstance(values[0], np.ndarray):
+        return np.concatenate([values[0], values[1].view(np.int32)])
+    return np.array(values, np.int32)

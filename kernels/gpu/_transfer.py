@@ -1,0 +1,64 @@
+"""Moves a step's inputs to the device, and its results back, without making the host wait."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Words = NDArray[np.int32]
+ALIGNMENT = 4  # in words. Triton would compile a kernel anew for a pointer that is not a multiple of 16 bytes
+
+
+def aligned(words: int) -> int:
+    return -(-words // ALIGNMENT) * ALIGNMENT
+
+
+class _Parcel:
+    def __init__(self, device: torch.device) -> None:
+        self.parts: list[tuple[int, Words]] = []
+        self.size = 0
+        self.sent: torch.Tensor | None = None
+        self._device = device
+
+    def send(self) -> torch.Tensor:
+        if self.sent is None:
+            # torch keeps pinned blocks for reuse, and hands none out again until the copy from it has ended.
+            host = torch.empty(self.size, dtype=torch.int32, pin_memory=self._device.type == "cuda")
+            buffer = host.numpy()
+            for offset, words in self.parts:
+                buffer[offset : offset + len(words)] = words
+            self.sent = host.to(self._device, non_blocking=True)
+        return self.sent
+
+
+class Uploader:
+    """Gathers arrays until one of them is needed on the device, and then sends them all in one copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._parcel = _Parcel(device)
+
+    def add(self, words: Words) -> Callable[[], torch.Tensor]:
+        if self._parcel.sent is not None:
+            self._parcel = _Parcel(self.device)
+        parcel, offset = self._parcel, self._parcel.size
+        parcel.parts.append((offset, words))
+        parcel.size += aligned(len(words))
+        return lambda: parcel.send()[offset : offset + len(words)]
+
+
+def download(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
+    """Queues the copy. The function waits for just that, and not for what was queued after it."""
+    if not tensor.is_cuda:
+        return tensor.numpy
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    host.copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream().record_event()
+
+    def wait() -> NDArray[Any]:
+        copied.synchronize()
+        return host.numpy()
+
+    return wait

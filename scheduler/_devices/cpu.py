@@ -1,0 +1,34 @@
+"""The CPU, with the C++ kernels."""
+
+from collections.abc import Callable
+
+from samebit._errors import StartupError
+from samebit._model_config import ModelConfig
+from samebit._settings import Settings
+from samebit.kernels._cpu import CpuKernels
+from samebit.kernels._interface import Array, Batch
+from samebit.scheduler._host import free_memory, usable_cores
+
+_LOGITS_BYTES = 24 << 20
+
+
+class Cpu:
+    name = "cpu"
+    queues = False
+
+    def __init__(self, settings: Settings, config: ModelConfig) -> None:
+        if settings.dtype == "float16":
+            raise StartupError("--dtype float16 needs a GPU; on a CPU, choose bfloat16 or float32")
+        # float16 weights would lose three bits in bfloat16, so they are served as float32.
+        self.dtype: str = "float32" if config.dtype == "float16" else config.dtype
+        self.threads = settings.threads or usable_cores()
+        self.kernels = CpuKernels(settings.kernels, self.dtype, self.threads)
+        self.prefill_budget = settings.chunked_prefill_size or 512
+        self.logit_rows = max(1, _LOGITS_BYTES // (4 * config.vocab_size))
+
+    def kv_bytes(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+        free = free_memory()
+        return free // 4, free
+
+    def record(self, forward: Callable[[Batch], Array], blanks: list[Batch]) -> list[Callable[[Batch], Array]]:
+        return [forward] * len(blanks)

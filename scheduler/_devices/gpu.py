@@ -1,0 +1,86 @@
+"""An NVIDIA GPU with the Triton kernels, or Triton's interpreter in its place."""
+
+from collections.abc import Callable
+
+import torch
+
+from samebit._errors import StartupError
+from samebit._model_config import ModelConfig
+from samebit._settings import Settings
+from samebit.kernels._interface import Array, Batch
+from samebit.kernels.gpu._graphs import record
+from samebit.kernels.gpu._interpreter import INTERPRETED
+from samebit.kernels.gpu._kernels import TritonKernels
+from samebit.kernels.gpu._sampling import DRAWS_AT_ONCE
+from samebit.scheduler._host import free_memory
+
+_USUAL_PREFILL = 4096
+_HEADROOM = 1 << 30  # for the graphs, and for what the driver allocates by itself
+
+
+class _Triton:
+    threads = 1
+    logit_rows = DRAWS_AT_ONCE
+    queues = True
+
+    def __init__(self, name: str, settings: Settings, config: ModelConfig) -> None:
+        self.name = name
+        self.dtype: str = config.dtype
+        self.kernels = TritonKernels(torch.device(name), config.dtype, config.vocab_size)
+        # A step's memory is set aside, so it needs a limit even where none was asked for.
+        self.prefill_budget = min(
+            settings.chunked_prefill_size or _USUAL_PREFILL, max(config.context_length, _USUAL_PREFILL)
+        )
+        self._context_length = config.context_length
+        self._fraction = settings.mem_fraction_static
+        torch.set_num_threads(self.threads)  # its idle workers would spin on the other processes' cores
+
+    def record(self, forward: Callable[[Batch], Array], blanks: list[Batch]) -> list[Callable[[Batch], Array]]:
+        return record(forward, blanks, self._context_length)
+
+
+class Interpreter(_Triton):
+    def kv_bytes(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+        free = free_memory()
+        return min(free // 4, 1 << 28), free
+
+
+class Cuda(_Triton):
+    def kv_bytes(self, largest_step: Callable[[], None]) -> tuple[int, int]:
+        torch.cuda.empty_cache()
+        weights = torch.cuda.memory_reserved()
+        torch.cuda.reset_peak_memory_stats()
+        largest_step()
+        torch.cuda.synchronize()
+        step = torch.cuda.max_memory_reserved() - weights
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        share, most = int(self._fraction * total) - weights, free - step - _HEADROOM
+        if most <= 0:
+            raise StartupError(
+                f"the GPU has {free / 2**30:.1f} GiB left beside the weights, and a step needs "
+                f"{(step + _HEADROOM) / 2**30:.1f}; free some, or lower --chunked-prefill-size"
+            )
+        if share <= 0:
+            raise StartupError(
+                f"--mem-fraction-static {self._fraction} leaves no KV pool: the weights take {weights / total:.2f}"
+            )
+        return min(share, most), most
+
+
+def open_gpu(settings: Settings, config: ModelConfig) -> Interpreter | Cuda:
+    if INTERPRETED and settings.kernels == "triton" and settings.device != "cuda":
+        return Interpreter("cpu", settings, config)
+    if settings.device == "cpu":
+        raise StartupError("--kernels triton runs on a CPU only under Triton's interpreter; set TRITON_INTERPRET=1")
+    if torch.version.cuda is None:
+        raise StartupError(f"torch {torch.__version__} is not a CUDA build")
+    if not torch.cuda.is_available():
+        raise StartupError(f"torch {torch.__version__} finds no GPU that it can use")
+    if INTERPRETED:
+        raise StartupError("TRITON_INTERPRET is set, and the interpreter does not run on a GPU")
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise StartupError(
+            f"the GPU kernels need compute capability 8.0, which the {torch.cuda.get_device_name()} lacks"
+        )
+    return Cuda("cuda", settings, config)

@@ -1,0 +1,83 @@
+"""Starts a real runner whose launches compile for a GPU and do not run. Prints what was compiled, as JSON.
+
+It is a program of its own, since one process cannot hold both Triton's interpreter and its compiler.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+
+from samebit._engine import prepare_model
+from samebit._messages import GenerationParams
+from samebit._settings import Settings
+from samebit.kernels._interface import Draw, Score, Span
+from samebit.scheduler._devices.gpu import Interpreter
+from samebit.scheduler._runner import ModelRunner
+from samebit.scheduler._step import Forward, Questions
+
+
+class Compiling(Interpreter):
+    def kv_bytes(self, largest_step):
+        largest_step()
+        return super().kv_bytes(largest_step)
+
+
+def compile_for(capability):
+    """Returns the set that each launch adds its kernel to."""
+    target, kernels, run = GPUTarget("cuda", capability, 32), set(), triton.JITFunction.run
+    driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+    triton.runtime.driver.set_active(SimpleNamespace(**driver))
+    triton.JITFunction.run = lambda *args, **options: kernels.add(run(*args, **options | {"warmup": True}))
+    return kernels
+
+
+def serve_assorted_steps(runner):
+    bias = np.int32([1, 2, 3]), np.float32([1, 2, 3])
+    for length, spans in (1, 1), (1, 3), (16, 1), (17, 1), (1, 255), (100, 5), (1023, 1), (1024, 2):
+        rows = length * spans
+        for wanted in 0, 1, rows:
+            forward = Forward([], [Span([0] * length, 700, list(range(128)))] * spans, list(range(wanted)))
+            runner.submit(Questions(), forward)
+            params = GenerationParams(logprobs=rows % 21, logprobs_mode="processed", listed_tokens=(1,) * (spans % 4))
+            draws = [Draw(row, params, 0, 0, bias) for row in range(wanted)]
+            runner.submit(Questions([Score(row, 0, 0) for row in range(wanted)], draws), Forward())()
+
+
+def reads_too_early(ir):
+    """Whether arithmetic takes the result of one of Hopper's asynchronous multiplications with no wait between."""
+    results = re.findall(r"(%\w+) = ttng\.warp_group_dot .*isAsync = true", ir)
+    return any(re.search(rf"= (arith|math|tt)\.\w+ .*{result}\b", ir) for result in results)
+
+
+def facts(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\S*?\.(bf16|f16|tf32)\b", ptx))),
+        "prefetches": "cp.async" in ptx,
+        "reads_too_early": reads_too_early(kernel.asm["ttgir"]),
+    }
+
+
+if __name__ == "__main__":
+    folder, dtype, capability = sys.argv[1:]
+    kernels = compile_for(int(capability))
+    settings = Settings(model_path=folder, dtype=dtype, load_format="dummy", max_total_tokens=2048)
+    config = prepare_model(settings)
+    runner = ModelRunner(config, settings, Compiling("cpu", settings, config))
+    at_start = set(kernels)
+    serve_assorted_steps(runner)
+    print(json.dumps([facts(kernel) | {"at_start": kernel in at_start} for kernel in kernels]))

@@ -1,0 +1,231 @@
+"""The Triton kernels against the reference on awkward sizes, and against themselves for equal bits."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from samebit._messages import GenerationParams
+from samebit.kernels._interface import PAGE_SIZE, Draw, Score, Span
+from samebit.kernels.gpu import _batch, _linear
+
+from support import reference
+from support.gpu import DEVICE, DTYPES, triton_kernels
+
+pytestmark = pytest.mark.triton
+each_dtype = pytest.mark.parametrize("dtype", DTYPES)
+ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-20}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def exact_in_any_dtype(*shape):
+    return (64 * torch.randn(shape)).round().clamp(-255, 255) / 64
+
+
+def assert_close(actual, expected, dtype, atol=0):
+    torch.testing.assert_close(actual.cpu().double(), expected.double(), rtol=ROUNDING[dtype], atol=atol)
+
+
+def bits(tensor):
+    return tensor.float().cpu().view(torch.int32).tolist()
+
+
+@each_dtype
+@pytest.mark.parametrize("activation", ["none", "gelu", "gated_silu"])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (130, 33, 77), (3, 130, 259), (9, 1101, 70)])
+def test_linear_matches_the_reference(dtype, activation, rows, inputs, outputs):
+    weight = exact_in_any_dtype(outputs * (2 if activation == "gated_silu" else 1), inputs) / 16
+    x, bias, residual = exact_in_any_dtype(rows, inputs), torch.randn(len(weight)), torch.randn(rows, outputs)
+    linear = triton_kernels(dtype).linear(weight.numpy(), bias.numpy(), activation)
+    expected = reference.linear(x, weight, bias, activation, residual)
+    assert_close(linear(x.to(DEVICE), residual.to(DEVICE)), expected, "float32", atol=5e-5)
+    assert_close(linear(x.to(DEVICE)), expected - residual, dtype, atol=5e-5)
+
+
+def test_linear_covers_every_tile_of_a_tall_batch():
+    weight, x = exact_in_any_dtype(130, 8), exact_in_any_dtype(10 * 128 + 5, 8)
+    assert torch.equal(triton_kernels("bfloat16").linear(weight.numpy())(x.to(DEVICE)).cpu(), x @ weight.T)
+
+
+@each_dtype
+@pytest.mark.parametrize("activation", ["none", "gated_silu"])
+def test_a_row_has_the_same_bits_in_any_batch_with_its_segments_spread_or_not(dtype, activation, monkeypatch):
+    monkeypatch.setattr(_linear, "_PROGRAMS", 3)  # so one tile of rows is spread, in three segments, and two are not
+    x, residual = torch.randn(133, 1601).to(DEVICE), torch.randn(133, 100 if activation == "none" else 50).to(DEVICE)
+    linear = triton_kernels(dtype).linear(torch.randn(100, 1601).numpy(), torch.randn(100).numpy(), activation)
+    assert linear._segments == 3
+    together = linear(x, residual)
+    for rows in slice(0, 1), slice(77, 78), slice(116, 133), slice(3, 133):
+        assert bits(linear(x[rows].clone(), residual[rows].clone())) == bits(together[rows])
+
+
+@each_dtype
+def test_look_up_returns_the_weights_rows(dtype):
+    weight, tokens = exact_in_any_dtype(77, 33), torch.tensor([76, 0, 5, 64, 5], dtype=torch.int32)
+    assert bits(triton_kernels(dtype).linear(weight.numpy()).look_up(tokens.to(DEVICE))) == bits(weight[tokens])
+
+
+@each_dtype
+@pytest.mark.parametrize("size", [1, 7, 579, 4096])
+def test_norms_match_the_reference_and_ignore_the_batch(dtype, size):
+    kernels = triton_kernels(dtype)
+    x, weight, bias = 3 + torch.randn(7, size), torch.randn(size), torch.randn(size)
+    for norm, expected in [
+        (kernels.rms_norm(weight.numpy(), 1e-2), F.rms_norm(x, [size], weight, 1e-2)),
+        (kernels.layer_norm(weight.numpy(), bias.numpy(), 1e-2), F.layer_norm(x, [size], weight, bias, 1e-2)),
+    ]:
+        together = norm(x.to(DEVICE))
+        assert_close(together, expected, dtype, atol=2e-5)
+        assert bits(norm(x[5:6].clone().to(DEVICE))) == bits(together[5:6])
+
+
+def test_a_norm_by_heads_leaves_the_rest_of_the_row():
+    x, weight = torch.randn(19, 4, 22), torch.randn(3, 22)
+    expected = torch.cat([F.rms_norm(x[:, :3], [22], eps=1e-2) * weight, x[:, 3:]], dim=1)
+    norm = triton_kernels("bfloat16").rms_norm(weight.numpy(), 1e-2)
+    assert_close(norm(x.flatten(1).to(DEVICE)), expected.flatten(1), "float32", atol=2e-6)
+
+
+def test_rotations_are_right_at_far_positions():
+    positions, frequencies = torch.tensor([0, 1, 131071], dtype=torch.int32), 1e6 ** -torch.linspace(0, 1, 99)
+    angles = (positions[:, None] * frequencies).double()
+    rotations = triton_kernels("bfloat16").rope(frequencies.numpy(), 1.5)(positions.to(DEVICE))
+    assert_close(rotations, 1.5 * torch.cat([angles.cos(), angles.sin()], dim=1), "float32")
+
+
+class AttentionCase:
+    """Two sequences in scattered pages that start out full of NaN, so that a stray read shows."""
+
+    def __init__(self, dtype, heads, kv_heads, head_size, window=None, length=301):
+        pages = -(-length // PAGE_SIZE)
+        self.window, self.kernels = window, triton_kernels(dtype)
+        self.attention = self.kernels.attention(2, heads, kv_heads, head_size, 2 * pages)
+        self.attention._pool.fill_(torch.nan)
+        self.frequencies = 100.0 ** -torch.linspace(0, 1, head_size // 2)
+        self.qkv, self.other = torch.randn(2, length, (heads + 2 * kv_heads) * head_size)
+        self.tables = torch.randperm(2 * pages).view(2, -1).tolist()
+
+    def run(self, *parts, stored=0):
+        batch = self.attention.batch([Span([0] * len(qkv), start, table, stored) for qkv, start, table in parts])
+        rotations = self.kernels.rope(self.frequencies.numpy(), 1.0)(batch.positions)
+        qkv = torch.cat([qkv for qkv, _, _ in parts]).to(DEVICE)
+        return self.attention(1, qkv, batch, 0.2, rotations, self.window)
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    monkeypatch.setattr(_batch, "SEGMENT", 128)
+
+
+each_head_shape = pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_size", "window"),
+    [
+        ("bfloat16", 4, 2, 128, None),
+        ("bfloat16", 7, 1, 80, 37),
+        ("bfloat16", 1, 1, 256, 129),
+        ("float16", 3, 1, 64, None),
+        ("float16", 2, 2, 6, 1),
+        ("float32", 2, 1, 100, None),
+        ("float32", 1, 1, 16, 150),
+    ],
+)
+
+
+@each_head_shape
+def test_attention_matches_the_reference(short_segments, dtype, heads, kv_heads, head_size, window):
+    case = AttentionCase(dtype, heads, kv_heads, head_size, window)
+    expected = reference.attention(case.qkv, heads, kv_heads, case.frequencies, 0.2, getattr(torch, dtype), window)
+    # Queries and the softmax's weights are rounded too, on their way into the tensor cores.
+    assert_close(case.run((case.qkv, 0, case.tables[0])), expected, dtype, atol=max(1e-5, 8 * ROUNDING[dtype]))
+
+
+@each_head_shape
+def test_attention_has_the_same_bits_in_any_chunks_and_spread(
+    short_segments, dtype, heads, kv_heads, head_size, window
+):
+    case = AttentionCase(dtype, heads, kv_heads, head_size, window)
+    expected = case.run((case.qkv, 0, case.tables[0]))
+    case.attention._pool.fill_(torch.nan)
+    cuts = [0, 1, 8, 127, 128, 129, 255, 257, 300, 301]  # the short ones from 128 on are spread over their segments
+    for start, end in itertools.pairwise(cuts):
+        beside = case.other[start % 5 : start % 5 + 1], 0, case.tables[0]
+        assert bits(case.run(beside, (case.qkv[start:end], start, case.tables[1]))[1:]) == bits(expected[start:end])
+
+
+def test_long_decodes_are_spread_while_there_is_room_and_get_the_bits_of_a_prefill(monkeypatch):
+    monkeypatch.setattr(_batch, "PARTS", 4)
+    case = AttentionCase("bfloat16", 1, 1, 32, length=2 * _batch.SEGMENT + 9)
+    expected = case.run((case.qkv, 0, case.tables[0]))
+    last = case.qkv[-1:], len(case.qkv) - 1, case.tables[0]
+    counts = case.attention.batch([Span([0], *last[1:])] * 2).inputs.counts
+    assert counts[:2].tolist() == [3 + 1, 1]
+    assert bits(case.run(last, last, stored=len(case.qkv))) == bits(expected[-1:]) * 2
+
+
+@each_dtype
+@pytest.mark.parametrize(("column", "bad"), [(40, torch.nan), (70, torch.nan), (70, torch.inf), (95, -torch.inf)])
+def test_a_key_or_value_that_is_not_finite_reaches_no_earlier_position(dtype, column, bad):
+    case = AttentionCase(dtype, 1, 1, 32, length=30)
+    expected = case.run((case.qkv, 0, case.tables[0]))
+    case.qkv[21, column] = bad
+    poisoned = case.run((case.qkv, 0, case.tables[1]))
+    assert bits(poisoned[:21]) == bits(expected[:21])
+    assert poisoned[21:].isnan().all()
+
+
+def test_copied_pages_read_the_same_and_stored_positions_are_not_written():
+    case = AttentionCase("bfloat16", 4, 2, 16, length=40)
+    expected = case.run((case.qkv, 0, case.tables[0]))
+    for source, target in zip(*case.tables, strict=True):
+        case.attention.copy_page(source, target)
+    case.qkv[31, 4 * 16 :] = torch.nan  # its key and value
+    assert bits(case.run((case.qkv[31:], 31, case.tables[1]), stored=32)) == bits(expected[31:])
+
+
+def test_bad_shapes_and_pages_are_refused():
+    kernels = triton_kernels("float32")
+    linear, attention = kernels.linear(torch.ones(4, 8).numpy()), kernels.attention(1, 1, 1, 2, 3)
+    x, qkv = torch.ones(1, 8, device=DEVICE), torch.ones(1, 6, device=DEVICE)
+    for message, call in [
+        ("does not match", lambda: linear(qkv)),
+        ("does not match", lambda: linear(x, x)),
+        ("does not match", lambda: kernels.rms_norm(torch.ones(8).numpy(), 1.0)(qkv)),
+        ("does not match", lambda: attention(0, x, attention.batch([Span([0], 0, [0])]), 1.0)),
+        ("outside its pages", lambda: attention.batch([Span([0], PAGE_SIZE, [0])])),
+        ("outside the pool", lambda: attention.batch([Span([0], 0, [3])])),
+        ("outside the pool", lambda: attention.batch([Span([0], 0, [-1])])),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.slow
+def test_pages_past_two_to_the_31_elements():
+    case = AttentionCase("bfloat16", 1, 1, 128, length=20)
+    expected = case.run((case.qkv, 0, case.tables[0]))
+    far = 2**31 // (PAGE_SIZE * 128)
+    pool = torch.empty((1, 1, far + 2, 1, PAGE_SIZE, 128), dtype=torch.bfloat16, device=DEVICE)
+    case.attention._pages, case.attention._layers[1] = far + 1, (pool[0, 0], pool[0, 0, 1:])  # to need half the memory
+    assert bits(case.run((case.qkv, 0, [far, 7]))) == bits(expected)
+
+
+@pytest.mark.slow
+def test_logits_past_two_to_the_31_elements():
+    size = 8192
+    logits, far = torch.empty((2**31 // size + 1, size), device=DEVICE), 2**31 // size
+    logits[0] = logits[far] = torch.randn(size)
+    scores, draws = [Score(row, 5, 2) for row in (0, far)], [Draw(row, GenerationParams(), 0, 0) for row in (0, far)]
+    for near, distant in triton_kernels("float32", size).ask(scores, draws)(logits).wait():
+        assert near == distant != None  # noqa: E711
+
+
+@pytest.mark.gpu
+def test_a_matmul_past_two_to_the_31_elements():
+    linear = triton_kernels("bfloat16").linear(torch.randn(2**16, 64).numpy())
+    x = torch.randn(2**15 + 1, 64, device=DEVICE)
+    assert torch.equal(linear(x)[-1:], linear(x[-1:].clone()))

@@ -1,0 +1,117 @@
+"""Whole models on the Triton kernels, with their overlap, padding and recorded forward passes."""
+
+import gc
+
+import gpu_speed as benchmark
+import pytest
+import torch
+from shapes import SHAPES, write_shape
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samebit._bench.workloads import Workload
+from samebit._engine import prepare_model
+from samebit._messages import Generate, GenerationParams
+from samebit._settings import Settings
+from samebit.kernels.gpu._transfer import _Parcel
+
+from support.gpu import DEVICE, ON_GPU, TINY
+from support.models import (
+    errors,
+    load,
+    reference_logprobs,
+    run,
+    save,
+    tiny_gpt2,
+    tiny_llama,
+    tiny_mistral,
+    tiny_qwen2,
+    tiny_qwen3,
+)
+
+pytestmark = pytest.mark.triton
+TOKENS = torch.randint(256, (60,), generator=torch.Generator().manual_seed(0)).tolist()
+SMALL = {"kernels": "triton", "context_length": 64, "max_running_requests": 4}
+
+
+@pytest.mark.parametrize("make", [tiny_llama, tiny_mistral, tiny_qwen2, tiny_qwen3, tiny_gpt2])
+def test_float32_matches_transformers(tmp_path, make):
+    model = make()
+    picks, _ = run(load(save(model, tmp_path), dtype="float32", **SMALL), TOKENS)
+    assert errors(picks, reference_logprobs(model, TOKENS)).max() < 1e-4
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_is_no_further_off_than_transformers_own(tmp_path, dtype):
+    model = tiny_qwen3().to(getattr(torch, dtype))
+    scheduler = load(save(model, tmp_path), **SMALL)
+    assert scheduler._runner.device.dtype == dtype
+    rounded, exact = reference_logprobs(model, TOKENS), reference_logprobs(model.float(), TOKENS)
+    theirs = (rounded - exact)[range(len(exact)), TOKENS[1:]].abs().mean()
+    assert errors(run(scheduler, TOKENS)[0], exact).mean() <= theirs
+
+
+class Waits(TorchDispatchMode):
+    """Lists the operations that would make a host wait for its GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "lift_fresh", "equal"):
+            self.seen.append(function)
+        return function(*args, **kwargs or {})
+
+
+def test_a_step_makes_one_upload_and_never_waits_for_the_device(tmp_path, monkeypatch):
+    scheduler = load(save(tiny_llama(num_hidden_layers=1), tmp_path), chunked_prefill_size=20, **SMALL)
+    runner, uploads, waits, send = scheduler._runner, [], Waits(), _Parcel.send
+
+    def submit(questions, forward, real=runner.submit):
+        uploads.append(set())
+        if ON_GPU:
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            with waits if not ON_GPU else torch.no_grad():
+                return real(questions, forward)
+        finally:
+            if ON_GPU:
+                torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(runner, "submit", submit)
+    monkeypatch.setattr(_Parcel, "send", lambda parcel: uploads[-1].add(parcel) or send(parcel))
+    params = GenerationParams(n=2, max_tokens=3, logprobs=1, presence_penalty=1, allowed_token_ids=(1, 2, 3))
+    scheduler.step([Generate(0, (tuple(TOKENS[:27]),), params, seeds=(0, 1))])
+    while not scheduler.idle:
+        scheduler.step([])
+    assert ([len(parcels) for parcels in uploads], waits.seen) == ([1] * 6 + [0], [])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_full_size_model_rescores_its_own_samples_in_a_pool_of_the_default_size(tmp_path, shape):
+    scheduler = load(write_shape(shape, tmp_path), load_format="dummy", max_total_tokens=None, disable_radix_cache=True)
+    scheduler.memory.pool.free.reverse()  # the last pages first
+    prompt, output = run(scheduler, list(range(1000, 6000)), max_tokens=200, prompt_logprobs=5, logprobs=5)
+    assert run(scheduler, [pick.token for pick in prompt + output], prompt_logprobs=5)[0] == prompt + output
+
+
+@pytest.fixture(autouse=True)
+def memory_for_the_servers():
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs(tmp_path, monkeypatch, capsys):
+    config = prepare_model(Settings(model_path=str(write_shape("Qwen3-0.6B", tmp_path, **TINY)), load_format="dummy"))
+    body = {"max_tokens": 2, "ignore_eos": True}
+    monkeypatch.setattr(benchmark, "ROWS", [3])
+    monkeypatch.setattr(benchmark, "ATTENTION", [(2, 1, 20), (1, 20, 20)])
+    monkeypatch.setattr(benchmark, "SERVING", {"single": Workload(lambda ids: [body | {"prompt": ids(3)}], 1)})
+    benchmark.matmul(config, DEVICE)
+    benchmark.attention(config, DEVICE)
+    benchmark.serving(config, bandwidth=1e12, runs=1)
+    *kernels, single = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in kernels] == ["matmul"] * 5 + ["attention,"] * 2 and "of the card's" in single
