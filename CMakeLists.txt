@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(samebit LANGUAGES CXX)
 
 option(SAMEBIT_EMULATE_AVX512 "Also build the AVX512-BF16 kernels for CPUs that lack it, for tests" OFF)
+option(SAMEBIT_SANITIZE "Build the kernels with ASan and UBSan, for tests" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
@@ -17,6 +18,11 @@ function(add_kernels name)
   # A compiler that fused multiplies and adds as it saw fit could round one tile shape differently from another.
   target_compile_options(_${name} PRIVATE -O3 -fno-fast-math -ffp-contract=off -Wall -Wextra -Wno-psabi ${ARGN})
   target_link_libraries(_${name} PRIVATE Threads::Threads)
+  if(SAMEBIT_SANITIZE)
+    set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+    target_compile_options(_${name} PRIVATE -O1 -g ${sanitizers})
+    target_link_options(_${name} PRIVATE ${sanitizers})
+  endif()
   install(TARGETS _${name} LIBRARY DESTINATION samebit/kernels)
 endfunction()
 

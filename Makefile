@@ -12,7 +12,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable
 WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
 
-.PHONY: serve test test-slow test-oldest-triton test-gpu lint fmt check bench bench-parts bench-gpu clean
+.PHONY: serve test test-slow test-older-tritons test-sanitized test-gpu soak lint fmt check bench bench-parts bench-gpu clean
 
 serve: .venv/installed
 	@exec $(BIN)/launch_server --model-path "$(MODEL)" --port $(PORT) $(FLAGS)
@@ -23,11 +23,23 @@ test: .venv/installed-dev
 test-slow: .venv/installed-clients
 	$(BIN)/pytest -m slow $(FLAGS)
 
-test-oldest-triton: .venv/installed-dev build/triton-3.6
-	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest tests/test_triton_*.py tests/test_sampling.py -k triton $(FLAGS)
+# The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
+test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
+	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest tests/test_triton_*.py tests/test_sampling.py -k triton
+	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest tests/test_triton_compilation.py -k bfloat16
+
+# Python itself is not built with ASan, so its library is loaded first, with the C++ one whose exceptions it follows.
+test-sanitized: build/sanitized/installed
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		$(BIN)/pytest --kernels-from build/sanitized/samebit/kernels --capture=sys -m "not triton" \
+		tests/test_kernels.py tests/test_sampling.py tests/test_models.py $(FLAGS)
+
+soak: .venv/installed-dev
+	$(BIN)/pytest -s tests/test_soak.py --soak-requests 10000
 
 test-gpu: $(SET_UP)
-	$(BIN)/python -m pytest --gpu $(FLAGS)
+	$(BIN)/python -m pytest --gpu tests/test_triton_kernels.py tests/test_sampling.py tests/test_triton_models.py \
+		tests/test_exactness.py $(FLAGS)
 
 # mypy can't follow the wheel's folder mapping, so it reads a tree of links laid out like the wheel.
 lint: .venv/installed-dev
@@ -44,7 +56,7 @@ fmt: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CPP)
 
-check: lint test test-slow test-oldest-triton
+check: lint test test-slow test-sanitized test-older-tritons
 
 bench: .venv/installed
 	$(BIN)/samebit bench --launch "--model-path '$(MODEL)' --max-total-tokens 16384 --disable-speculation" $(FLAGS)
@@ -74,8 +86,13 @@ clean:
 	$(INSTALL) $(WITH_EMULATION) $(EDITABLE) ".[dev]"
 	touch .venv/installed $@
 
-build/triton-3.6: | .venv/created
-	$(INSTALL) --no-deps --target $@ "triton==3.6.*"
+build/sanitized/installed: .venv/installed-dev
+	$(INSTALL) $(WITH_EMULATION) --config-settings=cmake.define.SAMEBIT_SANITIZE=ON --config-settings=install.strip=false \
+		--no-deps --upgrade --target $(@D) .
+	touch $@
+
+build/triton-%: | .venv/created
+	$(INSTALL) --no-deps --target $@ "triton==$*.*"
 
 .venv/installed-clients: .venv/installed-dev
 	$(INSTALL) $(WITH_EMULATION) $(EDITABLE) ".[clients]"

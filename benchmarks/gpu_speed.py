@@ -26,7 +26,7 @@ from samebit.kernels.gpu._kernels import TritonKernels
 ROWS = 1, 16, 256, 4096
 ATTENTION = (1, 1, 1024), (1, 1, 32768), (64, 1, 2048), (1, 4096, 4096)  # sequences, new tokens, all tokens
 WIDE = {"max_tokens": 256, "ignore_eos": True, "temperature": 1, "logprobs": 1, "n": 8}
-SERVING = WORKLOADS | {"wide": Workload(lambda ids: [WIDE | {"prompt": ids(256)} for _ in range(32)], concurrency=32)}
+SERVING = WORKLOADS | {"wide": Workload(lambda ids: [WIDE | {"prompt": ids(250)} for _ in range(32)], concurrency=32)}
 
 
 def matrices(config: ModelConfig) -> dict[str, tuple[int, int]]:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from samebit._faults import log_fault
 from samebit._messages import (
     Abort,
     Chunk,
+    Failed,
     GenerationParams,
     Hello,
     Opened,
@@ -34,20 +36,31 @@ class Detokenizer:
     def step(self, messages: Iterable[ToDetokenizer]) -> list[ToManager]:
         outbox: list[ToManager] = []
         for message in messages:
-            match message:
-                case Sampled():
-                    outbox += self._cut(message)
-                case Prefilled():
-                    outbox += [message, *self._start(message)]
-                case Opened():
-                    self.requests[message.request] = _Request(message.params, message.choices)
-                case Abort():
-                    self.requests.pop(message.request, None)
-                case Hello():
-                    self._vocabulary = Vocabulary(message.tokenizer_json)
-                case _:
-                    outbox.append(message)
+            try:
+                outbox += self._receive(message)
+            except BaseException as error:
+                if not isinstance(message, Sampled | Prefilled):
+                    raise
+                choice = message.choice if isinstance(message, Sampled) else message.first_choice
+                outbox.append(Failed(message.request, choice, log_fault(error)))
+                self.requests[message.request].cutters.pop(choice, None)  # Abort will come for the rest
         return outbox
+
+    def _receive(self, message: ToDetokenizer) -> list[ToManager]:
+        match message:
+            case Sampled():
+                return [*self._cut(message)]
+            case Prefilled():
+                return [message, *self._start(message)]
+            case Opened():
+                self.requests[message.request] = _Request(message.params, message.choices)
+            case Abort():
+                self.requests.pop(message.request, None)
+            case Hello():
+                self._vocabulary = Vocabulary(message.tokenizer_json)
+            case _:
+                return [message]
+        return []
 
     def _start(self, prefilled: Prefilled) -> Iterator[Chunk]:
         request = self.requests[prefilled.request]

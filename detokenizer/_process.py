@@ -1,18 +1,22 @@
 """The detokenizer's process."""
 
+import signal
 from pathlib import Path
 
 from samebit._child import join_parent
+from samebit._heartbeat import BEAT_SECONDS, Heartbeat
 from samebit._messages import ToDetokenizer
 from samebit._ring import Link
 from samebit.detokenizer._core import Detokenizer
 
 
 def main() -> None:
-    link: Link[ToDetokenizer] = Link(Path(join_parent().socket_folder), "detokenizer")
-    detokenizer = Detokenizer()
+    # Even if it has been stopped, it has to wake up to remove the sockets.
+    link: Link[ToDetokenizer] = Link(Path(join_parent(signal.SIGCONT).socket_folder), "detokenizer")
+    detokenizer, beat = Detokenizer(), Heartbeat("detokenizer", link.send)
     while True:
-        link.send(detokenizer.step(link.receive(timeout=None)))
+        link.send(detokenizer.step(link.receive(BEAT_SECONDS)))
+        beat()
 
 
 if __name__ == "__main__":

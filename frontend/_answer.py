@@ -1,8 +1,8 @@
 """The frame that the OpenAI routes and the token route share: a head, choices and usage, whole or as events."""
 
 import abc
+import functools
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -10,7 +10,7 @@ from aiohttp import web
 from samebit._errors import InvalidRequest
 from samebit._messages import Chunk, Pick
 from samebit.frontend._logprobs import ranked
-from samebit.frontend._wire import Json, encode_each, event_stream, floored, json_response
+from samebit.frontend._wire import Json, encode_each, floored, frames, is_large, off_loop_if, send_events, send_json
 from samebit.tokenizer_manager._stream import OutputStream
 
 Label = Callable[[int], str]
@@ -44,13 +44,12 @@ class Answer(abc.ABC):
         return {}
 
     async def send(self, http: web.Request, streamed: bool, options: StreamOptions) -> web.StreamResponse:
-        return await event_stream(http, self.events(options)) if streamed else json_response(await self.whole())
+        if streamed:
+            return await send_events(http, self.events(options))
+        chunks = await self.stream.whole()
+        return await send_json(http, is_large(self.stream, chunks), lambda: self._whole(chunks))
 
-    async def whole(self) -> Json:
-        choices = await encode_each(map(self.choice, await self.stream.whole()))
-        return self._head | {"choices": choices, "usage": self._total_usage()} | self.prompt_fields()
-
-    async def events(self, options: StreamOptions) -> AsyncIterator[list[Any]]:
+    async def events(self, options: StreamOptions) -> AsyncIterator[bytes]:
         continuous, first = options.include_usage and options.continuous_usage_stats, True
 
         def event(chunk: Chunk, choice: Json) -> Json:
@@ -58,11 +57,13 @@ class Answer(abc.ABC):
             once, first = self.prompt_fields() if first else {}, False
             return self._head | {"choices": [choice], "usage": self._own_usage(chunk) if continuous else None} | once
 
+        def render(chunks: list[Chunk]) -> bytes:
+            return frames(event(*pair) for pair in self.streamed_choices(chunks))
+
         async for chunks in self.stream.updates():
-            if events := await encode_each(event(*pair) for pair in self.streamed_choices(chunks)):
-                yield events
+            yield await off_loop_if(is_large(self.stream, chunks), functools.partial(render, chunks))
         if options.include_usage:
-            yield [self._head | {"choices": [], "usage": self._total_usage()}]
+            yield frames([self._head | {"choices": [], "usage": self._total_usage()}])
 
     def ending(self, chunk: Chunk) -> Json:
         """The fields that a choice has on each of these routes."""
@@ -72,6 +73,10 @@ class Answer(abc.ABC):
             "seed": self.stream.choices[chunk.choice].seed,
             "token_bounds": (chunk.start, chunk.end),
         }
+
+    def _whole(self, chunks: list[Chunk]) -> Json:
+        choices = encode_each(map(self.choice, chunks))
+        return self._head | {"choices": choices, "usage": self._total_usage()} | self.prompt_fields()
 
     def _total_usage(self) -> Json:
         return _usage(self.stream.prompt_tokens, self.stream.cached_tokens, self.stream.completion_tokens)

@@ -1,51 +1,68 @@
-"""The routes."""
+"""The routes, and who may call them."""
 
 import functools
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from samebit._settings import Settings
+from samebit.frontend._access import Access
+from samebit.frontend._connection import read_body
+from samebit.frontend._gate import Gate
 from samebit.frontend._routes import chat, completions, control, generate, metrics, status, tokenize, tokens
 from samebit.frontend._service import Route, Service
-from samebit.frontend._wire import error_body, json_response
+from samebit.frontend._wire import CLIENT_TIMEOUT, error_response
 from samebit.tokenizer_manager._manager import TokenizerManager
 
-MAX_BODY_BYTES = 64 << 20
+# A probe needs no key. Work alone goes through the gate, so that a full server can still be watched and told to abort.
+_Kind = Literal["probe", "facts", "work", "admin"]
 
-_ROUTES: list[tuple[str, str, Route]] = [
-    ("POST", "/v1/completions", completions.complete),
-    ("POST", "/v1/chat/completions", chat.chat),
-    ("POST", "/generate", generate.generate),
-    ("POST", "/inference/v1/generate", tokens.generate_tokens),
-    ("POST", "/tokenize", tokenize.tokenize),
-    ("POST", "/detokenize", tokenize.detokenize),
-    ("GET", "/tokenizer_info", tokenize.tokenizer_info),
-    ("GET", "/v1/models", status.models),
-    ("GET", "/model_info", status.model_info),
-    ("GET", "/get_model_info", status.model_info),
-    ("GET", "/server_info", status.server_info),
-    ("GET", "/get_server_info", status.server_info),
-    ("GET", "/health", status.health),
-    ("GET", "/health_generate", status.health_generate),
-    ("GET", "/metrics", metrics.metrics),
-    ("POST", "/abort_request", control.abort_request),
-    ("GET", "/flush_cache", control.flush_cache),
-    ("POST", "/flush_cache", control.flush_cache),
+_ROUTES: list[tuple[str, str, Route, _Kind]] = [
+    ("POST", "/v1/completions", completions.complete, "work"),
+    ("POST", "/v1/chat/completions", chat.chat, "work"),
+    ("POST", "/generate", generate.generate, "work"),
+    ("POST", "/inference/v1/generate", tokens.generate_tokens, "work"),
+    ("POST", "/tokenize", tokenize.tokenize, "work"),
+    ("POST", "/detokenize", tokenize.detokenize, "work"),
+    ("GET", "/tokenizer_info", tokenize.tokenizer_info, "facts"),
+    ("GET", "/v1/models", status.models, "facts"),
+    ("GET", "/model_info", status.model_info, "facts"),
+    ("GET", "/get_model_info", status.model_info, "facts"),
+    ("GET", "/server_info", status.server_info, "facts"),
+    ("GET", "/get_server_info", status.server_info, "facts"),
+    ("GET", "/health", status.health, "probe"),
+    ("GET", "/health_generate", status.health_generate, "probe"),
+    ("GET", "/ready", status.ready, "probe"),
+    ("GET", "/metrics", metrics.metrics, "probe"),
+    ("POST", "/abort_request", control.abort_request, "admin"),
+    ("GET", "/flush_cache", control.flush_cache, "admin"),
+    ("POST", "/flush_cache", control.flush_cache, "admin"),
 ]
 
 
-def make_app(manager: Callable[[], TokenizerManager], settings: Settings) -> web.Application:
+def make_app(
+    manager: Callable[[], TokenizerManager], settings: Settings, access: Access, gate: Gate
+) -> web.Application:
     """`manager` raises Unavailable while the server is starting or stopping."""
     started = int(time.time())
 
-    async def handle(route: Route, http: web.Request) -> web.StreamResponse:
-        return await route(http, Service(manager(), settings, started))
+    async def handle(route: Route, kind: _Kind, http: web.Request) -> web.StreamResponse:
+        if kind != "probe":
+            (access.check_admin if kind == "admin" else access.check_user)(http)
+        service = functools.partial(Service, manager(), settings, gate, started)
+        if kind != "work":
+            return await route(http, service(await read_body(http, settings) if kind == "admin" else b""))
+        with gate.admit(manager().open_choices) as count:
+            return await route(http, service(await read_body(http, settings, count)))
 
-    app = web.Application(middlewares=[_errors_as_json], client_max_size=MAX_BODY_BYTES)
-    app.add_routes(web.route(method, path, functools.partial(handle, route)) for method, path, route in _ROUTES)
+    app = web.Application(middlewares=[_errors_as_json])
+    app[CLIENT_TIMEOUT] = settings.client_timeout
+    app.add_routes(
+        web.route(method, path, functools.partial(handle, route, kind)) for method, path, route, kind in _ROUTES
+    )
     return app
 
 
@@ -53,6 +70,5 @@ def make_app(manager: Callable[[], TokenizerManager], settings: Settings) -> web
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except Exception as error:
-        body = error_body(error)
-        return json_response(body, body["error"]["code"])
+    except BaseException as error:
+        return error_response(error)

@@ -46,6 +46,7 @@ class OpenAIBody(SamplingFields, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = None
+    priority: int = 0
     best_of: int | None = None
     request_id: str | None = None
     rid: str | None = None

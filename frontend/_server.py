@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import gc
+import ipaddress
 import json
 import logging
 import os
@@ -20,17 +21,22 @@ from aiohttp.http import HttpProcessingError
 
 from samebit._engine import Engine, prepare_model
 from samebit._errors import StartupError
+from samebit._keys import Keys
 from samebit._model_config import ModelConfig
 from samebit._settings import Settings
+from samebit.frontend._access import Access
 from samebit.frontend._app import make_app
+from samebit.frontend._gate import Gate
 
 _BACKLOG = 2048  # a trainer opens its connections all at once
-_FAREWELL_SECONDS = 2  # how long open requests have to send their error
+_FAREWELL_SECONDS = 0.5  # how long open requests have to send their error
+_UNSENT_BYTES = 1 << 17  # that the system holds for one connection
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, keys: Keys) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the scheduler's
-    _keep_torch_out()
+    if not settings.trust_remote_code:  # a model's own code may need it
+        _keep_torch_out()
     _allow_many_connections()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     # The port comes first, so that nobody waits for a download to learn that it is taken.
@@ -39,15 +45,18 @@ def serve(settings: Settings) -> None:
         listener = socket.socket(family, kind)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+    with contextlib.suppress(OSError):  # otherwise a slow reader shows its progress only every few megabytes
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    access = Access(keys, on_loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
     with listener, contextlib.suppress(asyncio.CancelledError):
-        uvloop.run(_serve(settings, prepare_model(settings), listener))
+        uvloop.run(_serve(settings, prepare_model(settings), listener, access))
 
 
-async def _serve(settings: Settings, config: ModelConfig, listener: socket.socket) -> None:
-    engine = Engine(settings, config)
+async def _serve(settings: Settings, config: ModelConfig, listener: socket.socket, access: Access) -> None:
+    engine, gate = Engine(settings, config), Gate(settings)
     # Cancelling a handler when its client leaves is what aborts the request.
     runner = web.AppRunner(
-        make_app(engine.manager, settings),
+        make_app(engine.manager, settings, access, gate),
         handler_cancellation=True,
         access_log=None,
         shutdown_timeout=_FAREWELL_SECONDS,
@@ -59,8 +68,19 @@ async def _serve(settings: Settings, config: ModelConfig, listener: socket.socke
 
     running = asyncio.create_task(engine.run())
     announcing = asyncio.create_task(_announce(engine, settings.model_name, listener))
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, lambda: running.cancelling() or running.cancel())
+    draining: list[asyncio.Task[None]] = []
+
+    def stop(_: object = None) -> None:
+        if not running.cancelling():
+            running.cancel()
+
+    def drain() -> None:
+        """A second SIGTERM does not wait."""
+        draining.append(asyncio.create_task(gate.drain(0 if draining else settings.drain_timeout)))
+        draining[-1].add_done_callback(stop)
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain)
     try:
         await running
     finally:

@@ -10,20 +10,30 @@ from aiohttp import web
 from samebit._errors import UnknownModel
 from samebit._settings import Settings
 from samebit.frontend._fields import parse_fields
-from samebit.frontend._wire import read_json
+from samebit.frontend._gate import Gate
+from samebit.frontend._json import decode_body
+from samebit.frontend._wire import Json, off_loop_if
 from samebit.tokenizer_manager._manager import TokenizerManager
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
+_Result = TypeVar("_Result")
+_LARGE_BODY_BYTES = 1 << 18
 
 
 @dataclass(frozen=True, slots=True)
 class Service:
     manager: TokenizerManager
     settings: Settings
+    gate: Gate
     started: int  # seconds since the epoch
+    body: bytes | bytearray
 
-    async def read(self, http: web.Request, into: type[_Body]) -> _Body:
-        return self.parse(await read_json(http), into)
+    async def read(self, into: type[_Body]) -> _Body:
+        return await self.read_with(lambda fields: self.parse(fields, into))
+
+    async def read_with(self, parse: Callable[[Json], _Result]) -> _Result:
+        large = len(self.body) > _LARGE_BODY_BYTES
+        return await off_loop_if(large, lambda: parse(decode_body(self.body, self.settings)))
 
     def parse(self, fields: dict[str, Any], into: type[_Body]) -> _Body:
         body = parse_fields(fields, into, self.manager.config.sampling_defaults)

@@ -1,51 +1,55 @@
 """JSON and server-sent events, for every dialect."""
 
 import asyncio
-import codecs
-import logging
-from collections.abc import AsyncIterator, Iterable
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from samebit._errors import InvalidRequest, RequestError
+from samebit._errors import RequestError
+from samebit._faults import log_fault
+from samebit._messages import Chunk
+from samebit.frontend._connection import send
+from samebit.tokenizer_manager._stream import OutputStream
 
 Json = dict[str, Any]
 LOGPROB_FLOOR = -9999.0
 """JSON has no minus infinity, so lower logprobs are written as this."""
 
-_ERROR_TYPES = {404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
-_BYTES_PER_TURN = 1 << 16
+CLIENT_TIMEOUT = web.AppKey("client_timeout", float)
+
+_Result = TypeVar("_Result")
+_ERROR_TYPES = {401: "AuthenticationError", 403: "PermissionDeniedError", 404: "NotFoundError", 429: "RateLimitError"}
+_ERROR_TYPES |= {500: "InternalServerError", 503: "ServiceUnavailableError"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_LARGE_ENTRIES = 1 << 13  # so many tokens and alternatives take some milliseconds to render
 _encode = msgspec.json.Encoder().encode
-_log = logging.getLogger(__name__)
 
 
 def floored(logprob: float | None) -> float | None:
     return logprob if logprob is None or logprob > LOGPROB_FLOOR else LOGPROB_FLOOR
 
 
-async def read_json(request: web.Request) -> Json:
-    """The body as a JSON object, whatever the content type says."""
-    try:
-        body = msgspec.json.decode((await request.read()).removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, web.RequestPayloadError) as error:
-        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise InvalidRequest("the body must be a JSON object")
-    return body
+async def off_loop_if(large: bool, work: Callable[[], _Result]) -> _Result:
+    """In a thread, large work takes turns with the other requests. Small work is done before one would wake."""
+    return await asyncio.to_thread(work) if large else work()
 
 
-async def encode_each(values: Iterable[object]) -> list[msgspec.Raw]:
-    """Encodes the parts of a response one by one, and lets other requests run in between if they are large."""
-    parts, since_pause = [], 0
-    for value in values:
-        parts.append(msgspec.Raw(_encode(value)))
-        since_pause += len(parts[-1])
-        if since_pause > _BYTES_PER_TURN:
-            since_pause = 0
-            await asyncio.sleep(0)
-    return parts
+def is_large(stream: OutputStream, chunks: list[Chunk]) -> bool:
+    if any(chunk.start == 0 for chunk in chunks):  # it may carry a prompt
+        return stream.entries > _LARGE_ENTRIES
+    firsts = ((len(chunk.picks), pick) for chunk in chunks for pick in chunk.picks[:1])
+    return sum(count * (1 + len(pick.alternatives) + len(pick.listed)) for count, pick in firsts) > _LARGE_ENTRIES
+
+
+def encode_each(values: Iterable[object]) -> list[msgspec.Raw]:
+    """One by one, so that a large response is never all Python objects at once."""
+    return [msgspec.Raw(_encode(value)) for value in values]
+
+
+def frames(events: Iterable[object]) -> bytes:
+    return b"".join(b"data: " + _encode(event) + b"\n\n" for event in events)
 
 
 class GrowingList:
@@ -61,40 +65,51 @@ class GrowingList:
         return msgspec.Raw(b"".join([b"[", self._items, b"]"]))
 
 
-def json_response(body: object, status: int = 200) -> web.Response:
-    return web.Response(body=_encode(body), status=status, content_type="application/json")
+def json_response(body: object) -> web.Response:
+    return web.Response(body=_encode(body), content_type="application/json")
 
 
-def error_body(error: Exception) -> Json:
-    """OpenAI's error shape. `code` is the HTTP status."""
+def error_response(error: BaseException) -> web.Response:
+    body = _error_body(error)
+    status = body["error"]["code"]
+    return web.Response(
+        body=_encode(body), status=status, headers=_ERROR_HEADERS.get(status), content_type="application/json"
+    )
+
+
+async def send_json(http: web.Request, large: bool, render: Callable[[], object]) -> web.StreamResponse:
+    """For a body of any size."""
+    body = await off_loop_if(large, lambda: _encode(render()))
+
+    async def whole() -> AsyncIterator[bytes]:
+        yield body
+
+    response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(len(body))})
+    await send(http, response, whole(), http.app[CLIENT_TIMEOUT])
+    return response
+
+
+async def send_events(http: web.Request, batches: AsyncIterator[bytes]) -> web.StreamResponse:
+    async def to_the_end() -> AsyncIterator[bytes]:
+        try:
+            async for batch in batches:
+                yield batch
+        except BaseException as error:
+            yield frames([_error_body(error)])  # the status has been sent
+        yield b"data: [DONE]\n\n"
+
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+    await send(http, response, to_the_end(), http.app[CLIENT_TIMEOUT])
+    return response
+
+
+def _error_body(error: BaseException) -> Json:
+    """OpenAI's error shape. `code` is the HTTP status. What is no error, such as a cancellation, is raised again."""
     if isinstance(error, RequestError):
         status, message, param = error.status, str(error), error.param
     elif isinstance(error, web.HTTPError):
         status, message, param = error.status, error.text or error.reason, None
     else:
-        _log.error("a request failed", exc_info=error)
-        status, message, param = 500, "internal error; the server's log has the cause", None
+        status, message, param = 500, log_fault(error), None
     kind = _ERROR_TYPES.get(status, "BadRequestError")
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
-
-
-async def event_stream(request: web.Request, batches: AsyncIterator[list[Any]]) -> web.StreamResponse:
-    """Sends each batch of events in one write. An error becomes a last event, since the status has been sent."""
-    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    try:
-        await response.prepare(request)
-        try:
-            async for events in batches:
-                await response.write(b"".join(map(_frame, events)))
-        except ConnectionError:
-            raise
-        except Exception as error:
-            await response.write(_frame(error_body(error)))
-        await response.write_eof(b"data: [DONE]\n\n")
-    except ConnectionError:
-        pass  # the client left
-    return response
-
-
-def _frame(event: object) -> bytes:
-    return b"data: " + _encode(event) + b"\n\n"

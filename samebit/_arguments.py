@@ -1,6 +1,7 @@
 """What the commands' parsers share."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,5 +20,15 @@ def whole_number(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
         if not (text.isdecimal() and lowest <= int(text) <= highest):
             raise argparse.ArgumentTypeError(f"expected a whole number from {lowest} to {highest}, not {text!r}")
         return int(text)
+
+    return parse
+
+
+def number(lowest: float, highest: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if lowest <= float(text) <= highest:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"expected a number from {lowest} to {highest}, not {text!r}")
 
     return parse

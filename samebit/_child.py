@@ -1,6 +1,7 @@
 """Starting the scheduler and the detokenizer as child processes, from both sides."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import signal
@@ -15,9 +16,12 @@ from typing import NoReturn
 import msgspec
 
 from samebit._errors import StartupError
+from samebit._faults import log_to_stderr
 from samebit._model_config import ModelConfig
 from samebit._ring import Role
 from samebit._settings import Settings
+
+_PR_SET_PDEATHSIG = 1
 
 
 class Assignment(msgspec.Struct, frozen=True):
@@ -52,8 +56,10 @@ def _watch(role: Role, process: subprocess.Popen[bytes], ended: Future[NoReturn]
     ended.set_exception(StartupError(f"the {role} process {how}"))
 
 
-def join_parent() -> Assignment:
+def join_parent(when_orphaned: signal.Signals) -> Assignment:
     """Reads this child's assignment, and sees to it that the child does not outlive its parent."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, when_orphaned, 0, 0, 0)
+    log_to_stderr()
     line = sys.stdin.buffer.readline()
     if not line:
         sys.exit(1)

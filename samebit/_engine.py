@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import NoReturn
 
 from samebit._child import Assignment, child
 from samebit._errors import StartupError, Unavailable
-from samebit._messages import Hello, Ready, StartupFailed, ToManager
+from samebit._heartbeat import Watchdog
+from samebit._messages import Alive, Hello, Ready, StartupFailed, ToManager
 from samebit._model_config import ModelConfig, read_model_config
 from samebit._model_files import fetch_weights, find_model
 from samebit._ring import Link
@@ -28,7 +30,7 @@ def prepare_model(settings: Settings) -> ModelConfig:
             raise StartupError(f"--device cuda runs --kernels triton, not {settings.kernels}")
         choose_build(settings.kernels)
     needs_weights = settings.load_format != "dummy"
-    folder = find_model(settings.model_path, needs_weights)
+    folder = find_model(settings.model_path, needs_weights, settings.trust_remote_code)
     config = read_model_config(folder, settings)
     if needs_weights:
         fetch_weights(settings.model_path, folder)
@@ -41,6 +43,7 @@ class Engine:
         self._settings = settings
         self._config = config
         self._manager: TokenizerManager | None = None
+        self._watchdog = Watchdog(settings.watchdog_timeout)
 
     def manager(self) -> TokenizerManager:
         if self._manager is None:
@@ -56,33 +59,46 @@ class Engine:
             assignment = Assignment(folder, self._settings, self._config)
             scheduler = asyncio.wrap_future(stack.enter_context(child("scheduler", assignment)))
             detokenizer = asyncio.wrap_future(stack.enter_context(child("detokenizer", assignment)))
-            serving = asyncio.create_task(self._serve(link))
+            serving = asyncio.create_task(self._serve(link, Path(folder)))
+            watching = asyncio.create_task(self._watch())
+            parts = [scheduler, detokenizer, serving, watching]
             reason = farewell
             try:
-                done, _ = await asyncio.wait([scheduler, detokenizer, serving], return_when=asyncio.FIRST_COMPLETED)
+                done, _ = await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
                 error, *_ = [task.exception() for task in done]
                 assert error is not None
                 reason = str(error)
                 raise error
             finally:
-                for watched in scheduler, detokenizer, serving:
-                    watched.cancel()
+                for part in parts:
+                    part.cancel()
                 if self._manager is not None:
                     self._manager.shut_down(reason)
                 self._manager = None
 
-    async def _serve(self, link: Link[ToManager]) -> NoReturn:
+    async def _watch(self) -> NoReturn:
+        await self.ready.wait()  # loading takes as long as it takes
+        await self._watchdog.watch()
+
+    async def _serve(self, link: Link[ToManager], sockets: Path) -> NoReturn:
         loader = ThreadPoolExecutor(1)  # not the loop's own, for which shutting down would have to wait
-        loading = loader.submit(Tokenizer.load, self._config.folder, self._config.chat_template)
+        loading = loader.submit(
+            Tokenizer.load, self._config.folder, self._config.chat_template, self._settings.trust_remote_code
+        )
         loader.shutdown(wait=False)
         tokenizer = await asyncio.wrap_future(loading)
         link.send([Hello(tokenizer.json)])
-        ready, *_ = await link.receive_async()
+        ready = None
+        while ready is None:
+            ready = next((message for message in await link.receive_async() if not isinstance(message, Alive)), None)
         if isinstance(ready, StartupFailed):
             raise StartupError(ready.reason)
         assert isinstance(ready, Ready)
-        self._manager = manager = TokenizerManager(self._config, tokenizer, ready, link.send)
+        shutil.rmtree(sockets)  # the ring is closed, so from now on no way of ending can leave a file behind
+        self._manager = manager = TokenizerManager(self._config, tokenizer, ready, link.send, self._settings)
         self.ready.set()
         while True:
-            manager.receive(await link.receive_async())
+            messages = await link.receive_async()
+            self._watchdog.hear(messages)
+            manager.receive(messages)
             await asyncio.sleep(0)  # a full inbox must not keep the readers from running

@@ -23,5 +23,25 @@ class UnknownModel(RequestError):
     status = 404
 
 
+class Unauthorized(RequestError):
+    status = 401
+
+
+class Forbidden(RequestError):
+    status = 403
+
+
+class SlowClient(RequestError):
+    status = 408
+
+
+class BodyTooLarge(RequestError):
+    status = 413
+
+
+class Overloaded(RequestError):
+    status = 429
+
+
 class Unavailable(RequestError):
     status = 503

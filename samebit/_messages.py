@@ -78,6 +78,7 @@ class Generate(_Message, frozen=True):
     first_choice: int = 0  # requests that share a reader number their choices on from each other
     grammar: str | None = None  # in llguidance's JSON form
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output must not contain
+    priority: int = 0  # lower goes first
 
 
 class Abort(_Message, frozen=True):
@@ -110,6 +111,12 @@ class Ready(_Message, frozen=True):
     threads: int
     device: str
     prefill_budget: int
+
+
+class Alive(_Message, frozen=True):
+    """A child's work loop is getting on. The detokenizer sends its own, and passes on the scheduler's."""
+
+    role: str
 
 
 class StartupFailed(_Message, frozen=True):
@@ -182,5 +189,5 @@ class Chunk(_Message, frozen=True):
 
 
 ToScheduler = Hello | Generate | Abort | StopMatched | FlushCache
-ToDetokenizer = Hello | Abort | Ready | StartupFailed | Load | Opened | Prefilled | Sampled | Failed
-ToManager = Ready | StartupFailed | Load | Prefilled | Failed | Chunk
+ToDetokenizer = Hello | Abort | Ready | Alive | StartupFailed | Load | Opened | Prefilled | Sampled | Failed
+ToManager = Ready | Alive | StartupFailed | Load | Prefilled | Failed | Chunk

@@ -57,7 +57,6 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     rope: Rope | None = None
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, int | float] = {}
-    max_logprobs: int = 20
     chat_template: str | None = None  # replaces the tokenizer's
 
 
@@ -77,7 +76,6 @@ def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
             "folder": str(folder),
             "architecture": architecture,
             "class_name": class_name,
-            "max_logprobs": settings.max_logprobs,
             "chat_template": None if settings.chat_template is None else read_chat_template(settings.chat_template),
             "dtype": stored_dtype if settings.dtype == "auto" else settings.dtype,
             "context_length": settings.context_length or fields["context_length"],

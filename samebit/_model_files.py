@@ -44,14 +44,14 @@ def read_chat_template(file_or_template: str) -> str:
     return template
 
 
-def find_model(model_path: str, needs_weights: bool = False) -> Path:
+def find_model(model_path: str, needs_weights: bool = False, with_code: bool = False) -> Path:
     """The model's folder. From the Hub this fetches all but the weights, so that a bad config fails early."""
     folder = Path(model_path).expanduser()
     if folder.is_dir():
         return folder.resolve()
     if folder.exists() or model_path.startswith((".", "/", "~")):
         raise StartupError(f"{model_path} is not a folder; --model-path takes a model's folder or its Hub name")
-    return _find_on_hub(model_path, needs_weights)
+    return _find_on_hub(model_path, needs_weights, with_code)
 
 
 def fetch_weights(model_path: str, folder: Path) -> None:
@@ -75,7 +75,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 # The Hub's client, its HTTP library and the disk each have errors of their own, hence the broad catches below.
-def _find_on_hub(name: str, needs_weights: bool) -> Path:
+def _find_on_hub(name: str, needs_weights: bool, with_code: bool) -> Path:
     import huggingface_hub
 
     try:
@@ -88,8 +88,9 @@ def _find_on_hub(name: str, needs_weights: bool) -> Path:
             f"{name!r} is not a folder, nor a model that could be found on the Hugging Face Hub ({_first_line(error)})"
         ) from None
     folder = _download(name, "config.json").parent
-    for file in sorted(_SMALL_FILES.intersection(entry.rfilename for entry in listing)):
-        _download(name, file, revision=folder.name)  # the folder is named after its commit
+    for file in sorted(entry.rfilename for entry in listing):
+        if file in _SMALL_FILES or (with_code and file.endswith(".py")):
+            _download(name, file, revision=folder.name)  # the folder is named after its commit
     return folder
 
 

@@ -4,11 +4,13 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from samebit._limits import Limits
+
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class Settings(Limits, frozen=True, kw_only=True):
     """None means "derive it from the model and the machine"."""
 
     model_path: str
@@ -30,11 +32,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     disable_cuda_graph: bool = False
     disable_overlap_schedule: bool = False
     sampling_defaults: Literal["openai", "model"] = "openai"
-    max_logprobs: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 20
     chat_template: str | None = None  # a file, or the template itself
     tool_call_parser: Literal["auto", "hermes", "llama3", "none"] = "auto"
     reasoning_parser: Literal["auto", "think", "none"] = "auto"
     incremental_streaming_output: bool = False
+    trust_remote_code: bool = False
+    max_queued_requests: int = 4096
+    max_queued_bytes: int = 256 << 20
+    client_timeout: float = 300  # seconds, like the next two
+    drain_timeout: float = 25
+    watchdog_timeout: Annotated[float, msgspec.Meta(ge=1)] = 60
 
     @property
     def model_name(self) -> str:

@@ -1,5 +1,7 @@
 """Weights by name. Each is checked for shape and read once, and one that no parameter asks for fails the load."""
 
+import contextlib
+import json
 import math
 import zlib
 from pathlib import Path
@@ -17,6 +19,7 @@ from samebit.kernels._interface import Weights
 # Checkpoints differ in whether they keep the base model's prefix, and old ones store buffers that are not weights.
 _PREFIXES = ("model.", "transformer.")
 _BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_LARGEST_TABLE = 100 << 20
 _NOISE_PERIOD = 1_000_003  # repeating is far quicker than drawing billions, and a prime keeps the rows apart
 
 
@@ -92,4 +95,17 @@ def _open(path: Path) -> safe_open:
     try:
         return safe_open(path, "numpy")
     except (SafetensorError, OSError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {_where_it_breaks_off(path) or error}") from None
+
+
+def _where_it_breaks_off(path: Path) -> str | None:
+    """safetensors says only that a file is incomplete. It begins with the length of a JSON table of its tensors."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError), path.open("rb") as file:
+        size, table_size = path.stat().st_size, int.from_bytes(file.read(8), "little")
+        table = json.loads(file.read(min(table_size, _LARGEST_TABLE)))
+        ends = {
+            name: 8 + table_size + entry["data_offsets"][1] for name, entry in table.items() if name != "__metadata__"
+        }
+        _, name = min((end, name) for name, end in ends.items() if end > size)
+        return f"it is cut off in {name}, after {size} of {max(ends.values())} bytes"
+    return None

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import TypeGuard
 
+from samebit._faults import log_fault
 from samebit._messages import (
     Abort,
     Failed,
@@ -19,14 +20,16 @@ from samebit._messages import (
 )
 from samebit._settings import Settings
 from samebit.kernels._interface import Picks
-from samebit.scheduler._flight import Flight
+from samebit.scheduler._flight import Flight, Work
 from samebit.scheduler._grammar import GrammarCompiler, Matcher
 from samebit.scheduler._memory import KVMemory
+from samebit.scheduler._pipeline import Pipeline
 from samebit.scheduler._policy import BatchPolicy
+from samebit.scheduler._ranking import Ranking
 from samebit.scheduler._sampler import SamplingRules
 from samebit.scheduler._sequence import Sequence
 from samebit.scheduler._speculation import Speculator
-from samebit.scheduler._step import Forward, Pending, Questions, Runner
+from samebit.scheduler._step import Runner
 
 _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer gets
 
@@ -35,15 +38,16 @@ class Scheduler:
     def __init__(self, runner: Runner, settings: Settings, grammars: GrammarCompiler) -> None:
         self.memory = KVMemory(runner.kv_pages, caching=not settings.disable_radix_cache)
         self.policy = BatchPolicy(self.memory, settings.max_running_requests, runner.prefill_budget)
+        self.admitted = self.policy.admitted
+        self.ranking = Ranking(settings.max_running_requests)
         self.speculator = Speculator(self.memory, enabled=not settings.disable_speculation)
         self.requests: dict[int, dict[int, Sequence]] = {}
         self.compiling: dict[int, tuple[Generate, Future[Matcher]]] = {}  # requests that wait for their grammar
         self._runner = runner
+        self._pipeline = Pipeline(runner, self)
         self._grammars = grammars
         self._outbox: list[ToDetokenizer] = []
         self._reported = Load()
-        self._flying = Flight([])  # with overlap: the forward pass that nothing has been asked about yet,
-        self._asked: tuple[Flight, Pending] | None = None  # and the one before it
 
     @property
     def idle(self) -> bool:
@@ -51,30 +55,46 @@ class Scheduler:
 
     @property
     def stepping(self) -> bool:
-        return bool(self.requests or self._flying.works or self._asked)
+        return bool(self.requests or self._pipeline.busy)
 
     def step(self, messages: Iterable[Generate | Abort | StopMatched | FlushCache]) -> list[ToDetokenizer]:
         for message in messages:
             self._receive(message)
         self._open_compiled()
-        if self._runner.overlaps:
-            self._run_overlapped()
-        else:
-            self._run()
+        self._pipeline.advance()
         self._report_load()
         outbox, self._outbox = self._outbox, []
         return outbox
 
+    def plan(self, before: Flight) -> Flight:
+        plan = self.policy.plan()
+        drafts = self.speculator.drafts(plan) if plan else {}
+        flight = Flight(self.memory.take_copies())
+        for sequence, tokens in plan.items():
+            flight.add(sequence, tokens, drafts.get(sequence, []), before)
+        return flight
+
+    def land(self, sequence: Sequence, work: Work, scores: Picks, draws: Picks, along_draft: Picks) -> None:
+        self._apply(sequence, work.tokens, scores, draws)
+        self._apply_draft(sequence, work.draft, along_draft)
+
+    def fail(self, sequence: Sequence, reason: str, by_request: bool = False) -> None:
+        self._outbox.append(Failed(sequence.request_id, sequence.choice, reason, by_request))
+        self._end(sequence)
+
     def _receive(self, message: Generate | Abort | StopMatched | FlushCache) -> None:
         match message:
-            case Generate(grammar=str(grammar)):
-                self.compiling[message.request] = message, self._grammars.compile(grammar)
             case Generate():
-                self._open(message, None)
+                self.ranking.arrive(message, self.policy.serving)
+                if message.grammar is None:
+                    self._open(message, None)
+                else:
+                    self.compiling[message.request] = message, self._grammars.compile(message.grammar)
             case Abort():
                 self.compiling.pop(message.request, None)
                 for sequence in list(self.requests.get(message.request, {}).values()):
                     self._end(sequence)
+                self.ranking.forget(message.request)
                 self._outbox.append(message)
             case StopMatched() if message.choice in self.requests.get(message.request, {}):
                 self._end(self.requests[message.request][message.choice])
@@ -84,50 +104,22 @@ class Scheduler:
     def _open_compiled(self) -> None:
         for request, compiled in [entry for entry in self.compiling.values() if entry[1].done()]:
             del self.compiling[request.request]
-            if error := compiled.result().error:
-                self._outbox.append(Failed(request.request, request.first_choice, error, by_request=True))
-            else:
-                self._open(request, compiled.result())
+            self._open(request, compiled)
 
-    def _open(self, request: Generate, grammar: Matcher | None) -> None:
+    def _open(self, request: Generate, compiled: Future[Matcher] | None) -> None:
+        """The tokenizer manager answers a failure with Abort, which clears up after it."""
+        try:
+            grammar = compiled.result() if compiled else None
+            if grammar and grammar.error:
+                return self._outbox.append(Failed(request.request, request.first_choice, grammar.error, True))
+            rules = SamplingRules(request, self._runner.vocab_size, grammar)
+            sequences = [Sequence.first_of(request, i, rules, self.ranking) for i in range(len(request.prompts))]
+        except BaseException as error:
+            return self._outbox.append(Failed(request.request, request.first_choice, log_fault(error)))
         self._outbox.append(Opened(request.request, len(request.seeds), request.params))
-        rules = SamplingRules(request, self._runner.vocab_size, grammar)
-        for number in range(len(request.prompts)):
-            sequence = Sequence.first_of(request, number, rules)
+        for sequence in sequences:
             self._register(sequence)
             self.policy.enqueue(sequence)
-
-    def _run(self) -> None:
-        flight = self._plan()
-        if flight.works:
-            self._runner.submit(Questions(), flight.forward)
-            self._land(flight, self._runner.submit(flight.questions(self.policy.admitted), Forward()))
-
-    def _run_overlapped(self) -> None:
-        """While the device runs forward pass t: lands t - 1, and queues the questions about t and then pass t + 1."""
-        if self._asked:
-            self._land(*self._asked)
-        flying = self._flying
-        questions = flying.questions(self.policy.admitted)
-        # Where a sequence goes on depends on how much of its draft was right.
-        self._flying = Flight([]) if flying.speculative else self._plan()
-        pending = self._runner.submit(questions, self._flying.forward)
-        self._asked = (flying, pending) if flying.works else None
-
-    def _plan(self) -> Flight:
-        plan = self.policy.plan()
-        drafts = self.speculator.drafts(plan) if plan else {}
-        flight = Flight(self.memory.take_copies())
-        for sequence, tokens in plan.items():
-            flight.add(sequence, tokens, drafts.get(sequence, []), before=self._flying)
-        return flight
-
-    def _land(self, flight: Flight, pending: Pending) -> None:
-        for sequence, work, scores, draws, along_draft in flight.answers(*pending()):
-            if sequence in self.policy.admitted:  # otherwise it ended meanwhile, or will compute the same again
-                sequence.in_flight -= work.tokens
-                self._apply(sequence, work.tokens, scores, draws)
-                self._apply_draft(sequence, work.draft, along_draft)
 
     def _apply_draft(self, sequence: Sequence, draft: list[int], draws: Picks) -> None:
         """While the guesses were right, each row is the very one that the next step would have computed."""
@@ -139,7 +131,8 @@ class Scheduler:
 
     def _apply(self, sequence: Sequence, tokens: int, scores: Picks, draws: Picks) -> None:
         if not (_all_finite(scores) and _all_finite(draws)):
-            return self._fail(sequence)
+            dead_end = sequence.sampler.dead_end()
+            return self.fail(sequence, f"choice {sequence.choice}: {dead_end or 'the logits are NaN'}", bool(dead_end))
         sequence.scores += scores
         self.memory.advance(sequence, tokens)
         if sequence.uncomputed:
@@ -157,7 +150,7 @@ class Scheduler:
             )
         # The siblings go first, since the sequence's own token may end it and free the pages that they share.
         for number in range(1, len(draws)):
-            sibling = sequence.sibling(number)
+            sibling = sequence.sibling(number, self.ranking)
             if self._append(sibling, draws[number]):
                 self._register(sibling)
                 self.policy.fork(sequence, sibling)
@@ -172,12 +165,6 @@ class Scheduler:
         self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, pick, finish_reason))
         return finish_reason is None
 
-    def _fail(self, sequence: Sequence) -> None:
-        dead_end = sequence.sampler.dead_end()
-        reason = f"choice {sequence.choice}: {dead_end or 'the logits are NaN'}"
-        self._outbox.append(Failed(sequence.request_id, sequence.choice, reason, by_request=bool(dead_end)))
-        self._end(sequence)
-
     def _register(self, sequence: Sequence) -> None:
         self.requests.setdefault(sequence.request_id, {})[sequence.choice] = sequence
 
@@ -189,6 +176,7 @@ class Scheduler:
         del live[sequence.choice]
         if not live:
             del self.requests[sequence.request_id]
+            self.ranking.forget(sequence.request_id)
 
     def _report_load(self) -> None:
         used = self.memory.pool.size - self.memory.available

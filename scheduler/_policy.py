@@ -1,107 +1,160 @@
-"""Which sequences run in a step, and how many tokens of each. First come, first served."""
+"""Which sequences run in a step, and how many tokens of each. Everything goes by their rank."""
 
-import itertools
-from collections import OrderedDict
+import heapq
+import math
+from collections.abc import Iterable
+from operator import attrgetter
+
+from sortedcontainers import SortedSet
 
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._memory import KVMemory
 from samebit.scheduler._sequence import Sequence
 
 _LOOKAHEAD = 64  # how many waiting sequences one step may pass over
+_by_rank = attrgetter("rank")
+
+
+class _PrefillBudget:
+    """A prompt that needs several whole steps offers half of what it finds to shorter ones behind it."""
+
+    def __init__(self, tokens: int) -> None:
+        self._whole = self._left = tokens
+        self._offering: list[Sequence] = []
+        self._only_below = math.inf
+
+    def is_open_to(self, tokens: int) -> bool:
+        return self._left > 0 and tokens < self._only_below
+
+    def take(self, sequence: Sequence, plan: dict[Sequence, int]) -> None:
+        needed = sequence.uncomputed - sequence.in_flight
+        if not self.is_open_to(needed):
+            return
+        plan[sequence] = min(needed, self._left)
+        if needed > self._whole:
+            plan[sequence], self._only_below = -(-self._left // 2), needed
+            self._offering.append(sequence)
+        self._left -= plan[sequence]
+
+    def give_back(self, plan: dict[Sequence, int]) -> None:
+        if self._offering:
+            plan[self._offering[0]] += self._left
 
 
 class BatchPolicy:
-    """A waiting sequence holds no pages. An admitted one does, and the oldest `max_running` of those run.
+    """A waiting sequence holds no pages. An admitted one does, and the first `max_running` of those run.
 
-    The rest are forked choices that found no room in the batch. They keep their share of the prompt's pages.
+    The rest were forked or overtaken when the batch was full. They keep their pages for as long as nobody needs them.
     """
 
     def __init__(self, memory: KVMemory, max_running: int, prefill_budget: int) -> None:
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.admitted: dict[Sequence, None] = {}  # oldest first
+        self.waiting: SortedSet[Sequence] = SortedSet(key=_by_rank)
+        self.admitted: SortedSet[Sequence] = SortedSet(key=_by_rank)
         self._waiting_choices = 0
+        self._unforked: list[Sequence] = []  # the admitted ones that may stand for several choices
         self.preemptions = 0
         self._memory = memory
         self._max_running = max_running
         self._prefill_budget = prefill_budget
 
+    @property
+    def serving(self) -> int:
+        """The turn at the front."""
+        return self.admitted[0].rank.turn if self.admitted else 0
+
     def count_choices(self) -> tuple[int, int]:
         """How many run, and how many do not."""
-        running = self._running()
-        admitted = sum(sequence.choices for sequence in running) + len(self.admitted) - len(running)
+        self._unforked = [sequence for sequence in self._unforked if sequence.choices > 1]
+        admitted = len(self.admitted) + sum(sequence.choices - 1 for sequence in self._unforked)
         return min(admitted, self._max_running), max(0, admitted - self._max_running) + self._waiting_choices
 
-    def enqueue(self, sequence: Sequence, first: bool = False) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=not first)
+    def enqueue(self, sequence: Sequence) -> None:
+        self.waiting.add(sequence)
         self._waiting_choices += sequence.choices
 
     def fork(self, sequence: Sequence, sibling: Sequence) -> None:
         self._memory.share(sequence, sibling)
-        self.admitted[sibling] = None
+        self.admitted.add(sibling)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
             self._dequeue(sequence)
-        self.admitted.pop(sequence, None)
+        self.admitted.discard(sequence)
+        if sequence in self._unforked:
+            self._unforked.remove(sequence)
         self._memory.release(sequence)
 
     def plan(self) -> dict[Sequence, int]:
-        """Every decoding sequence gets its one token. Prefills share the budget, oldest first."""
-        preempted = self._make_room()
+        """Every decoding sequence gets its one token, and prefills share the budget. The first always gets on."""
         plan: dict[Sequence, int] = {}
-        budget = self._prefill_budget
-        for sequence in self._running():
-            if sequence.awaits_token and not sequence.runs_ahead:
-                continue
-            if sequence.decoding or sequence.runs_ahead:
+        budget, preemptions = _PrefillBudget(self._prefill_budget), self.preemptions
+        prefilling: list[Sequence] = []
+        seated, choices, blocked = 0, 0, False
+        for sequence in self._candidates():
+            if seated == self._max_running:
+                break
+            if sequence in self.waiting:
+                full = blocked or self.preemptions > preemptions or choices >= self._max_running
+                if full or not budget.is_open_to(len(sequence.tokens)) or not self._attach(sequence, prefilling):
+                    continue
+                # A spare page for each running choice keeps the newcomer from being preempted at once.
+                if blocked := not self._admit(sequence, spare=choices):  # nothing overtakes it, or it might never fit
+                    continue
+            elif not self._make_room(sequence):
+                self._preempt(sequence)
+                break  # it was the last one left
+            seated, choices = seated + 1, choices + sequence.choices
+            if not sequence.decoding:
+                prefilling.append(sequence)
+            if sequence.runs_ahead or (sequence.decoding and not sequence.awaits_token):
                 plan[sequence] = 1
-            elif budget:
-                plan[sequence] = min(sequence.uncomputed - sequence.in_flight, budget)
-                budget -= plan[sequence]
-        if self.waiting and not preempted:
-            self._admit(plan, budget)
+            elif not sequence.awaits_token:
+                budget.take(sequence, plan)
+        budget.give_back(plan)
         return plan
 
     def _running(self) -> list[Sequence]:
-        return list(itertools.islice(self.admitted, self._max_running))
+        return self.admitted[: self._max_running]
 
-    def _make_room(self) -> bool:
-        """Preempts the youngest until the rest have their pages. The oldest always fits, so work always goes on."""
-        before = self.preemptions
-        for sequence in self._running():
-            while sequence in self.admitted and not self._memory.reserve(sequence):
-                youngest = next(reversed(self.admitted))
-                self.remove(youngest)
-                self.enqueue(youngest, first=True)
-                self.preemptions += 1
-        return self.preemptions > before
+    def _candidates(self) -> Iterable[Sequence]:
+        if not self.waiting:
+            return self._running()
+        return heapq.merge(self._running(), self.waiting[: self._max_running + _LOOKAHEAD], key=_by_rank)
 
-    def _admit(self, plan: dict[Sequence, int], budget: int) -> None:
-        choices, _ = self.count_choices()
-        prefilling = [sequence for sequence in self._running() if not sequence.decoding]
-        for sequence in list(itertools.islice(self.waiting, self._max_running - choices + _LOOKAHEAD)):
-            if not budget or choices >= self._max_running:
-                return
-            self._memory.attach(sequence)
-            if self._memory.caching and any(_will_cache_next_page(other, sequence) for other in prefilling):
-                self._memory.release(sequence)
-                continue
-            # A spare page for each running choice keeps the newcomer from being preempted at once.
-            if not self._memory.reserve(sequence, spare=choices):
-                self._memory.release(sequence)
-                return
-            self._dequeue(sequence)
-            self.admitted[sequence] = None
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = sequence.computed
-            prefilling.append(sequence)
-            choices += sequence.choices
-            plan[sequence] = min(sequence.uncomputed, budget)
-            budget -= plan[sequence]
+    def _attach(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
+        """Starts it from the cache, unless the cache is about to have more for it."""
+        self._memory.attach(sequence)
+        if self._memory.caching and any(_will_cache_next_page(other, sequence) for other in prefilling):
+            self._memory.release(sequence)
+            return False
+        return True
+
+    def _admit(self, sequence: Sequence, spare: int) -> bool:
+        if not self._make_room(sequence, spare):
+            self._memory.release(sequence)
+            return False
+        self._dequeue(sequence)
+        self.admitted.add(sequence)
+        self._unforked.append(sequence)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        return True
+
+    def _make_room(self, sequence: Sequence, spare: int = 0) -> bool:
+        """Preempts those that rank behind it, last first, until it has its pages."""
+        while not self._memory.reserve(sequence, spare):
+            if not self.admitted or self.admitted[-1].rank <= sequence.rank:
+                return False
+            self._preempt(self.admitted[-1])
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.enqueue(sequence)
+        self.preemptions += 1
 
     def _dequeue(self, sequence: Sequence) -> None:
-        del self.waiting[sequence]
+        self.waiting.remove(sequence)
         self._waiting_choices -= sequence.choices
 
 

@@ -1,12 +1,14 @@
 """The scheduler's process: loads the model, answers the greeting, then steps the core."""
 
 import gc
+import signal
 import threading
 from pathlib import Path
 
 from samebit._child import join_parent
 from samebit._deep_stack import DeepStackPool
 from samebit._errors import StartupError
+from samebit._heartbeat import BEAT_SECONDS, Heartbeat
 from samebit._messages import Hello, Ready, StartupFailed, ToScheduler
 from samebit._ring import Link
 from samebit.kernels._interface import PAGE_SIZE
@@ -18,7 +20,7 @@ _GRAMMAR_POLL = 0.002  # seconds
 
 
 def main() -> None:
-    assignment = join_parent()
+    assignment = join_parent(signal.SIGKILL)  # deep in a kernel, it could not notice by itself
     link: Link[ToScheduler] = Link(Path(assignment.socket_folder), "scheduler")
     try:
         runner = ModelRunner(assignment.config, assignment.settings)
@@ -46,8 +48,10 @@ def main() -> None:
     )
     link.send([hello, ready])
     gc.freeze()  # otherwise each full collection walks all that was imported
+    runner.pulse = beat = Heartbeat("scheduler", link.send)
     while True:
-        messages = link.receive(timeout=0 if scheduler.stepping else _GRAMMAR_POLL if scheduler.compiling else None)
+        beat()
+        messages = link.receive(0 if scheduler.stepping else _GRAMMAR_POLL if scheduler.compiling else BEAT_SECONDS)
         link.send(scheduler.step(message for message in messages if not isinstance(message, Hello)))
 
 

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from samebit.scheduler._devices import Device, open_device
 from samebit.scheduler._models import MODELS
 from samebit.scheduler._padding import pad, padded_sizes
 from samebit.scheduler._step import Forward, Pending, Questions
-from samebit.scheduler._trials import check_exactness, run_largest_step
+from samebit.scheduler._trials import check_exactness, run_blank_step
 
 _Query = TypeVar("_Query", Score, Draw)
 
@@ -28,7 +28,9 @@ class ModelRunner:
         self.vocab_size = config.vocab_size
         self.prefill_budget = device.prefill_budget
         self.overlaps = device.queues and not settings.disable_overlap_schedule
+        self.pulse: Callable[[], None] = lambda: None  # called again and again while a step gets on
         self._config = config
+        self._most_rows = self.prefill_budget + settings.max_running_requests
         self._hidden: Array = None  # the last forward pass's wanted rows
         self._replays: dict[int, Callable[[Batch], Array]] = {}  # by number of rows, ascending
 
@@ -45,15 +47,15 @@ class ModelRunner:
             blanks = [self._attention.batch(*pad([], [], size)) for size in sizes]
             self._replays = dict(zip(sizes, device.record(self._compute, blanks), strict=True))
         if device.queues:
-            check_exactness(self, min(config.context_length, self.kv_pages * PAGE_SIZE))
+            check_exactness(self, min(config.context_length, self.kv_pages * PAGE_SIZE), self._most_rows)
 
     def submit(self, questions: Questions, forward: Forward) -> Pending:
+        for source, target in forward.copies:
+            self._attention.copy_page(source, target)
         # All inputs are made before any is used, so that they reach the device in one upload.
         asks = list(self._slices(questions))
         prepared = self._prepare(forward) if forward.spans else None
-        answers = [ask(self._model.logits(self._hidden[rows])) for rows, ask in asks]
-        for source, target in forward.copies:
-            self._attention.copy_page(source, target)
+        answers = [ask(self._logits(rows)) for rows, ask in asks]
         if prepared:
             batch, compute = prepared
             batch.fill(answers)
@@ -75,16 +77,24 @@ class ModelRunner:
         return self._attention.batch(forward.spans, forward.wanted), self._compute
 
     def _compute(self, batch: Batch) -> Array:
-        return self._model.forward(batch, self._attention)
+        def attend(*arguments: Any) -> Array:
+            self.pulse()
+            return self._attention(*arguments)
+
+        return self._model.forward(batch, attend)
+
+    def _logits(self, rows: slice) -> Array:
+        self.pulse()
+        return self._model.logits(self._hidden[rows])
 
     def _make_pool(self, pages: int) -> Attention:
         config = self._config
         return self.device.kernels.attention(config.layers, config.heads, config.kv_heads, config.head_size, pages)
 
     def _pool_pages(self, settings: Settings) -> int:
-        config, rows = self._config, self.prefill_budget + settings.max_running_requests
+        config, rows = self._config, self._most_rows
         token_bytes = 2 * config.layers * config.kv_heads * config.head_size * ELEMENT_BYTES[self.device.dtype]
-        usual, most = self.device.kv_bytes(lambda: run_largest_step(self, rows, self.device.logit_rows))
+        usual, most = self.device.kv_bytes(lambda: run_blank_step(self, rows, self.device.logit_rows))
         tokens, fitting = settings.max_total_tokens or max(PAGE_SIZE, usual // token_bytes), most // token_bytes
         if tokens > fitting:
             raise StartupError(

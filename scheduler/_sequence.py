@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from samebit._messages import Generate, Pick
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._radix_cache import Node
+from samebit.scheduler._ranking import Rank, Ranking
 from samebit.scheduler._sampler import Sampler, SamplingRules
 
 
@@ -18,7 +19,7 @@ class Sequence:
     """
 
     request: Generate
-    choice: int
+    rank: Rank
     prompt: tuple[int, ...]
     tokens: list[int]  # the prompt, then the output
     sampler: Sampler
@@ -30,15 +31,19 @@ class Sequence:
     scores: list[Pick] = field(default_factory=list)  # of the prompt's tokens, by position
 
     @classmethod
-    def first_of(cls, request: Generate, number: int, rules: SamplingRules) -> Sequence:
+    def first_of(cls, request: Generate, number: int, rules: SamplingRules, ranking: Ranking) -> Sequence:
         params, prompt = request.params, request.prompts[number]
         unscored = () if params.prompt_logprobs is None else prompt[: params.prompt_logprobs_start + 1]
         choice, scores = request.first_choice + number * params.n, [Pick(token) for token in unscored]
-        return cls(request, choice, prompt, list(prompt), Sampler(rules, prompt), scores=scores)
+        return cls(request, ranking.rank(request, choice), prompt, list(prompt), Sampler(rules, prompt), scores=scores)
 
-    def sibling(self, number: int) -> Sequence:
-        sampler = self.sampler.sibling()
-        return Sequence(self.request, self.choice + number, self.prompt, list(self.prompt), sampler, scores=self.scores)
+    def sibling(self, number: int, ranking: Ranking) -> Sequence:
+        rank, sampler = ranking.rank(self.request, self.choice + number), self.sampler.sibling()
+        return Sequence(self.request, rank, self.prompt, list(self.prompt), sampler, scores=self.scores)
+
+    @property
+    def choice(self) -> int:
+        return self.rank.choice
 
     @property
     def request_id(self) -> int:

@@ -35,5 +35,5 @@ class Runner(Protocol):
     def submit(self, questions: Questions, forward: Forward) -> Pending:
         """Queues the questions about the last forward pass, and then the next one. Either may be empty.
 
-        The runner keeps nothing of what it is given, so the caller may change it at once.
+        The pages are copied even if it raises. It keeps nothing of what it is given, so the caller may change that.
         """

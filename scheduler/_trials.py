@@ -1,15 +1,15 @@
-"""Made-up steps that a runner takes before it serves. Between them they also compile every kernel."""
+"""Made-up steps, to measure and to test a runner. On a GPU, those before it serves also compile every kernel."""
 
 from samebit._errors import StartupError
 from samebit._messages import GenerationParams
 from samebit.kernels._interface import PAGE_SIZE, Draw, Picks, Score, Span
 from samebit.scheduler._step import Forward, Questions, Runner
 
-_CHECKED_TOKENS = 600  # enough for more than one segment of attention, and for more rows than are ever padded
+_CHECKED_TOKENS = 600  # enough for more than one segment of attention
 _PARAMS = GenerationParams(logprobs=5)
 
 
-def run_largest_step(runner: Runner, rows: int, logit_rows: int) -> None:
+def run_blank_step(runner: Runner, rows: int, logit_rows: int) -> None:
     """Takes as much memory as a step of so many rows can. It needs one page, and writes to none."""
     spans = [Span([0], start=0, pages=[0], stored=1)] * rows
     runner.submit(Questions(), Forward([], spans, wanted=list(range(rows))))
@@ -17,14 +17,21 @@ def run_largest_step(runner: Runner, rows: int, logit_rows: int) -> None:
     runner.submit(Questions([], draws), Forward([], spans, wanted=list(range(rows))))()
 
 
-def check_exactness(runner: Runner, most_tokens: int) -> None:
-    """A position must get the same bits in a long prefill as in a decode, which spreads its sums differently."""
+def check_exactness(runner: Runner, most_tokens: int, most_rows: int) -> None:
+    """Positions must get the same bits in the largest step as in a small one, which spreads its sums differently."""
     tokens = [position * 7919 % runner.vocab_size for position in range(min(_CHECKED_TOKENS, most_tokens))]
-    pages = list(range(-(-len(tokens) // PAGE_SIZE)))
+    pages, last = list(range(-(-len(tokens) // PAGE_SIZE))), tokens[-PAGE_SIZE:]
+    filler = Span(last, start=0, pages=[0], stored=PAGE_SIZE)
 
-    def last_position(start: int) -> tuple[Picks, Picks]:
-        runner.submit(Questions(), Forward([], [Span(tokens[start:], start, pages)], [len(tokens) - start - 1]))
-        return runner.submit(Questions([Score(0, 0, 20)], [Draw(0, _PARAMS, seed=0, context_hash=0)]), Forward())()
+    def last_positions(*spans: Span) -> Picks:
+        rows = [*range(sum(len(span.tokens) for span in spans))]
+        runner.submit(Questions(), Forward([(0, 0)], [*spans], wanted=rows[-len(last) :] + rows[: -len(last)]))
+        questions = Questions([Score(row, 0, 0) for row in range(len(last))], [Draw(0, _PARAMS, 0, 0)])
+        scores, draws = runner.submit(questions, Forward())()
+        return scores + draws
 
-    if last_position(0) != last_position(len(tokens) - 1):
-        raise StartupError("prefill and decode give different bits on this device; serve with --device cpu")
+    together = last_positions(*[filler] * ((most_rows - len(tokens)) // len(last)), Span(tokens, 0, pages))
+    if None in together:
+        raise StartupError("the model's logits are NaN on this device; try another --dtype, or --device cpu")
+    if together != last_positions(Span(last, len(tokens) - len(last), pages)):
+        raise StartupError("large and small steps give different bits on this device; serve with --device cpu")

@@ -1,4 +1,8 @@
+import importlib
 import os
+import sys
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -12,11 +16,15 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--soak-requests", type=int, default=1000, help="how many the soak test sends")
+    parser.addoption("--kernels-from", help="a folder with other builds of the C++ kernels, to test in their place")
     parser.addoption("--gpu", action="store_true", help="run the tests of the Triton kernels, on a GPU")
 
 
 def pytest_configure(config):
     """Before anything imports torch or Triton. The servers that tests start inherit this."""
+    if config.option.kernels_from:
+        use_kernels_from(Path(config.option.kernels_from).resolve())
     if not config.option.gpu:
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
         return
@@ -25,6 +33,15 @@ def pytest_configure(config):
 
     if not torch.cuda.is_available():
         raise pytest.UsageError(f"torch {torch.__version__} finds no GPU; `make test` interprets the same kernels")
+
+
+def use_kernels_from(folder):
+    class Finder:
+        def find_spec(self, name, *_):
+            return PathFinder.find_spec(name, [str(folder)]) if name.startswith("samebit.kernels.") else None
+
+    sys.meta_path.insert(0, Finder())
+    assert Path(importlib.import_module("samebit.kernels._portable").__file__).parent == folder
 
 
 def pytest_collection_modifyitems(config, items):

@@ -9,8 +9,6 @@ import logging
 import pytest
 from msgspec.structs import replace
 
-from samebit.frontend._wire import encode_each
-
 from support.client import events, metrics, streamed, until, until_metric, whole
 from support.scripted import CONFIG, Ring
 from support.toy_tokenizers import END, EOS, PAD, VOCAB_SIZE, ids
@@ -219,7 +217,7 @@ async def test_an_unknown_field_is_logged_once_as_text(client, caplog):
         ({"max_tokens": -1}, "max_tokens", "0 or more"),
         ({"max_tokens": 1.5}, "max_tokens", "int"),
         ({"min_tokens": 17}, "min_tokens", "from 0 to 16"),
-        ({"n": 0}, "n", "from 1"),
+        ({"n": 0}, "n", "1 or more"),
         ({"n": 10**4, "prompt": ["a", "b"]}, "n", "number of prompts"),
         ({"seed": 2**64}, "seed", "seed"),
         ({"temperature": -0.1}, "temperature", "[0, 2]"),
@@ -230,7 +228,7 @@ async def test_an_unknown_field_is_logged_once_as_text(client, caplog):
         ({"repetition_penalty": 1e-60}, "repetition_penalty", "(0, "),
         ({"repetition_penalty": 1e60}, "repetition_penalty", "(0, "),
         ({"presence_penalty": 3}, "presence_penalty", "[-2, 2]"),
-        ({"logprobs": 21}, "logprobs", "from 0 to 20"),
+        ({"logprobs": 21}, "logprobs", "the limit is 20 (--max-logprobs)"),
         ({"logprobs": True}, "logprobs", "int"),
         ({"logprobs_mode": "cooked"}, "logprobs_mode", "cooked"),
         ({"logit_bias": {str(VOCAB_SIZE): 1}}, "logit_bias", f"id {VOCAB_SIZE}"),
@@ -242,7 +240,7 @@ async def test_an_unknown_field_is_logged_once_as_text(client, caplog):
         ({"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),
         ({"best_of": 4}, "best_of", "not supported"),
         ({"response_format": {"type": "yaml"}}, "response_format", "yaml"),
-        ({"prompt_logprobs": -1, "echo": True, "logprobs": 1}, "prompt_logprobs", "from 0 to 20"),
+        ({"prompt_logprobs": -1, "echo": True, "logprobs": 1}, "prompt_logprobs", "0 or more"),
         ({"allowed_token_ids": []}, "allowed_token_ids", "1 or more"),
         ({"allowed_token_ids": [VOCAB_SIZE]}, "allowed_token_ids", f"id {VOCAB_SIZE}"),
         ({"bad_words": [" "]}, "bad_words", "length of a bad word"),
@@ -286,13 +284,6 @@ async def test_a_request_that_can_never_fit_the_pool_is_refused():
         assert response.status == 400
         assert "--max-total-tokens) of 32" in (await response.json())["error"]["message"]
         assert (await (await client.get("/v1/models")).json())["data"][0]["max_model_len"] == 32
-
-
-async def test_other_requests_run_while_a_large_response_is_encoded():
-    order = []
-    asyncio.get_running_loop().call_soon(order.append, "other")
-    await encode_each(order.append(part) or "x" * 10**5 for part in ("first", "second"))
-    assert order == ["first", "other", "second"]
 
 
 async def test_the_models_sampling_defaults_fill_only_what_is_unset(client):

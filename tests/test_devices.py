@@ -1,6 +1,8 @@
 """Choosing a device, sizing its pool, and the check before it serves. torch's CUDA calls are scripted here."""
 
+import math
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,10 +10,10 @@ import torch
 from samebit import AsyncEngineArgs
 from samebit._engine import prepare_model
 from samebit._errors import StartupError
+from samebit._flags import parse_flags
 from samebit._python.arguments import to_settings
 from samebit._settings import Settings
 from samebit.kernels import _cpu
-from samebit.launch_server import _parse
 from samebit.scheduler._devices import gpu, open_device
 from samebit.scheduler._devices.cpu import Cpu
 
@@ -52,6 +54,8 @@ def card(monkeypatch):
         "mem_get_info": lambda: (card.free, 80 * GIB),
     }.items():
         monkeypatch.setattr(torch.cuda, name, function)
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    monkeypatch.setattr(gpu, "triton", Mock())
     card.step = lambda: setattr(card, "peak", max(card.peak, 18 * GIB))
     return card
 
@@ -81,6 +85,12 @@ def test_a_gpu_that_cannot_serve_is_an_error_if_it_was_asked_for_and_otherwise_a
     assert "serving on the CPU, because the GPU kernels need compute capability" in caplog.text
 
 
+def test_a_missing_compiler_is_named_before_the_weights_load(opened, card):
+    gpu.triton.runtime.driver.active.get_current_target.side_effect = RuntimeError("Failed to find C compiler.")
+    with pytest.raises(StartupError, match=r"needs a C compiler.*\(Failed to find C compiler"):
+        opened(device="cuda")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -107,12 +117,16 @@ def test_the_pool_gets_its_share_but_leaves_room_for_the_largest_step(opened, ca
         opened().kv_bytes(card.step)
 
 
-def test_a_device_whose_bits_depend_on_the_batch_does_not_serve(folder, monkeypatch):
+@pytest.mark.parametrize(
+    ("factor", "message"),
+    [(lambda rows: 1 + 1e-6 * (rows > 700), "steps give different bits"), (lambda rows: math.nan, "logits are NaN")],
+)
+def test_a_device_whose_bits_depend_on_the_batch_or_are_nan_does_not_serve(folder, monkeypatch, factor, message):
     attend = _cpu._Attention.__call__
     monkeypatch.setattr(Cpu, "queues", True)
     load(folder)
-    monkeypatch.setattr(_cpu._Attention, "__call__", lambda *args: attend(*args) * (1 + 1e-6 * (len(args[2]) == 1)))
-    with pytest.raises(StartupError, match="prefill and decode give different bits"):
+    monkeypatch.setattr(_cpu._Attention, "__call__", lambda *args: attend(*args) * factor(len(args[2])))
+    with pytest.raises(StartupError, match=message):
         load(folder)
 
 
@@ -122,8 +136,8 @@ def test_the_peers_spellings_reach_the_settings(capsys):
     expected = Settings(
         model_path="m", device="cuda", dtype="float16", mem_fraction_static=0.5, disable_cuda_graph=True
     )
-    assert _parse(flags.split()) == to_settings(arguments) == expected
+    assert parse_flags(flags.split())[0] == to_settings(arguments) == expected
     for share in "0", "90", "nan", "most":
         with pytest.raises(SystemExit):
-            _parse(["--model", "m", "--mem-fraction-static", share])
-        assert f"above 0 and at most 1, not '{share}'" in capsys.readouterr().err
+            parse_flags(["--model", "m", "--mem-fraction-static", share])
+        assert f"from 0.01 to 1, not '{share}'" in capsys.readouterr().err

@@ -22,8 +22,11 @@ def unnamed(names, *pages):
 
 def test_every_route_field_flag_and_argument_is_named():
     fields = [*HARMLESS, *NEUTRAL, *SamplingParams.__struct_fields__, *StructuredOutputsParams.__struct_fields__]
-    assert unnamed([*fields, *(path for _, path, _ in _ROUTES)], "api.md", "structured-output.md") == set()
-    assert unnamed((f"--{name.replace('_', '-')}" for name in Settings.__struct_fields__), "server.md") == set()
+    assert unnamed([*fields, *(path for _, path, *_ in _ROUTES)], "api.md", "structured-output.md") == set()
+    assert (
+        unnamed((f"--{name.replace('_', '-')}" for name in Settings.__struct_fields__), "server.md", "guarantees.md")
+        == set()
+    )
     assert unnamed(AsyncEngineArgs.__dataclass_fields__, "python.md") == set()
 
 

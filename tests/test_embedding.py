@@ -48,7 +48,7 @@ def test_closing_ends_the_processes_although_a_fork_has_come_and_gone(folder, ex
 def test_max_logprobs_raises_the_limit(folder):
     with LLM(folder, max_logprobs=50) as llm:
         assert len(llm.score([1, 2], top_logprobs=50)[0].prompt_logprobs[1]) in (50, 51)
-        with pytest.raises(ValueError, match="from 0 to 50"):
+        with pytest.raises(ValueError, match="the limit is 50"):
             llm.score([1, 2], top_logprobs=51)
 
 

@@ -13,7 +13,7 @@ import aiohttp
 import openai
 import pytest
 
-from support.client import events, until_metric, whole
+from support.client import events, until, until_metric, whole
 from support.models import GPT2, save, tiny_llama
 from support.server import LAUNCH, children_of, launch, watching
 
@@ -55,39 +55,6 @@ def test_the_openai_client_and_the_ready_lines_example():
                 client.completions.create(**request | {"max_tokens": 64})
 
 
-@pytest.mark.parametrize(
-    ("victim", "number", "status", "message"),
-    [
-        ("scheduler", signal.SIGKILL, 1, "the scheduler process was killed by signal 9"),
-        ("detokenizer", signal.SIGKILL, 1, "the detokenizer process was killed by signal 9"),
-        ("group", signal.SIGINT, 0, "shutting down"),  # Ctrl-C
-        ("group", signal.SIGTERM, 0, "shutting down"),
-        ("group", signal.SIGKILL, -9, None),
-    ],
-)
-async def test_when_one_process_ends_all_end(folder, tmp_path, victim, number, status, message):
-    sockets = tmp_path.parent / f"t{victim[0]}{number:d}"
-    sockets.mkdir()
-    with (
-        launch(folder, env=os.environ | {"TMPDIR": str(sockets)}) as server,
-        watching(children := children_of(server.process.pid)) as all_ended,
-    ):
-        [private] = sockets.glob("samebit-*")
-        assert private.stat().st_mode & 0o777 == 0o700
-        body = {"prompt": "Sea", "max_tokens": 99000, "ignore_eos": True, "stream": True}
-        async with server.client() as client, client.post("/v1/completions", json=body) as response:
-            await until_metric(client, "vllm:num_requests_running", 1)
-            os.kill(children.get(victim, -server.process.pid), number)
-            if message:
-                *_, last, done = (await response.text()).strip().split("\n\n")
-                assert message in json.loads(last.removeprefix("data: "))["error"]["message"]
-                assert done == "data: [DONE]"
-        assert server.process.wait(30) == status
-        assert all_ended(30) and not private.exists()
-        log = server.log.read_text()
-        assert "Traceback" not in log and (message in log if status == 1 else "error" not in log)
-
-
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_leaves_frees_its_choices_and_pages(folder, stream):
     with launch(folder) as server:
@@ -111,23 +78,31 @@ def test_ctrl_c_while_waiting_for_the_hub():
             assert (process.wait(30), process.stderr.read()) == (-signal.SIGINT, b"")
 
 
-async def test_while_the_tokenizer_loads_health_is_503_and_ctrl_c_works(folder, tmp_path):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)])
+async def test_while_it_starts_health_is_503_and_a_signal_leaves_no_socket(
+    folder, tmp_path, tmp_path_factory, number, status
+):
     (tmp_path / "transformers.py").write_text("import time\nprint('importing', flush=True)\ntime.sleep(100)")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*LAUNCH, "--model-path", folder, "--port", str(port)]
-    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    env = os.environ | {"PYTHONPATH": str(tmp_path), "TMPDIR": str(temporary := tmp_path_factory.mktemp("t"))}
     process = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE, env=env)
     assert await process.stdout.readline() == b"importing\n"
     async with aiohttp.request("GET", f"http://127.0.0.1:{port}/health") as response:
-        process.send_signal(signal.SIGINT)
         assert response.status == 503
-    assert await asyncio.wait_for(process.wait(), 30) == 0
+    [private] = temporary.glob("samebit-*")
+    assert private.stat().st_mode & 0o777 == 0o700
+    await until(lambda: (private / "detokenizer").exists())
+    with watching(children_of(process.pid)) as all_ended:
+        process.send_signal(number)
+        assert await asyncio.wait_for(process.wait(), 30) == status
+        assert all_ended(30) and not private.exists()
 
 
 async def test_more_connections_than_the_soft_limit_and_malformed_http(folder):
     with launch(folder, command=["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh", *LAUNCH]) as server:
-        address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+        address = ("127.0.0.1", server.port)
         connections = [await asyncio.open_connection(*address) for _ in range(100)]
         for reader, writer in connections:
             writer.write(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")

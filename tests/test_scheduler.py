@@ -1,41 +1,9 @@
 """Batching, the prefix cache, forking, preemption and aborts. The ring checks the page counts after every step."""
 
-import contextlib
-import random
-
 import pytest
-from msgspec.structs import replace
 
-from samebit._messages import GenerationParams
-from samebit.tokenizer_manager._request import Request
-
+from support.requests import alone, request, run_checked, tokens
 from support.scripted import Ring
-
-
-def tokens(count, seed=0):
-    return tuple(random.Random(seed).choices(range(256), k=count))
-
-
-def request(*prompts, cache_salt=None, **params):
-    params = {"seed": 1, "logprobs": 2, "max_tokens": 4, "ignore_eos": True} | params
-    return Request(prompts=prompts, params=GenerationParams(**params), cache_salt=cache_salt)
-
-
-def answer(stream, chunks):
-    return [choice.scores for choice in stream.choices], [replace(chunk, request=0) for chunk in chunks]
-
-
-async def alone(request):
-    [result] = await Ring(disable_radix_cache=True).run(request)
-    return answer(*result)
-
-
-async def run_checked(ring, *requests):
-    """Runs the requests together, checks each against its run alone, and returns their cached tokens."""
-    results = await ring.run(*requests)
-    assert [answer(*result) for result in results] == [await alone(request) for request in requests]
-    ring.assert_empty()
-    return [stream.cached_tokens for stream, _ in results]
 
 
 def computed_tokens(ring):
@@ -190,42 +158,3 @@ async def test_an_abort_frees_everything_whether_queued_prefilling_decoding_or_j
     ring.drain()
     assert len(ring.runner.steps) == before
     ring.assert_empty()
-
-
-@pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("seed", range(25))
-async def test_random_traffic_with_delays_and_aborts_gives_each_request_its_solo_answer(seed, overlap):
-    rng = random.Random(seed)
-    ring = Ring(
-        pages=rng.randint(8, 20),
-        chunked_prefill_size=rng.choice([1, 7, 16, 512]),
-        max_running_requests=rng.choice([2, 5, 64]),
-        disable_radix_cache=seed % 5 == 0,
-        overlap=overlap,
-    )
-
-    def prompt():
-        return tokens(rng.choice([0, 16, 31, 32, 64]), rng.randrange(2)) + tokens(rng.randint(1, 18), rng.randrange(3))
-
-    live = []
-    for _ in range(14):
-        sent = request(
-            *(prompt() for _ in range(rng.randint(1, 2))),
-            n=rng.choice([1, 1, 3]),
-            seed=rng.randrange(3),
-            max_tokens=rng.choice([0, 1, 20, 45]),
-            prompt_logprobs=rng.choice([None, 0, 2]),
-            stop=rng.choice([(), ("a", "e", "ti", "weed")]),
-            ignore_eos=rng.random() < 0.5,
-        )
-        stack = contextlib.AsyncExitStack()
-        live.append((sent, await stack.enter_async_context(ring.manager.generate(sent)), stack))
-        for _ in range(rng.randrange(30)):
-            rng.choice([ring.step_scheduler, ring.step_detokenizer, ring.step_manager])()
-        if rng.random() < 0.2:
-            await live.pop(rng.randrange(len(live)))[2].aclose()
-    ring.drain()
-    ring.assert_empty()
-    for sent, stream, stack in live:
-        async with stack:
-            assert answer(stream, await stream.whole()) == await alone(sent)

@@ -4,7 +4,6 @@ import copy
 import sys
 import tracemalloc
 
-import msgspec
 import pytest
 
 from samebit._errors import RequestError
@@ -110,7 +109,7 @@ async def test_the_cost_of_a_token_does_not_grow_with_the_output(ring):
             tracemalloc.start()
             sys.settrace(count)
             ring.step()
-            event = msgspec.json.encode(await anext(rendered))
+            event = await anext(rendered)
             sys.settrace(tracer)
             _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()

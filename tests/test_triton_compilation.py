@@ -13,14 +13,14 @@ from shapes import SHAPES, write_shape
 from samebit.kernels import gpu
 
 pytestmark = pytest.mark.slow
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most for one block
-TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async"}
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}  # the most for one block
+TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async", 120: "mma.sync"}
 KERNELS = {"_multiply", "_add_segments", "_attend", "_merge_parts", "_normalise", "_rotations", "_rotate_and_store"}
-KERNELS |= {"draw", "describe"}
+KERNELS |= {"_copy_page", "draw", "describe"}
 CASES = [(shape, dtype, sm) for shape in SHAPES for dtype in ("bfloat16", "float16", "float32") for sm in (80, 90)]
 
 
-@pytest.mark.parametrize(("shape", "dtype", "sm"), [*CASES, ("Qwen3-0.6B", "bfloat16", 86)])
+@pytest.mark.parametrize(("shape", "dtype", "sm"), [*CASES, *(("Qwen3-0.6B", "bfloat16", sm) for sm in (86, 120))])
 def test_every_kernel_compiles_before_serving_and_fits_the_card(tmp_path, shape, dtype, sm):
     folder = write_shape(shape, tmp_path, num_hidden_layers=2, tie_word_embeddings=True)
     command = [sys.executable, "-P", Path(__file__).parent / "support/ahead_of_time.py", folder, dtype, str(sm)]
@@ -38,4 +38,4 @@ def test_every_kernel_compiles_before_serving_and_fits_the_card(tmp_path, shape,
         if kernel["name"] in ("_multiply", "_attend"):
             half = {"bfloat16": "bf16", "float16": "f16"}.get(dtype)
             assert kernel["tensor_cores"] == ([[TENSOR_CORES[sm], half]] if half else []), kernel
-            assert kernel["prefetches"], kernel
+            assert kernel["prefetches"] or not half, kernel

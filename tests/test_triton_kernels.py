@@ -5,8 +5,12 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu_speed import matrices
+from shapes import SHAPES, write_shape
 
 from samebit._messages import GenerationParams
+from samebit._model_config import read_model_config
+from samebit._settings import Settings
 from samebit.kernels._interface import PAGE_SIZE, Draw, Score, Span
 from samebit.kernels.gpu import _batch, _linear
 
@@ -199,6 +203,7 @@ def test_bad_shapes_and_pages_are_refused():
         ("outside its pages", lambda: attention.batch([Span([0], PAGE_SIZE, [0])])),
         ("outside the pool", lambda: attention.batch([Span([0], 0, [3])])),
         ("outside the pool", lambda: attention.batch([Span([0], 0, [-1])])),
+        ("outside the pool", lambda: attention.copy_page(0, 3)),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -229,3 +234,30 @@ def test_a_matmul_past_two_to_the_31_elements():
     linear = triton_kernels("bfloat16").linear(torch.randn(2**16, 64).numpy())
     x = torch.randn(2**15 + 1, 64, device=DEVICE)
     assert torch.equal(linear(x)[-1:], linear(x[-1:].clone()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_matmuls_of_real_shapes_match_the_reference(tmp_path, shape):
+    """Only aligned sizes get the binaries that serve, which load their tiles ahead."""
+    config = read_model_config(write_shape(shape, tmp_path), Settings(model_path=""))
+    for name, (columns, inputs) in matrices(config).items():
+        weight = (torch.randn(columns, inputs, device=DEVICE) / inputs**0.5).bfloat16()
+        activation = "gated_silu" if name == "gate_up" else "none"
+        linear = triton_kernels("bfloat16").linear(weight.float().cpu().numpy(), None, activation)
+        x = torch.randn(4096, inputs, device=DEVICE).bfloat16()
+        together = linear(x)
+        expected = reference.linear(x[::41], weight, torch.zeros(columns, device=DEVICE), activation, 0)
+        assert_close(together[::41], expected.cpu(), "bfloat16", atol=1e-3)
+        for rows in slice(77, 78), slice(3000, 3200):
+            assert torch.equal(linear(x[rows]), together[rows])
+
+
+@pytest.mark.gpu
+@each_dtype
+def test_attention_of_a_real_shape_matches_the_reference(dtype):
+    case = AttentionCase(dtype, 32, 8, 128, length=1100)
+    expected = reference.attention(case.qkv, 32, 8, case.frequencies, 0.2, getattr(torch, dtype), None)
+    together = case.run((case.qkv, 0, case.tables[0]))
+    assert_close(together, expected, dtype, atol=max(5e-5, 16 * ROUNDING[dtype]))
+    assert torch.equal(case.run((case.qkv[-1:], 1099, case.tables[0])), together[-1:])

@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from samebit._errors import InvalidRequest
+from samebit._limits import Limits
 from samebit._messages import Generate, GenerationParams
 from samebit._model_config import ModelConfig
 from samebit.tokenizer_manager._request import Request, check_token_ids, checked_params
@@ -14,6 +15,7 @@ from samebit.tokenizer_manager._seeds import choice_seeds
 from samebit.tokenizer_manager._stream import Choice
 from samebit.tokenizer_manager._tokenizer import Prompt, Tokenizer
 
+RESPONSE_ENTRIES = "the number of tokens and alternatives in the response, with each choice's prompt,"
 _QUICK_SIZE = 4096  # characters or ids; less than this is prepared sooner than a thread is woken
 
 
@@ -23,34 +25,53 @@ class Admitted:
     choices: list[Choice]
 
 
+def prompt_entries(params: GenerationParams, tokens: int) -> int:
+    scored = 0 if params.prompt_logprobs is None else max(0, tokens - params.prompt_logprobs_start)
+    return tokens + scored * ((params.prompt_logprobs or 0) + len(params.listed_tokens))
+
+
+def output_entries(params: GenerationParams, tokens: int) -> int:
+    return tokens * (1 + (params.logprobs or 0) + len(params.listed_tokens))
+
+
 def is_quick(requests: Sequence[Request]) -> bool:
     """Whether admitting them is too little work to hand to a thread."""
-    size = sum(len(prompt) for request in requests for prompt in request.prompts)
+    size = 0
+    for request in requests:
+        params = request.params
+        size += len(params.logit_bias) + len(params.allowed_token_ids or ()) + len(params.listed_tokens)
+        size += sum(len(prompt) + params.n for prompt in request.prompts)
     return size <= _QUICK_SIZE and not any(request.grammar or request.bad_words for request in requests)
 
 
 class Admission:
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, max_length: int) -> None:
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, max_length: int, limits: Limits) -> None:
+        self._limits = limits
         self._config = config
         self._tokenizer = tokenizer
         self._max_length = max_length
         eos = {*config.eos_token_ids, tokenizer.eos_token_id}
         self._eos = {token for token in eos if token is not None and 0 <= token < config.vocab_size}
 
-    def admit(self, requests: Sequence[Request]) -> list[Admitted]:
+    def admit(self, requests: Sequence[Request], one_response: bool) -> list[Admitted]:
         """All of them or none. Their choices are numbered through."""
-        admitted, first_choice = [], 0
+        admitted, first_choice, entries = [], 0, 0
         # A batch mostly has one grammar. They are told apart by their text: to ==, key order is nothing and true is 1.
         grammars: dict[bytes, str | None] = {}
         for request in requests:
-            params = checked_params(request, self._config.vocab_size, self._config.max_logprobs)
+            params = checked_params(request, self._config.vocab_size, self._limits)
             prompts = [self._prompt(source, request) for source in request.prompts]
+            if one_response:
+                # The rest of the context is seldom used up, so that is counted as it comes.
+                each = (prompt_entries(params, len(prompt.tokens)) for prompt in prompts)
+                entries += params.n * (sum(each) + len(prompts) * output_entries(params, params.max_tokens or 0))
+                self._limits.check("max_response_entries", entries, RESPONSE_ENTRIES, "n" if params.n > 1 else None)
             params = self._fitted(params, [len(prompt.tokens) for prompt in prompts])
             end_tokens = tuple(sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos)}))
             if request.grammar:
                 self._check_can_follow_grammar(end_tokens)
             if (written := msgspec.json.encode(request.grammar)) not in grammars:
-                grammars[written] = request.grammar.checked() if request.grammar else None
+                grammars[written] = request.grammar.checked(self._limits) if request.grammar else None
 
             choices = [Choice(prompt, seed) for prompt in prompts for seed in choice_seeds(params.seed, params.n)]
             message = Generate(
@@ -63,6 +84,7 @@ class Admission:
                 first_choice=first_choice,
                 grammar=grammars[written],
                 banned=self._banned(request.bad_words),
+                priority=request.priority,
             )
             admitted.append(Admitted(message, choices))
             first_choice += len(choices)

@@ -8,13 +8,13 @@ from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from samebit._errors import InvalidRequest
+from samebit._limits import Limits
 
 # Room to indent, but an end to it: a model that is unsure what to write would otherwise write blanks for ever.
 DEFAULT_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 # Every token whose text fits is allowed. Otherwise llguidance would spell fixed text in one way of its own choosing.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LONGEST_REASON = 600
-MAX_GRAMMAR_BYTES = 512 << 10
 
 
 class Format(msgspec.Struct, frozen=True):
@@ -32,12 +32,11 @@ class Grammar(msgspec.Struct, frozen=True):
     parts: dict[str, Format]
     outline: str = "start: @answer"
 
-    def checked(self) -> str:
+    def checked(self, limits: Limits) -> str:
         """In llguidance's JSON form. To be called in a DeepStackPool."""
         field = next(iter(self.parts.values())).field
         size = len(self.outline) + sum(len(msgspec.json.encode(part)) for part in self.parts.values())
-        if size > MAX_GRAMMAR_BYTES:
-            raise _invalid(field, f"it has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
+        limits.check("max_grammar_bytes", size, f"the size of {field} in bytes", field.partition(".")[0])
         parts = {name: {"name": name} | _definition(part) for name, part in self.parts.items()}
         whole = json.dumps({"grammars": [{"lark_grammar": _OPTIONS + self.outline}, *parts.values()]})
         if not (error := LLMatcher.validate_grammar(whole)):

@@ -4,14 +4,18 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Callable, Container, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from samebit._deep_stack import DeepStackPool
 from samebit._errors import InvalidRequest, RequestError, Unavailable
+from samebit._faults import log_fault
+from samebit._limits import Limits
 from samebit._messages import (
     Abort,
+    Alive,
     Chunk,
     Failed,
     FlushCache,
@@ -24,12 +28,20 @@ from samebit._messages import (
     ToScheduler,
 )
 from samebit._model_config import ModelConfig
-from samebit.tokenizer_manager._admission import Admission, Admitted, is_quick
+from samebit.tokenizer_manager._admission import (
+    RESPONSE_ENTRIES,
+    Admission,
+    Admitted,
+    is_quick,
+    output_entries,
+    prompt_entries,
+)
 from samebit.tokenizer_manager._request import Request
 from samebit.tokenizer_manager._stream import OutputStream
 from samebit.tokenizer_manager._tokenizer import Tokenizer
 
-_workers = DeepStackPool()
+_prompt_workers = ThreadPoolExecutor()
+_grammar_workers = DeepStackPool()  # apart, since a grammar can take many seconds
 
 
 @dataclass(slots=True)
@@ -38,11 +50,18 @@ class _Open:
     label: str | None
     stream: OutputStream
     unfinished: int
+    batch: list[int]  # the requests that share its stream, and fail with it
+    limited: bool  # by the size of one response
 
 
 class TokenizerManager:
     def __init__(
-        self, config: ModelConfig, tokenizer: Tokenizer, ready: Ready, send: Callable[[list[ToScheduler]], None]
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        ready: Ready,
+        send: Callable[[list[ToScheduler]], None],
+        limits: Limits,
     ) -> None:
         self.config = config
         self.tokenizer = tokenizer
@@ -51,7 +70,9 @@ class TokenizerManager:
         self.max_length = min(config.context_length, ready.kv_pages * ready.page_size)  # of a prompt plus its output
         self.labels = tokenizer.vocabulary.labels(config.vocab_size)
         self.requests: dict[int, _Open] = {}
-        self._admission = Admission(config, tokenizer, self.max_length)
+        self.open_choices = 0  # whose reader has not left
+        self._limits = limits
+        self._admission = Admission(config, tokenizer, self.max_length, limits)
         self._aborts_meanwhile: dict[object, list[Container[str | None] | None]] = {}  # per admission in a thread
         self._send = send
         self._ids = itertools.count()
@@ -59,24 +80,30 @@ class TokenizerManager:
         self._shut_down: str | None = None
 
     @contextlib.asynccontextmanager
-    async def generate(self, *requests: Request) -> AsyncIterator[OutputStream]:
+    async def generate(self, *requests: Request, one_response: bool = True) -> AsyncIterator[OutputStream]:
         """One stream for the choices of all the requests, in order.
 
         Raises InvalidRequest before anything is sent. Leaving the block aborts whatever has not finished.
+        A batch that is not `one_response` may be of any size.
         """
-        admitted, aborts = await self._admit(requests)
+        admitted, aborts = await self._admit(requests, one_response)
         self._check_serving()
         stream = OutputStream([choice for one in admitted for choice in one.choices])
         messages = [replace(one.message, request=next(self._ids)) for one in admitted]
-        for message, request in zip(messages, requests, strict=True):
-            self.requests[message.request] = _Open(message, request.label, stream, len(message.seeds))
         request_ids = [message.request for message in messages]
+        for message, request in zip(messages, requests, strict=True):
+            self.requests[message.request] = _Open(
+                message, request.label, stream, len(message.seeds), request_ids, one_response
+            )
+            stream.entries += message.params.n * sum(prompt_entries(message.params, len(p)) for p in message.prompts)
+        self.open_choices += len(stream.choices)
         try:
             self._send([*messages])
             for labels in aborts:
                 self._abort(request_ids, labels)
             yield stream
         finally:
+            self.open_choices -= len(stream.choices)
             self._release(request_ids)
 
     def abort(self, labels: Container[str | None] | None) -> None:
@@ -103,10 +130,11 @@ class TokenizerManager:
             elif isinstance(message, Chunk | Prefilled | Failed) and (request := self.requests.get(message.request)):
                 try:
                     self._deliver(message, request)
-                except RequestError as error:
-                    request.stream.fail(error)
-                    self._release([message.request])
-            self._wake()
+                except Exception as error:
+                    request.stream.fail(error if isinstance(error, RequestError) else RequestError(log_fault(error)))
+                    self._release(request.batch)
+            if not isinstance(message, Alive):
+                self._wake()
 
     def shut_down(self, reason: str) -> None:
         self._shut_down = reason
@@ -115,19 +143,25 @@ class TokenizerManager:
         self.requests.clear()
         self._wake()
 
-    async def _admit(self, requests: Sequence[Request]) -> tuple[list[Admitted], list[Container[str | None] | None]]:
+    async def _admit(
+        self, requests: Sequence[Request], one_response: bool
+    ) -> tuple[list[Admitted], list[Container[str | None] | None]]:
         """Also returns the aborts that came in the meantime."""
         if is_quick(requests):
-            return self._admission.admit(requests), []
+            return self._admission.admit(requests, one_response), []
         aborts = self._aborts_meanwhile[key := object()] = []
         try:
-            return await asyncio.wrap_future(_workers.submit(self._admission.admit, requests)), aborts
+            workers = _grammar_workers if any(request.grammar for request in requests) else _prompt_workers
+            return await asyncio.wrap_future(workers.submit(self._admission.admit, requests, one_response)), aborts
         finally:
             del self._aborts_meanwhile[key]
 
     def _deliver(self, message: Chunk | Prefilled | Failed, request: _Open) -> None:
         match message:
             case Chunk():
+                request.stream.entries += output_entries(request.message.params, len(message.picks))
+                if request.limited:
+                    self._limits.check("max_response_entries", request.stream.entries, RESPONSE_ENTRIES, "max_tokens")
                 request.stream.put(message)
                 if isinstance(message.stop_reason, str):
                     self._send([StopMatched(message.request, message.choice)])

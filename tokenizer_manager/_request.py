@@ -7,18 +7,11 @@ from collections.abc import Iterable
 import msgspec
 
 from samebit._errors import InvalidRequest
+from samebit._limits import Limits
 from samebit._messages import GenerationParams
 from samebit.tokenizer_manager._grammar import Grammar
 
-MAX_CHOICES = 16384
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
-MAX_STOP_TOKENS = 1024
-MAX_LISTED_TOKENS = 1024
-MAX_BAD_WORDS = 1024
-MAX_BAD_WORD_LENGTH = 1024
-MAX_SALT_LENGTH = 1024
-
+_LONGEST_SALT = 1024
 _FLOAT32_MAX = 3.4e38
 # Each field's lowest and highest value, and whether the lowest itself is allowed.
 _FLOAT_RANGES = {
@@ -40,34 +33,23 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None
     grammar: Grammar | None = None
     bad_words: tuple[str, ...] = ()
+    priority: int = 0  # lower goes first
     label: str | None = None  # the client's name for it, by which it can be aborted; it need not be unique
 
 
-def checked_params(request: Request, vocab_size: int, max_logprobs: int) -> GenerationParams:
+def checked_params(request: Request, vocab_size: int, limits: Limits) -> GenerationParams:
     """The request's params, normalised: floats are float32, so that re-encoding them on the way changes no bit."""
     params = request.params
-    _check_count("n", params.n, 1, MAX_CHOICES)
-    _check_count("n", params.n * len(request.prompts), 1, MAX_CHOICES, "n times the number of prompts")
+    _check_count("n", params.n, 1, math.inf)
+    _check_sizes(request, limits)
     _check_count("max_tokens", params.max_tokens, 0, math.inf)
     longest = math.inf if params.max_tokens is None else params.max_tokens
     _check_count("min_tokens", params.min_tokens, 0, longest, "min_tokens (which max_tokens limits)")
     _check_count("top_k", params.top_k, -1, math.inf)
     _check_count("seed", params.seed, -(2**63), 2**64 - 1)
-    for name in "logprobs", "prompt_logprobs":
-        subject = f"the number of alternatives in {name} (which --max-logprobs limits)"
-        _check_count(name, getattr(params, name), 0, max_logprobs, subject)
-    _check_count("stop", len(params.stop), 0, MAX_STOP_STRINGS, "the number of stop strings")
-    for stop in params.stop:
-        _check_count("stop", len(stop), 1, MAX_STOP_LENGTH, "the length of a stop string")
-    _check_count("stop_token_ids", len(params.stop_token_ids), 0, MAX_STOP_TOKENS, "the number of stop_token_ids")
+    _check_count("priority", request.priority, -(2**63), 2**63 - 1)
     if request.cache_salt is not None:
-        _check_count("cache_salt", len(request.cache_salt), 1, MAX_SALT_LENGTH, "the length of cache_salt")
-    _check_count("bad_words", len(request.bad_words), 0, MAX_BAD_WORDS, "the number of bad_words")
-    for word in request.bad_words:
-        _check_count("bad_words", len(word.strip()), 1, MAX_BAD_WORD_LENGTH, "the length of a bad word")
-    _check_count(
-        "token_ids_logprob", len(params.listed_tokens), 0, MAX_LISTED_TOKENS, "the number of token_ids_logprob"
-    )
+        _check_count("cache_salt", len(request.cache_salt), 1, _LONGEST_SALT, "the length of cache_salt")
     if params.allowed_token_ids is not None:
         _check_count("allowed_token_ids", len(params.allowed_token_ids), 1, math.inf, "the number of allowed_token_ids")
         check_token_ids("allowed_token_ids", params.allowed_token_ids, vocab_size)
@@ -83,6 +65,28 @@ def checked_params(request: Request, vocab_size: int, max_logprobs: int) -> Gene
         logit_bias=tuple((token, _to_float32(max(-100, min(bias, 100)))) for token, bias in params.logit_bias),
         **{name: _checked_float(name, getattr(params, name)) for name in _FLOAT_RANGES},
     )
+
+
+def check_batch(prompts: int, choices: int, limits: Limits) -> None:
+    limits.check("max_prompts", prompts, "the number of prompts", "prompt")
+    limits.check("max_choices", choices, "n times the number of prompts", "n")
+
+
+def _check_sizes(request: Request, limits: Limits) -> None:
+    params = request.params
+    check_batch(len(request.prompts), params.n * len(request.prompts), limits)
+    for name in "logprobs", "prompt_logprobs":
+        _check_count(name, getattr(params, name), 0, math.inf)
+        limits.check("max_logprobs", getattr(params, name) or 0, f"the number of alternatives in {name}", name)
+    limits.check("max_stop_strings", len(params.stop), "the number of stop strings", "stop")
+    lists = {"stop_token_ids": params.stop_token_ids, "token_ids_logprob": params.listed_tokens}
+    for name, items in [*lists.items(), ("bad_words", request.bad_words)]:
+        limits.check("max_list_items", len(items), f"the number of {name}", name)
+    words = [word.strip() for word in request.bad_words]
+    for name, kind, texts in ("stop", "stop string", params.stop), ("bad_words", "bad word", words):
+        for text in texts:
+            _check_count(name, len(text), 1, math.inf, f"the length of a {kind}")
+            limits.check("max_stop_length", len(text), f"the length of a {kind}", name)
 
 
 def check_token_ids(name: str, tokens: Iterable[int], vocab_size: int) -> None:

@@ -44,6 +44,7 @@ class OutputStream:
         self.choices = choices
         self.prompt_tokens = 0
         self.cached_tokens = 0
+        self.entries = 0  # tokens and alternatives so far, with each choice's prompt
         self._unfinished = len(choices)
         self._backlog: dict[int, list[Chunk]] = {}
         self._error: RequestError | None = None

@@ -31,15 +31,17 @@ class Tokenizer:
         self._backend.no_padding()
 
     @classmethod
-    def load(cls, folder: str, chat_template: str | None = None) -> Tokenizer:
+    def load(cls, folder: str, chat_template: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
         """Through AutoTokenizer, which amends tokenizer.json from the other files, so that ids match the trainer's."""
         from transformers import AutoTokenizer
 
         try:
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
             backend = loaded.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise every kind for a bad file
             cause = " ".join(str(error).split())[:200]
+            if "trust_remote_code" in str(error):
+                cause = "it has code of its own, which runs only with --trust-remote-code"
             raise StartupError(f"cannot load a tokenizer from {folder}: {cause}") from None
         if backend.get_vocab_size() <= len(loaded.added_tokens_decoder):
             raise StartupError(f"{folder} has no tokenizer files")  # transformers made up an empty one

@@ -24,7 +24,7 @@ from samebit.tokenizer_manager._stream import OutputStream, merge
 
 
 async def chat(http: web.Request, service: Service) -> web.StreamResponse:
-    body = await service.read(http, ChatBody)
+    body = await service.read(ChatBody)
     body.check()
     template = service.manager.tokenizer.chat_template
     conversation, prompt = await body.render(template)
@@ -42,6 +42,7 @@ async def chat(http: web.Request, service: Service) -> web.StreamResponse:
         add_special_tokens=body.add_special_tokens,
         cache_salt=body.cache_salt,
         label=head["id"],
+        priority=body.priority,
     )
     async with service.manager.generate(request) as stream:
         return await _Chat(stream, head, body, service, conversation, plan).send(http, body.stream, body.stream_options)

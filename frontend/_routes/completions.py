@@ -34,7 +34,7 @@ class _Body(OpenAIBody, kw_only=True):
 
 
 async def complete(http: web.Request, service: Service) -> web.StreamResponse:
-    body = await service.read(http, _Body)
+    body = await service.read(_Body)
     body.check()
     head, scored = body.head("cmpl", "text_completion", service), body.scored_alternatives()
     request = to_request(
@@ -46,6 +46,7 @@ async def complete(http: web.Request, service: Service) -> web.StreamResponse:
         echo=body.echo,
         cache_salt=body.cache_salt,
         label=head["id"],
+        priority=body.priority,
     )
     async with service.manager.generate(request) as stream:
         return await _Completion(stream, head, body, body.label(service)).send(http, body.stream, body.stream_options)

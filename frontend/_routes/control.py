@@ -19,7 +19,7 @@ class _Abort(msgspec.Struct):
 
 
 async def abort_request(http: web.Request, service: Service) -> web.Response:
-    body = await service.read(http, _Abort)
+    body = await service.read(_Abort)
     service.manager.abort(None if body.abort_all else {body.rid} if isinstance(body.rid, str) else set(body.rid))
     return web.Response()
 

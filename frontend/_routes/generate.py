@@ -1,5 +1,6 @@
 """POST /generate: SGLang's native route."""
 
+import functools
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -9,14 +10,25 @@ import msgspec
 from aiohttp import web
 
 from samebit._errors import InvalidRequest
+from samebit._limits import Limits
 from samebit._messages import Chunk, GenerationParams, Logprobs, LogprobsMode, Pick
 from samebit._nulls import without_nulls
 from samebit.frontend._prompts import as_prompts, is_batch
 from samebit.frontend._sampling import grammar_for, only_format, stop_strings
 from samebit.frontend._service import Service
-from samebit.frontend._wire import GrowingList, Json, encode_each, event_stream, floored, json_response, read_json
+from samebit.frontend._wire import (
+    GrowingList,
+    Json,
+    encode_each,
+    floored,
+    frames,
+    is_large,
+    off_loop_if,
+    send_events,
+    send_json,
+)
 from samebit.tokenizer_manager._grammar import Format
-from samebit.tokenizer_manager._request import MAX_CHOICES, Request
+from samebit.tokenizer_manager._request import Request, check_batch
 from samebit.tokenizer_manager._stream import Choice, OutputStream
 
 WEIGHT_VERSION = "default"
@@ -55,6 +67,7 @@ class _Body(msgspec.Struct, kw_only=True):
     sampling_params: _Sampling | list[_Sampling]
     rid: str | list[str] | None = None
     cache_salt: str | list[str | None] | None = None
+    priority: int | list[int] = 0  # higher goes first here
     return_logprob: bool | list[bool] = False
     logprob_start_len: int | list[int] = -1
     top_logprobs_num: int | list[int] = 0
@@ -67,24 +80,34 @@ class _Body(msgspec.Struct, kw_only=True):
 
 
 async def generate(http: web.Request, service: Service) -> web.StreamResponse:
-    body = service.parse({"sampling_params": {}} | without_nulls(await read_json(http)), _Body)
-    source = body.text if body.input_ids is None else body.input_ids
-    if source is None or (body.text is not None and body.input_ids is not None):
-        raise InvalidRequest("give either text or input_ids", "text")
-    requests = _requests(body, as_prompts(source, "text" if body.input_ids is None else "input_ids"))
+    body, requests, batched = await service.read_with(functools.partial(_parse, service))
     async with service.manager.generate(*requests) as stream:
         cumulative = body.stream and not service.settings.incremental_streaming_output
         labels = service.manager.labels if body.return_text_in_logprobs else None
         owners = (request for request in requests for _ in range(request.params.n))
         replies = [_Reply(*pair, body, labels, cumulative) for pair in zip(owners, stream.choices, strict=True)]
-        several = is_batch(source) or len(replies) > 1
+        several = batched or len(replies) > 1
         if body.stream:
-            return await event_stream(http, _events(stream, replies, several))
-        whole = await encode_each(replies[chunk.choice].frame(chunk) for chunk in await stream.whole())
-        return json_response(whole if several else whole[0])
+            return await send_events(http, _events(stream, replies, several))
+        chunks = await stream.whole()
+
+        def whole() -> object:
+            encoded = encode_each(replies[chunk.choice].frame(chunk) for chunk in chunks)
+            return encoded if several else encoded[0]
+
+        return await send_json(http, is_large(stream, chunks), whole)
 
 
-def _requests(body: _Body, prompts: Sequence[str | tuple[int, ...]]) -> list[Request]:
+def _parse(service: Service, fields: Json) -> tuple[_Body, list[Request], bool]:
+    body = service.parse({"sampling_params": {}} | without_nulls(fields), _Body)
+    source = body.text if body.input_ids is None else body.input_ids
+    if source is None or (body.text is not None and body.input_ids is not None):
+        raise InvalidRequest("give either text or input_ids", "text")
+    prompts = as_prompts(source, "text" if body.input_ids is None else "input_ids")
+    return body, _requests(body, prompts, service.settings), is_batch(source)
+
+
+def _requests(body: _Body, prompts: Sequence[str | tuple[int, ...]], limits: Limits) -> list[Request]:
     def each(name: str) -> list[Any]:
         value = getattr(body, name)
         is_one_list = name == "token_ids_logprob" and all(isinstance(item, int) for item in value)
@@ -94,8 +117,7 @@ def _requests(body: _Body, prompts: Sequence[str | tuple[int, ...]]) -> list[Req
             raise InvalidRequest(f"{name} has {len(value)} values for {len(prompts)} prompts", name)
         return value
 
-    if sum(sampling.n for sampling in each("sampling_params")) > MAX_CHOICES:
-        raise InvalidRequest(f"n times the number of prompts must be at most {MAX_CHOICES}", "n")
+    check_batch(len(prompts), sum(abs(sampling.n) for sampling in each("sampling_params")), limits)
     scoring = map(
         _scoring, *map(each, ["return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"])
     )
@@ -105,10 +127,11 @@ def _requests(body: _Body, prompts: Sequence[str | tuple[int, ...]]) -> list[Req
             params=_params(sampling, body, scored),
             grammar=grammar_for(only_format(_formats(sampling))),
             cache_salt=salt,
+            priority=-priority,
             label=rid or uuid.uuid4().hex,
         )
-        for prompt, sampling, scored, salt, rid in zip(
-            prompts, each("sampling_params"), scoring, each("cache_salt"), each("rid"), strict=True
+        for prompt, sampling, scored, salt, rid, priority in zip(
+            prompts, each("sampling_params"), scoring, each("cache_salt"), each("rid"), each("priority"), strict=True
         )
     ]
 
@@ -218,11 +241,14 @@ class _Reply:
         return [(floored(logprob), token, self._labels and self._labels[token]) for token, logprob in pairs]
 
 
-async def _events(stream: OutputStream, replies: list[_Reply], indexed: bool) -> AsyncIterator[list[Any]]:
-    async for chunks in stream.updates():
-        yield await encode_each(
+async def _events(stream: OutputStream, replies: list[_Reply], indexed: bool) -> AsyncIterator[bytes]:
+    def render(chunks: list[Chunk]) -> bytes:
+        return frames(
             replies[chunk.choice].frame(chunk) | ({"index": chunk.choice} if indexed else {}) for chunk in chunks
         )
+
+    async for chunks in stream.updates():
+        yield await off_loop_if(is_large(stream, chunks), functools.partial(render, chunks))
 
 
 def _finish_reason(chunk: Chunk) -> Json | None:

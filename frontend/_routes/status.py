@@ -21,8 +21,14 @@ async def health(http: web.Request, service: Service) -> web.Response:
     return web.Response()  # without an engine there is no service, and the answer is 503
 
 
+async def ready(http: web.Request, service: Service) -> web.Response:
+    service.gate.check_open()
+    return web.Response()
+
+
 async def health_generate(http: web.Request, service: Service) -> web.Response:
     """Any output will do. On a full server the probe's own token would have to wait its turn."""
+    service.gate.check_open()
     try:
         async with asyncio.timeout(_PROBE_SECONDS), service.manager.generate(_PROBE):
             await service.manager.next_message()
@@ -55,17 +61,17 @@ async def model_info(http: web.Request, service: Service) -> web.Response:
 
 async def server_info(http: web.Request, service: Service) -> web.Response:
     """The flags, with the values that were derived for those left unset."""
-    manager, ready = service.manager, service.manager.ready
+    manager, facts = service.manager, service.manager.ready
     derived = {
         "served_model_name": service.settings.model_name,
-        "device": ready.device,
-        "dtype": ready.dtype,
-        "kernels": ready.kernels,
-        "threads": ready.threads,
+        "device": facts.device,
+        "dtype": facts.dtype,
+        "kernels": facts.kernels,
+        "threads": facts.threads,
         "context_length": manager.config.context_length,
-        "chunked_prefill_size": ready.prefill_budget,
-        "page_size": ready.page_size,
-        "max_total_num_tokens": ready.kv_pages * ready.page_size,
+        "chunked_prefill_size": facts.prefill_budget,
+        "page_size": facts.page_size,
+        "max_total_num_tokens": facts.kv_pages * facts.page_size,
         "tp_size": 1,
         "dp_size": 1,
         "version": importlib.metadata.version("samebit"),

@@ -1,6 +1,5 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info. Where vLLM and SGLang differ, the reply suits both."""
 
-import asyncio
 from typing import Any
 
 import msgspec
@@ -9,7 +8,7 @@ from aiohttp import web
 from samebit._errors import InvalidRequest
 from samebit.frontend._openai import ChatBody
 from samebit.frontend._service import Service
-from samebit.frontend._wire import Json, json_response, read_json
+from samebit.frontend._wire import Json, json_response, send_json
 from samebit.tokenizer_manager._request import check_token_ids
 
 
@@ -30,9 +29,11 @@ class _Tokens(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool | None = None
 
 
-async def tokenize(http: web.Request, service: Service) -> web.Response:
-    fields, tokenizer = await read_json(http), service.manager.tokenizer
-    body = service.parse(fields, _Text) if fields.get("messages") is None else service.parse(fields, _Chat)
+async def tokenize(http: web.Request, service: Service) -> web.StreamResponse:
+    def parse(fields: Json) -> _Text | _Chat:
+        return service.parse(fields, _Text) if fields.get("messages") is None else service.parse(fields, _Chat)
+
+    body, tokenizer = await service.read_with(parse), service.manager.tokenizer
     source = body.prompt if isinstance(body, _Text) else (await body.render(tokenizer.chat_template))[1]
 
     def describe(text: str) -> Json:
@@ -41,17 +42,19 @@ async def tokenize(http: web.Request, service: Service) -> web.Response:
         return {"tokens": tokens, "count": len(tokens), "token_strs": pieces}
 
     def describe_each(texts: list[str]) -> Json:
+        service.settings.check("max_prompts", len(texts), "the number of prompts", "prompt")
         described = [describe(text) for text in texts]
         return {name: [one[name] for one in described] for name in ("tokens", "count", "token_strs")}
 
-    reply = await (
-        asyncio.to_thread(describe, source) if isinstance(source, str) else asyncio.to_thread(describe_each, source)
-    )
-    return json_response(reply | {"max_model_len": service.manager.max_length})
+    def reply() -> Json:
+        described = describe(source) if isinstance(source, str) else describe_each(source)
+        return described | {"max_model_len": service.manager.max_length}
+
+    return await send_json(http, True, reply)
 
 
-async def detokenize(http: web.Request, service: Service) -> web.Response:
-    body, manager = await service.read(http, _Tokens), service.manager
+async def detokenize(http: web.Request, service: Service) -> web.StreamResponse:
+    body, manager = await service.read(_Tokens), service.manager
     batched = bool(body.tokens) and isinstance(body.tokens[0], list)
     try:
         batch = msgspec.convert(body.tokens if batched else [body.tokens], list[tuple[int, ...]], strict=False)
@@ -67,7 +70,7 @@ async def detokenize(http: web.Request, service: Service) -> web.Response:
         check_token_ids("tokens", (token for tokens in batch for token in tokens), manager.config.vocab_size)
         return {"prompt": decode(skip_by_default=False), "text": decode(skip_by_default=True)}
 
-    return json_response(await asyncio.to_thread(reply))
+    return await send_json(http, True, reply)
 
 
 async def tokenizer_info(http: web.Request, service: Service) -> web.Response:

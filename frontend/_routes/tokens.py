@@ -31,15 +31,18 @@ class _Body(msgspec.Struct, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: str | None = None
+    priority: int = 0
     output_mode: Literal["tokens", "text"] = "tokens"
 
 
 async def generate_tokens(http: web.Request, service: Service) -> web.StreamResponse:
-    body = await service.read(http, _Body)
+    body = await service.read(_Body)
     body.stream_options.check(body.stream)
     sampling, request_id = body.sampling_params, f"generate-tokens-{body.request_id or uuid.uuid4().hex}"
     params = to_params(sampling, max_tokens=sampling.max_tokens, logprobs=sampling.logprobs)
-    request = to_request(sampling, [body.token_ids], params, cache_salt=body.cache_salt, label=request_id)
+    request = to_request(
+        sampling, [body.token_ids], params, cache_salt=body.cache_salt, label=request_id, priority=body.priority
+    )
     head = {"request_id": request_id, "model": service.settings.model_name, "created": int(time.time())}
     async with service.manager.generate(request) as stream:
         answer = _Tokens(stream, head | {"output_mode": body.output_mode}, body, service.manager)

@@ -12,6 +12,9 @@ namespace ISA {
 
 // Zeroed memory, on huge pages where the system has them. It takes up RAM only once it is written.
 inline std::shared_ptr<char> map_zeroed(size_t bytes) {
+#ifdef __SANITIZE_ADDRESS__  // which guards only the heap
+  return {new (std::align_val_t{64}) char[bytes](), [](char* p) { ::operator delete[](p, std::align_val_t{64}); }};
+#endif
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
@@ -36,7 +39,11 @@ class Arena {
   }
 
  private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t SLAB = 0;  // so that each matrix has guards of its own
+#else
   static constexpr size_t SLAB = 64 << 20;
+#endif
   std::shared_ptr<char> slab_;
   size_t size_ = 0, used_ = 0;
 };

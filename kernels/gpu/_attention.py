@@ -117,6 +117,17 @@ def _merge_parts(
         tl.store(y_ptr + offsets, (sums / weight[:, None]).to(y_ptr.dtype.element_ty), mask=inside)
 
 
+@triton.jit(do_not_specialize=["source", "target", "pages"])
+def _copy_page(
+    pool_ptr: tl.tensor, source: tl.tensor, target: tl.tensor, pages: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    first_page = tl.program_id(0).to(tl.int64) * pages
+    for first in range(0, SIZE, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        elements = tl.load(pool_ptr + (first_page + source) * SIZE + at, mask=at < SIZE)
+        tl.store(pool_ptr + (first_page + target) * SIZE + at, elements, mask=at < SIZE)
+
+
 class Attention:
     def __init__(self, pool: torch.Tensor, heads: int, uploader: Uploader, processors: int) -> None:
         """`pool` is [layers, 2, pages, kv_heads, PAGE_SIZE, head_size], and may hold anything to begin with."""
@@ -128,6 +139,7 @@ class Attention:
         small = pool.dtype == torch.float32 or self._width > 128  # larger tiles would not fit in registers
         self._height = max(16 if small else 64, triton.next_power_of_2(self._group))
         self._block = 32 if small else 64
+        self._stages = 3 if small else 5  # reading the page table takes two, and with five the keys are loaded ahead
         self._programs_for_parts = -(-2 * processors // self._kv_heads)
         self._part_sums = pool.new_empty((_batch.PARTS, heads, self._size), dtype=torch.float32)
         self._part_scales = pool.new_empty((_batch.PARTS, heads, 2), dtype=torch.float32)
@@ -155,7 +167,7 @@ class Attention:
         _attend[batch.independent_jobs + self._programs_for_parts, self._kv_heads](
             queries, keys, values, y, inputs.counts, inputs.jobs, *parts, scale * math.log2(math.e),
             min(window or _NO_WINDOW, _NO_WINDOW), *shape, self._height, self._width, self._block, _batch.SEGMENT,
-            num_warps=4, num_stages=3, **UNFUSED,
+            num_warps=4, num_stages=self._stages, **UNFUSED,
         )  # fmt: skip
         _merge_parts[min(batch.independent_jobs, self._programs_for_parts), self._kv_heads](
             y, inputs.counts, inputs.merges, *parts, *shape, triton.next_power_of_2(self._group), self._width, **UNFUSED
@@ -163,4 +175,8 @@ class Attention:
         return y
 
     def copy_page(self, source: int, target: int, /) -> None:
-        self._pool[:, :, target] = self._pool[:, :, source]
+        """torch would cut a copy across so large a pool into dozens of launches."""
+        if not (0 <= source < self._pages and 0 <= target < self._pages):
+            raise ValueError("a page is outside the pool")
+        size = self._kv_heads * PAGE_SIZE * self._size
+        _copy_page[(2 * len(self._layers),)](self._pool, source, target, self._pages, size, 4096)

@@ -27,6 +27,8 @@ _SETTING_OF = {
             "max_total_tokens",
             "max_logprobs",
             "disable_speculation",
+            "trust_remote_code",
+            "watchdog_timeout",
         )
     },
 }
@@ -66,6 +68,8 @@ class AsyncEngineArgs:
     max_total_tokens: int | None = None
     max_logprobs: int | None = None
     disable_speculation: bool = False
+    trust_remote_code: bool = False
+    watchdog_timeout: float | None = None
     # Refused unless they ask for nothing.
     tokenizer: str | None = None
     tensor_parallel_size: int = 1
@@ -79,7 +83,6 @@ class AsyncEngineArgs:
     enable_lora: bool = False
     download_dir: str | None = None
     # Accepted so that a script for vLLM runs as it is. None of them has a bearing on samebit.
-    trust_remote_code: bool = False
     swap_space: float | None = None
     enable_chunked_prefill: bool | None = None
     distributed_executor_backend: str | None = None
@@ -88,6 +91,7 @@ class AsyncEngineArgs:
     served_model_name: str | list[str] | None = None
     disable_log_stats: bool = False
     enable_log_requests: bool = False
+    scheduling_policy: str = "priority"
 
 
 def to_settings(arguments: AsyncEngineArgs) -> Settings:

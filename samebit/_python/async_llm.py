@@ -9,7 +9,7 @@ from samebit._errors import Unavailable
 from samebit._python.arguments import AsyncEngineArgs
 from samebit._python.background import Remote
 from samebit._python.client import EngineClient
-from samebit._python.inputs import Call, Prompt, RequestOutputKind, SamplingParams, refuse_unsupported
+from samebit._python.inputs import Call, Prompt, RequestOutputKind, SamplingParams, refuse_lora
 from samebit._python.outputs import Fold, RequestOutput
 from samebit.tokenizer_manager._manager import TokenizerManager
 
@@ -32,8 +32,8 @@ class AsyncLLM(EngineClient):
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Ends after the output with `finished`. Cancelling or closing it aborts the request."""
-        refuse_unsupported(lora_request, priority)
-        call = self._translator.call(prompt, sampling_params, request_id)
+        refuse_lora(lora_request)
+        call = self._translator.call(prompt, sampling_params, request_id, priority)
         with contextlib.closing(Remote(self._engine, _outputs(self._engine.manager, call))) as outputs:
             while output := await asyncio.wrap_future(outputs.next()):
                 yield output
@@ -63,7 +63,7 @@ class AsyncLLM(EngineClient):
 
 async def _outputs(manager: TokenizerManager, call: Call) -> AsyncGenerator[RequestOutput, None]:
     kind = call.sampling.output_kind
-    async with manager.generate(call.request) as stream:
+    async with manager.generate(call.request, one_response=False) as stream:
         fold = Fold(call, stream.choices, 0, manager.labels, delta=kind is RequestOutputKind.DELTA)
         async for chunks in stream.updates():
             for chunk in chunks:

@@ -11,6 +11,7 @@ from samebit._python.inputs import Translator
 class EngineClient:
     def __init__(self, engine_args: AsyncEngineArgs) -> None:
         self._translator = Translator(engine_args.seed, default_logprobs_mode(engine_args))
+        self._trust_remote_code = engine_args.trust_remote_code
         self._engine = BackgroundEngine(to_settings(engine_args))
         self._finalizer = weakref.finalize(self, self._engine.close)  # which also runs at exit
 
@@ -19,7 +20,7 @@ class EngineClient:
         from transformers import AutoTokenizer
 
         config = self._engine.manager.config
-        tokenizer = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=self._trust_remote_code)
         tokenizer.chat_template = config.chat_template or tokenizer.chat_template
         return tokenizer
 

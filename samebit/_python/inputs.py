@@ -70,7 +70,14 @@ class Translator:
         self._seeds = None if seed is None else random.Random(int(seed))
         self._logprobs_mode = logprobs_mode
 
-    def call(self, prompt: Prompt, sampling: SamplingParams, request_id: str, add_special_tokens: bool = True) -> Call:
+    def call(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams,
+        request_id: str,
+        priority: int = 0,
+        add_special_tokens: bool = True,
+    ) -> Call:
         if not isinstance(sampling, SamplingParams):
             raise InvalidRequest(f"sampling_params must be samebit's SamplingParams, not {type(sampling)}")
         sampling = _checked_copy(sampling, SamplingParams, "sampling_params")
@@ -84,15 +91,18 @@ class Translator:
         if source is None:
             raise InvalidRequest("a prompt that is a dict needs `prompt` or `prompt_token_ids`")
         params = to_params(sampling, max_tokens=sampling.max_tokens, logprobs=sampling.logprobs)
-        own = {"add_special_tokens": add_special_tokens, "cache_salt": given.cache_salt, "label": request_id}
+        own: dict[str, Any] = {
+            "add_special_tokens": add_special_tokens,
+            "cache_salt": given.cache_salt,
+            "label": request_id,
+        }
+        own["priority"] = _checked_copy(priority, int, "priority")
         return Call(to_request(sampling, [source], params, **own), sampling, given.prompt)
 
 
-def refuse_unsupported(lora_request: object, priority: int | Sequence[int] | None) -> None:
+def refuse_lora(lora_request: object) -> None:
     if lora_request is not None:
         raise InvalidRequest("lora_request is not supported")
-    if any(priority) if isinstance(priority, Sequence) else priority:
-        raise InvalidRequest("priority is not supported")
 
 
 def _checked_copy(value: object, into: type[_Checked], name: str) -> _Checked:

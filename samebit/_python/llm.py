@@ -13,7 +13,7 @@ from samebit._model_files import read_chat_template
 from samebit._python.arguments import AsyncEngineArgs
 from samebit._python.background import Remote
 from samebit._python.client import EngineClient
-from samebit._python.inputs import Call, Prompt, SamplingParams, refuse_unsupported
+from samebit._python.inputs import Call, Prompt, SamplingParams, refuse_lora
 from samebit._python.outputs import Fold, RequestOutput
 from samebit.tokenizer_manager._chat_template import ChatTemplate, Conversation, plain_messages
 from samebit.tokenizer_manager._manager import TokenizerManager
@@ -40,8 +40,8 @@ class LLM(EngineClient):
         lora_request: None = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        refuse_unsupported(lora_request, priority)
-        return self._run(self._calls(_as_batch(prompts), sampling_params, add_special_tokens=True), use_tqdm)
+        refuse_lora(lora_request)
+        return self._run(self._calls(_as_batch(prompts), sampling_params, priority, add_special_tokens=True), use_tqdm)
 
     def chat(
         self,
@@ -58,7 +58,7 @@ class LLM(EngineClient):
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """The text is as the model wrote it, with its thoughts and tool calls in it."""
-        refuse_unsupported(lora_request, None)
+        refuse_lora(lora_request)
         template = self._engine.manager.tokenizer.chat_template
         if chat_template is not None:
             template = ChatTemplate(read_chat_template(chat_template), template.special_tokens)
@@ -75,7 +75,7 @@ class LLM(EngineClient):
             )
             for conversation in batch
         ]
-        return self._run(self._calls(prompts, sampling_params, add_special_tokens=False), use_tqdm)
+        return self._run(self._calls(prompts, sampling_params, None, add_special_tokens=False), use_tqdm)
 
     def score(
         self,
@@ -99,14 +99,18 @@ class LLM(EngineClient):
         """False if requests are open."""
         return self._engine.call(self._engine.manager.flush_cache).result()
 
-    def _calls(self, prompts: Sequence[Prompt], sampling: _Sampling, add_special_tokens: bool) -> list[Call]:
+    def _calls(
+        self, prompts: Sequence[Prompt], sampling: _Sampling, priority: Sequence[int] | None, add_special_tokens: bool
+    ) -> list[Call]:
         sampling = self.get_default_sampling_params() if sampling is None else sampling
         each = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
-        if len(each) != len(prompts):
-            raise InvalidRequest(f"there are {len(each)} sampling_params for {len(prompts)} prompts")
+        priorities = [0] * len(prompts) if priority is None else priority
+        for name, count in ("sampling_params", len(each)), ("priorities", len(priorities)):
+            if count != len(prompts):
+                raise InvalidRequest(f"there are {count} {name} for {len(prompts)} prompts")
         return [
-            self._translator.call(prompt, own, next(self._request_ids), add_special_tokens)
-            for prompt, own in zip(prompts, each, strict=True)
+            self._translator.call(prompt, own, next(self._request_ids), own_priority, add_special_tokens)
+            for prompt, own, own_priority in zip(prompts, each, priorities, strict=True)
         ]
 
     def _run(self, calls: list[Call], use_tqdm: _Progress) -> list[RequestOutput]:
@@ -132,7 +136,7 @@ def _as_batch(prompts: Any) -> list[Prompt]:
 
 async def _finished(manager: TokenizerManager, calls: list[Call]) -> AsyncGenerator[dict[int, RequestOutput], None]:
     """The outputs as they finish, by the number of their call."""
-    async with manager.generate(*(call.request for call in calls)) as stream:
+    async with manager.generate(*(call.request for call in calls), one_response=False) as stream:
         owners: list[tuple[int, Fold]] = []  # per choice
         for number, call in enumerate(calls):
             first, n = len(owners), call.sampling.n

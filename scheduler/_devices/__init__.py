@@ -37,7 +37,7 @@ def open_device(settings: Settings, config: ModelConfig) -> Device:
         try:
             return _open_triton(settings, config)
         except StartupError as error:
-            logging.getLogger("samebit").warning(f"samebit: serving on the CPU, because {error}")
+            logging.getLogger("samebit").warning("serving on the CPU, because %s", error)
     return Cpu(settings, config)
 
 

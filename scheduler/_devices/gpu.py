@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import triton
 
 from samebit._errors import StartupError
 from samebit._model_config import ModelConfig
@@ -14,7 +15,6 @@ from samebit.kernels.gpu._kernels import TritonKernels
 from samebit.kernels.gpu._sampling import DRAWS_AT_ONCE
 from samebit.scheduler._host import free_memory
 
-_USUAL_PREFILL = 4096
 _HEADROOM = 1 << 30  # for the graphs, and for what the driver allocates by itself
 
 
@@ -22,15 +22,15 @@ class _Triton:
     threads = 1
     logit_rows = DRAWS_AT_ONCE
     queues = True
+    _usual_prefill = 4096
 
     def __init__(self, name: str, settings: Settings, config: ModelConfig) -> None:
         self.name = name
         self.dtype: str = config.dtype
         self.kernels = TritonKernels(torch.device(name), config.dtype, config.vocab_size)
         # A step's memory is set aside, so it needs a limit even where none was asked for.
-        self.prefill_budget = min(
-            settings.chunked_prefill_size or _USUAL_PREFILL, max(config.context_length, _USUAL_PREFILL)
-        )
+        usual = self._usual_prefill
+        self.prefill_budget = min(settings.chunked_prefill_size or usual, max(config.context_length, usual))
         self._context_length = config.context_length
         self._fraction = settings.mem_fraction_static
         torch.set_num_threads(self.threads)  # its idle workers would spin on the other processes' cores
@@ -40,6 +40,8 @@ class _Triton:
 
 
 class Interpreter(_Triton):
+    _usual_prefill = 128
+
     def kv_bytes(self, largest_step: Callable[[], None]) -> tuple[int, int]:
         free = free_memory()
         return min(free // 4, 1 << 28), free
@@ -83,4 +85,12 @@ def open_gpu(settings: Settings, config: ModelConfig) -> Interpreter | Cuda:
         raise StartupError(
             f"the GPU kernels need compute capability 8.0, which the {torch.cuda.get_device_name()} lacks"
         )
+    try:
+        torch.empty(1, device="cuda")
+        triton.runtime.driver.active.get_current_target()  # which builds a small C module
+    except Exception as error:  # of every kind: from the driver, the C compiler or the linker
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"Triton cannot use the GPU; it needs a C compiler, Python.h and libcuda ({cause})"
+        ) from None
     return Cuda("cuda", settings, config)

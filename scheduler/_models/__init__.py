@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Array, Attention, Batch, Kernels
+from samebit.kernels._interface import Array, Batch, Kernels
 from samebit.scheduler._checkpoint import Checkpoint
 from samebit.scheduler._models.gpt2 import GPT2
 from samebit.scheduler._models.llama import Llama
 
 
 class Model(Protocol):
-    def forward(self, batch: Batch, attention: Attention) -> Array:
+    def forward(self, batch: Batch, attention: Callable[..., Array]) -> Array:
         """The last layer's output for the wanted rows. The others go only as far as their keys and values need."""
 
     def logits(self, hidden: Array) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Activation, Array, Attention, Batch, Kernels, Linear
+from samebit.kernels._interface import Activation, Array, Batch, Kernels, Linear
 from samebit.scheduler._checkpoint import Checkpoint
 from samebit.scheduler._models.embedding import embedding_and_head
 
@@ -36,7 +36,7 @@ class GPT2:
         self._layers = [_Layer(f"h.{number}", config, weights, kernels) for number in range(config.layers)]
         self._norm = _norm("ln_f", config, weights, kernels)
 
-    def forward(self, batch: Batch, attention: Attention) -> Array:
+    def forward(self, batch: Batch, attention: Callable[..., Array]) -> Array:
         x = self._embedding.look_up(batch.tokens) + self._positions.look_up(batch.positions)
         for number, layer in enumerate(self._layers):
             attended = attention(number, layer.qkv(layer.attention_norm(x)), batch, self._scale)

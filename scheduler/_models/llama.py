@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Activation, Array, Attention, Batch, Kernels, Linear
+from samebit.kernels._interface import Activation, Array, Batch, Kernels, Linear
 from samebit.scheduler._checkpoint import Checkpoint
 from samebit.scheduler._models.embedding import embedding_and_head
 from samebit.scheduler._models.rope import rope_frequencies
@@ -49,7 +49,7 @@ class Llama:
         self._layers = [_Layer(f"layers.{number}", config, weights, kernels) for number in range(config.layers)]
         self._norm = kernels.rms_norm(weights.take("norm.weight", config.hidden_size), config.norm_epsilon)
 
-    def forward(self, batch: Batch, attention: Attention) -> Array:
+    def forward(self, batch: Batch, attention: Callable[..., Array]) -> Array:
         x = self._embedding.look_up(batch.tokens)
         rotations = self._rope(batch.positions)
         for number, layer in enumerate(self._layers):

@@ -18,12 +18,15 @@ from samebit._engine import prepare_model
 from samebit._messages import GenerationParams
 from samebit._settings import Settings
 from samebit.kernels._interface import Draw, Score, Span
-from samebit.scheduler._devices.gpu import Interpreter
+from samebit.kernels.gpu._sampling import Answers
+from samebit.scheduler._devices.gpu import Cuda, Interpreter
 from samebit.scheduler._runner import ModelRunner
 from samebit.scheduler._step import Forward, Questions
 
 
 class Compiling(Interpreter):
+    _usual_prefill = Cuda._usual_prefill
+
     def kv_bytes(self, largest_step):
         largest_step()
         return super().kv_bytes(largest_step)
@@ -43,7 +46,9 @@ def serve_assorted_steps(runner):
     for length, spans in (1, 1), (1, 3), (16, 1), (17, 1), (1, 255), (100, 5), (1023, 1), (1024, 2):
         rows = length * spans
         for wanted in 0, 1, rows:
-            forward = Forward([], [Span([0] * length, 700, list(range(128)))] * spans, list(range(wanted)))
+            forward = Forward(
+                [(spans % 128, 16)], [Span([0] * length, 700, list(range(128)))] * spans, list(range(wanted))
+            )
             runner.submit(Questions(), forward)
             params = GenerationParams(logprobs=rows % 21, logprobs_mode="processed", listed_tokens=(1,) * (spans % 4))
             draws = [Draw(row, params, 0, 0, bias) for row in range(wanted)]
@@ -67,7 +72,7 @@ def facts(kernel):
         "shared": kernel.metadata.shared,
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\S*?\.(bf16|f16|tf32)\b", ptx))),
-        "prefetches": "cp.async" in ptx,
+        "prefetches": bool(re.search(r"async_wait .*num = [1-9]", kernel.asm["ttgir"])),
         "reads_too_early": reads_too_early(kernel.asm["ttgir"]),
     }
 
@@ -77,6 +82,7 @@ if __name__ == "__main__":
     kernels = compile_for(int(capability))
     settings = Settings(model_path=folder, dtype=dtype, load_format="dummy", max_total_tokens=2048)
     config = prepare_model(settings)
+    Answers.wait = lambda _: ([], [])  # nothing has run
     runner = ModelRunner(config, settings, Compiling("cpu", settings, config))
     at_start = set(kernels)
     serve_assorted_steps(runner)

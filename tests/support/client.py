@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -35,6 +36,18 @@ async def events(client, route=COMPLETIONS, **body):
         *frames, done, rest = (await response.text()).split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     return [strict_json(frame.removeprefix("data: ")) for frame in frames]
+
+
+async def open_request(port, route, data, length=None):
+    """A connection with small buffers, on which nothing is read until the caller does so."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.setblocking(False)
+    await asyncio.get_running_loop().sock_connect(connection, ("127.0.0.1", port))
+    reader, writer = await asyncio.open_connection(sock=connection, limit=4096)
+    head = f"POST {route} HTTP/1.1\r\nHost: a\r\nConnection: close\r\nContent-Length: {length or len(data)}\r\n\r\n"
+    writer.write(head.encode() + data)
+    return reader, writer
 
 
 def fold(stream):

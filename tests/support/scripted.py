@@ -10,11 +10,14 @@ import numpy as np
 from aiohttp import ClientTimeout
 from aiohttp.test_utils import TestClient, TestServer
 
+from samebit._keys import Keys
 from samebit._messages import Hello, Ready, ToDetokenizer, ToManager, ToScheduler
 from samebit._model_config import ModelConfig
 from samebit._settings import Settings
 from samebit.detokenizer._core import Detokenizer
+from samebit.frontend._access import Access
 from samebit.frontend._app import make_app
+from samebit.frontend._gate import Gate
 from samebit.kernels._cpu import CpuKernels
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._core import Scheduler
@@ -47,7 +50,7 @@ class ScriptedRunner:
         self.steps = []  # the number of tokens in each span of each step
         self.window = None  # how many positions the model reads; None for all
         self.scripts = {}
-        self._wanted = []  # the pages and the position of each
+        self._wanted = []  # the context of each
         self._pages = np.full((kv_pages, PAGE_SIZE), -1)
         self._kernels = CpuKernels("auto", "float32", 1)
 
@@ -58,10 +61,10 @@ class ScriptedRunner:
         }
 
     def submit(self, questions, forward):
-        scores = [self._kernels.score(self._logits(query), [_first_row(query)])[0] for query in questions.scores]
-        draws = [self._draw(self._logits(query), _first_row(query)) for query in questions.draws]
         for source, target in forward.copies:
             self._pages[target] = self._pages[source]
+        scores = [self._kernels.score(self._logits(query), [_first_row(query)])[0] for query in questions.scores]
+        draws = [self._draw(self._logits(query), _first_row(query)) for query in questions.draws]
         if forward.spans:
             self._compute(forward, [pick.token if pick else 0 for pick in draws])
         return lambda: (scores, draws)
@@ -79,13 +82,15 @@ class ScriptedRunner:
         assert len({(page, slot) for page, slot, _ in written}) == len(written), "two rows write one slot"
         for page, slot, token in written:
             self._pages[page, slot] = token
-        self._wanted = [(list(rows[row][0].pages), rows[row][1]) for row in forward.wanted]
+        self._wanted = [self._context(*rows[row][:2]) for row in forward.wanted]
+
+    def _context(self, span, position):
+        first = 0 if self.window is None else max(0, position - self.window)
+        return tuple(int(self._pages[span.pages[at // PAGE_SIZE], at % PAGE_SIZE]) for at in range(first, position + 1))
 
     def _logits(self, query):
-        pages, position = self._wanted[query.row]
-        first = 0 if self.window is None else max(0, position - self.window)
-        context = tuple(int(self._pages[pages[at // PAGE_SIZE], at % PAGE_SIZE]) for at in range(first, position + 1))
-        return np.random.default_rng(abs(hash(context))).normal(0, 2, (1, VOCAB_SIZE)).astype(np.float32)
+        noise = np.random.default_rng(abs(hash(self._wanted[query.row])))
+        return noise.normal(0, 2, (1, VOCAB_SIZE)).astype(np.float32)
 
     def _draw(self, logits, draw):
         token = next(self.scripts.get(draw.seed, iter(())), None)
@@ -148,7 +153,8 @@ class Ring:
         self.to_scheduler, self.to_detokenizer, self.to_manager = [], [], []
         ready = Ready(pages, PAGE_SIZE, "scripted", "float32", 1, "cpu", self.runner.prefill_budget)
         loaded = Tokenizer(tokenizer.to_str(), None, ChatTemplate(template, {"eos_token": "<eos>"}))
-        self.manager = TokenizerManager(config, loaded, ready, self.to_scheduler.extend)
+        self.manager = TokenizerManager(config, loaded, ready, self.to_scheduler.extend, self.settings)
+        self.access, self.gate = Access(Keys(), on_loopback=True), Gate(self.settings)
         self.checked = True
         self.wire_bytes = 0
         self.steps_per_turn = 1  # while serving HTTP: how many steps pass before the readers get to run
@@ -157,17 +163,18 @@ class Ring:
     def busy(self):
         return bool(self.to_scheduler or self.to_detokenizer or self.to_manager or not self.scheduler.idle)
 
-    def step_scheduler(self):
+    def step_scheduler(self, most=None):
+        """Each of these takes at most so many messages from its queue."""
         self.compiling.run()
-        self.to_detokenizer += self.scheduler.step(self._carry(self.to_scheduler, ToScheduler))
+        self.to_detokenizer += self.scheduler.step(self._carry(self.to_scheduler, ToScheduler, most))
         if self.checked:
             check_invariants(self.scheduler)
 
-    def step_detokenizer(self):
-        self.to_manager += self.detokenizer.step(self._carry(self.to_detokenizer, ToDetokenizer))
+    def step_detokenizer(self, most=None):
+        self.to_manager += self.detokenizer.step(self._carry(self.to_detokenizer, ToDetokenizer, most))
 
-    def step_manager(self):
-        self.manager.receive(self._carry(self.to_manager, ToManager))
+    def step_manager(self, most=None):
+        self.manager.receive(self._carry(self.to_manager, ToManager, most))
 
     def step(self, times=1):
         for _ in range(times):
@@ -184,6 +191,7 @@ class Ring:
 
     def assert_empty(self):
         assert not (self.detokenizer.requests or self.manager.requests) and self.scheduler.idle
+        assert not self.scheduler.ranking.turns
         assert self.scheduler.memory.available == self.runner.kv_pages
         assert (self.manager.load.running, self.manager.load.waiting, self.manager.load.used_pages) == (0, 0, 0)
 
@@ -203,7 +211,7 @@ class Ring:
                         self.step()
                 await asyncio.sleep(0 if self.busy else 0.001)
 
-        server = TestServer(make_app(lambda: self.manager, self.settings))
+        server = TestServer(make_app(lambda: self.manager, self.settings, self.access, self.gate))
         async with TestClient(server, timeout=ClientTimeout(total=30)) as client:
             pumping = asyncio.create_task(pump())
             try:
@@ -213,8 +221,8 @@ class Ring:
                 with contextlib.suppress(asyncio.CancelledError):
                     await pumping
 
-    def _carry(self, queue, kind):
-        frame = msgspec.msgpack.encode(queue)
-        queue.clear()
+    def _carry(self, queue, kind, most):
+        frame = msgspec.msgpack.encode(queue[:most])
+        del queue[:most]
         self.wire_bytes += len(frame)
         return msgspec.msgpack.decode(frame, type=list[kind])

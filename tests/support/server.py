@@ -22,8 +22,13 @@ class Server:
     ready_line: str
     log: Path
 
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
     def client(self):
-        return aiohttp.ClientSession(self.url, timeout=aiohttp.ClientTimeout(total=600))
+        connector = aiohttp.TCPConnector(limit=0)
+        return aiohttp.ClientSession(self.url, connector=connector, timeout=aiohttp.ClientTimeout(total=600))
 
 
 def children_of(pid):

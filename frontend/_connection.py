@@ -1,0 +1,49 @@
+"""A client's bytes, in and out. One that stops sending or reading is cut off, and holds little memory until then."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+from aiohttp import web
+
+from samebit._errors import BodyTooLarge, InvalidRequest, SlowClient
+from samebit._settings import Settings
+
+_PIECE_BYTES = 1 << 16
+
+
+async def read_body(http: web.Request, settings: Settings, count: Callable[[int], None] = lambda _: None) -> bytearray:
+    """It counts what it gets, since a body may be compressed or have no length."""
+    body = bytearray()
+    while (size := max(len(body), http.content_length or 0)) <= settings.max_body_bytes:
+        try:
+            async with asyncio.timeout(settings.client_timeout):
+                piece = await http.content.readany()
+        except TimeoutError:
+            raise SlowClient(f"the body stopped for {settings.client_timeout:g} s (--client-timeout)") from None
+        except web.RequestPayloadError:
+            raise InvalidRequest("the body does not match its Content-Length or Content-Encoding") from None
+        if not piece:
+            return body
+        count(len(piece))
+        body += piece
+    raise BodyTooLarge(settings.refusal("max_body_bytes", f"the body has at least {size} bytes"))
+
+
+async def send(http: web.Request, response: web.StreamResponse, parts: AsyncIterator[bytes], patience: float) -> None:
+    """Returns when the system has all of it. Whatever cuts it short breaks the connection, so it cannot look whole."""
+    if (transport := http.transport) is None:
+        return
+    with contextlib.ExitStack() as unfinished, contextlib.suppress(ConnectionError, TimeoutError):
+        unfinished.callback(transport.abort)
+        transport.set_write_buffer_limits(0)
+        writer = await response.prepare(http)
+        assert writer is not None
+        async for part in parts:
+            for start in range(0, len(part), _PIECE_BYTES):
+                async with asyncio.timeout(patience):
+                    await response.write(memoryview(part)[start : start + _PIECE_BYTES])
+                    await writer.drain()
+        async with asyncio.timeout(patience):
+            await response.write_eof()
+        unfinished.pop_all()

@@ -1,0 +1,62 @@
+"""Bounds the work that the server has taken on, and sees it out before the server stops."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+
+from samebit._errors import Overloaded, Unavailable
+from samebit._limits import flag
+from samebit._settings import Settings
+
+_BYTES_PER_CHOICE = 16  # a choice takes about as much memory as so many bytes of a prompt come to
+
+
+class Gate:
+    """A request counts from its first byte to the last of its response.
+
+    While there is any room, one of any size gets in, so a large one has the same chance as a small one.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.requests = 0
+        self._bytes = 0
+        self._settings = settings
+        self._draining = False
+        self._empty = asyncio.Event()
+
+    @contextlib.contextmanager
+    def admit(self, open_choices: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function that counts the request's bytes as they come."""
+        self.check_open()
+        self._check("max_queued_requests", self.requests + 1 - self._settings.max_running_requests)
+        self._check("max_queued_bytes", self._bytes + _BYTES_PER_CHOICE * open_choices)
+        own = 0
+
+        def count(size: int) -> None:
+            nonlocal own
+            own, self._bytes = own + size, self._bytes + size
+            self._check("max_queued_bytes", (self._bytes - own) // 2)  # many may have got in before they had a size
+
+        self.requests += 1
+        self._empty.clear()
+        try:
+            yield count
+        finally:
+            self.requests, self._bytes = self.requests - 1, self._bytes - own
+            if not self.requests:
+                self._empty.set()
+
+    def check_open(self) -> None:
+        if self._draining:
+            raise Unavailable("the server is shutting down")
+
+    async def drain(self, seconds: float) -> None:
+        """Lets nothing more in, and waits at most so long for what is inside."""
+        self._draining = True
+        if self.requests:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._empty.wait(), seconds)
+
+    def _check(self, limit: str, value: int) -> None:
+        if value > (most := getattr(self._settings, limit)):
+            raise Overloaded(f"the queue is full ({flag(limit)} {most}); try again")

@@ -1,0 +1,119 @@
+"""launch_server's flags."""
+
+import os
+import typing
+from collections.abc import Sequence
+
+from samebit._arguments import Parser, number, whole_number
+from samebit._keys import Key, Keys
+from samebit._limits import Limits, flag
+from samebit._settings import DTYPE_ALIASES, Settings
+
+_COUNT: dict[str, typing.Any] = {"type": whole_number(1), "metavar": "N"}
+_DAY = 86400
+
+
+def parse_flags(argv: Sequence[str] | None) -> tuple[Settings, Keys]:
+    parser = Parser(prog="launch_server", description="Serve a language model over HTTP.")
+    for add_group in _model, _hardware, _batching, _dialects, _service, _limits:
+        add_group(parser)
+    defaults = Settings(model_path="")
+    parser.set_defaults(**{name: getattr(defaults, name) for name in defaults.__struct_fields__})
+    parsed, unknown = parser.parse_known_args(argv)
+    if unknown:  # without their values, since one may be a key after a misspelt flag
+        names = [word.partition("=")[0] if word.startswith("--") else "..." for word in unknown]
+        parser.error(f"unrecognized arguments: {' '.join(names)}")
+    values = vars(parsed)
+    keys = Keys(*(_key(parser, name, values.pop(name)) for name in ("api_key", "admin_api_key")))
+    return Settings(**values), keys
+
+
+def _key(parser: Parser, name: str, given: str | None) -> Key | None:
+    variable = f"SAMEBIT_{name.upper()}"
+    inherited = os.environ.pop(variable, None)  # the children have no use for it
+    text = inherited if given is None else given
+    if text is not None and not text.strip():  # most likely a secret that is missing; no server should open on that
+        parser.error(f"{variable if given is None else flag(name)} is empty")
+    return None if text is None else Key(text)
+
+
+def _model(parser: Parser) -> None:
+    add = parser.add_argument_group("the model").add_argument
+    add("--model-path", "--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face model or a folder")
+    add("--served-model-name", metavar="NAME", help="the model's name in the API (default: the model path)")
+    add("--load-format", choices=["auto", "safetensors", "dummy"], help="dummy: random weights, none downloaded")
+    add("--context-length", **_COUNT, help="most tokens in prompt plus output (default: the model's)")
+    add("--trust-remote-code", action="store_true", help="run the model's own tokenizer code, if it has any")
+
+
+def _hardware(parser: Parser) -> None:
+    add = parser.add_argument_group("hardware").add_argument
+    add("--device", choices=["auto", "cpu", "cuda"], help="auto: the GPU, if there is one")
+    add("--dtype", type=_dtype, choices=["auto", "bfloat16", "float16", "float32"], help="auto: the checkpoint's")
+    add("--kernels", metavar="{auto,triton,avx512-bf16,avx512,avx2,portable}", help="auto: the fastest for the device")
+    add("--threads", type=whole_number(1, 1024), metavar="N", help="CPU threads (default: the usable cores)")
+    add("--max-total-tokens", **_COUNT, help="tokens in the KV pool (default: by the memory)")
+    share = "of a GPU's memory, for the weights and the KV pool (default: %(default)s)"
+    add("--mem-fraction-static", type=number(0.01, 1), metavar="SHARE", help=share)
+
+
+def _batching(parser: Parser) -> None:
+    add = parser.add_argument_group("batching; none of these changes the output").add_argument
+    add("--max-running-requests", **_COUNT, help="most choices in one step (default: %(default)s)")
+    chunk = "most prompt tokens in one step; -1 for no limit (default: 512, and 4096 on a GPU)"
+    add("--chunked-prefill-size", type=_chunk_size, metavar="N", help=chunk)
+    add("--disable-radix-cache", action="store_true", help="reuse nothing between requests")
+    add("--disable-speculation", action="store_true", help="never guess ahead from repeats")
+    add("--disable-cuda-graph", action="store_true", help="launch each GPU kernel by itself")
+    add("--disable-overlap-schedule", action="store_true", help="wait for the GPU before planning the next step")
+
+
+def _dialects(parser: Parser) -> None:
+    add = parser.add_argument_group("requests and replies").add_argument
+    add("--sampling-defaults", choices=["openai", "model"], help="model: take them from generation_config.json")
+    add("--chat-template", metavar="FILE_OR_JINJA", help="replaces the model's chat template")
+    for name, choices in (("--tool-call-parser", ["hermes", "llama3"]), ("--reasoning-parser", ["think"])):
+        add(name, type=_parser_name, choices=["auto", *choices, "none"], help="auto: whatever the chat template writes")
+    add("--incremental-streaming-output", action="store_true", help="/generate streams only what is new in each event")
+
+
+def _service(parser: Parser) -> None:
+    add = parser.add_argument_group("the service").add_argument
+    add("--host", help="the address to listen on (default: %(default)s)")
+    add("--port", type=whole_number(0, 65535), help="0 picks a free one (default: %(default)s)")
+    add("--api-key", metavar="KEY", help="for all routes but health and metrics; or set SAMEBIT_API_KEY")
+    add("--admin-api-key", metavar="KEY", help="for the routes that change the server; or set SAMEBIT_ADMIN_API_KEY")
+    for name, parse, metavar, meaning in [
+        ("--max-queued-requests", whole_number(0), "N", "open requests beyond --max-running-requests, before a 429"),
+        ("--max-queued-bytes", whole_number(1, 2**63 - 1), "N", "the size of all open requests, before a 429"),
+        ("--client-timeout", number(0.1, _DAY), "SECONDS", "for a client that stops sending or reading"),
+        ("--drain-timeout", number(0, _DAY), "SECONDS", "for open requests to finish after SIGTERM"),
+        ("--watchdog-timeout", number(1, _DAY), "SECONDS", "for a process that makes no progress"),
+    ]:
+        add(name, type=parse, metavar=metavar, help=f"{meaning} (default: %(default)s)")
+
+
+def _limits(parser: Parser) -> None:
+    add = parser.add_argument_group("the most in one request").add_argument
+    for name, annotation in Limits.__annotations__.items():
+        _, meta = typing.get_args(annotation)
+        add(
+            flag(name),
+            type=whole_number(meta.ge, meta.le),
+            metavar="N",
+            help=f"{meta.description} (default: %(default)s)",
+        )
+
+
+def _chunk_size(text: str) -> int:
+    return 2**31 - 1 if text == "-1" else whole_number(1)(text)
+
+
+def _dtype(text: str) -> str:
+    return DTYPE_ALIASES.get(text, text)
+
+
+def _parser_name(text: str) -> str:
+    """Also takes the names that vLLM and SGLang give to the same formats."""
+    aliases = {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
+    return (aliases | dict.fromkeys(["qwen3", "deepseek_r1", "deepseek-r1"], "think")).get(text, text)

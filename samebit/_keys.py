@@ -1,0 +1,25 @@
+"""The server's keys. They are no part of its settings, which are shown to clients and sent to the children."""
+
+import hashlib
+import hmac
+from dataclasses import dataclass
+
+
+class Key:
+    """Keeps only a digest, so that no log can show the key and no comparison can depend on its length."""
+
+    def __init__(self, text: str) -> None:
+        self._digest = _digest(text)
+
+    def matches(self, text: str) -> bool:
+        return hmac.compare_digest(self._digest, _digest(text))
+
+
+@dataclass(frozen=True)
+class Keys:
+    api: Key | None = None
+    admin: Key | None = None
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.strip().encode(errors="surrogateescape")).digest()  # a secret's file ends in a newline

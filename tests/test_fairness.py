@@ -1,0 +1,136 @@
+"""Neither large nor small requests starve, and priority goes first. All is counted in steps."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from samebit import SamplingParams
+from samebit._python.inputs import Translator
+
+from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, until, whole
+from support.requests import alone, answer, request, tokens
+from support.scripted import Ring
+
+
+@pytest.fixture
+async def send():
+    """Opens requests for the length of the test."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda ring, *requests: stack.enter_async_context(ring.manager.generate(*requests))
+
+
+def steps_until(ring, condition, most=2000):
+    for steps in range(most):
+        if condition():
+            return steps
+        ring.step()
+    raise AssertionError("it starved")
+
+
+PROMPTS = [tokens(5, seed) for seed in range(100)]
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        [request(*PROMPTS, max_tokens=40)],
+        [request(PROMPTS[0], n=100, max_tokens=40)],
+        [request(prompt, max_tokens=40) for prompt in PROMPTS],  # as /generate and LLM send a batch
+    ],
+    ids=["prompts", "n", "batch"],
+)
+@pytest.mark.parametrize("ahead", [5, 130])
+async def test_a_small_request_does_not_wait_for_a_large_one(send, large, ahead):
+    ring = Ring(max_running_requests=16)
+    await send(ring, *large)
+    ring.step(ahead)
+    for _ in range(10):
+        small = await send(ring, request(tokens(3), max_tokens=2))
+        assert steps_until(ring, lambda: small.complete) == 2  # noqa: B023
+    assert max(map(len, ring.runner.steps)) == 16
+
+
+async def test_a_large_request_finishes_in_a_flood_of_small_ones(send):
+    ring = Ring(max_running_requests=4)
+    large = await send(ring, request(*PROMPTS[:20], max_tokens=3))
+    for _ in range(60):
+        for _ in range(3):  # more than it can serve
+            await send(ring, request(tokens(3), max_tokens=3))
+        ring.step()
+    assert large.complete and ring.manager.load.waiting > 50
+
+
+async def test_a_second_large_request_shares_with_one_that_is_far_along(send):
+    ring = Ring(max_running_requests=8)
+    first = await send(ring, request(*PROMPTS, max_tokens=3))
+    ring.step(20)
+    before, second = first.completion_tokens, await send(ring, request(*PROMPTS, max_tokens=3))
+    ring.step(12)
+    assert (first.completion_tokens - before, second.completion_tokens) == pytest.approx((48, 48), abs=8)
+
+
+async def test_a_prompt_that_needs_the_whole_pool_is_not_overtaken_for_ever(send):
+    ring = Ring(pages=8)
+    await send(ring, request(tokens(3), max_tokens=6))
+    large = await send(ring, request(tokens(120), max_tokens=2))
+    for seed in range(12):
+        await send(ring, request(tokens(3, seed), max_tokens=6))
+        ring.step()
+    assert large.complete
+
+
+async def test_a_short_prompt_does_not_wait_for_a_long_prefill(send):
+    ring = Ring(chunked_prefill_size=20)
+    await send(ring, request(tokens(400)))
+    await send(ring, request(tokens(400, 1)))
+    ring.step(2)
+    await send(ring, request(tokens(14, 2), max_tokens=1))
+    ring.step(4)
+    assert ring.runner.steps == [[20], [20], [10, 10], [16, 4], [20], [20]]
+
+
+async def test_lower_priority_values_go_first_and_equal_ones_in_order(send):
+    ring, priorities = Ring(max_running_requests=1), [0, 5, -3, 0, -3]
+    streams = [await send(ring, request(tokens(3), priority=priority, max_tokens=1)) for priority in priorities]
+    order = []
+    for _ in streams:
+        ring.step()
+        order += [number for number, stream in enumerate(streams) if stream.complete and number not in order]
+    assert order == [2, 4, 0, 3, 1]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("scarce", "preemptions"), [({"max_running_requests": 1}, 0), ({"pages": 5}, 1)])
+async def test_priority_takes_rows_and_pages_from_running_requests_and_changes_no_bit(
+    send, scarce, preemptions, overlap
+):
+    ring, ordinary = Ring(**scarce, overlap=overlap), request(tokens(50), max_tokens=25)
+    running = await send(ring, ordinary)
+    ring.step(5)
+    urgent = await send(ring, request(tokens(40, 1), priority=-1, max_tokens=3))
+    assert steps_until(ring, lambda: urgent.complete) == 3 + 2 * overlap
+    ring.drain()
+    assert ring.manager.load.preemptions == preemptions
+    assert answer(running, await running.whole()) == await alone(ordinary)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "sent"),
+    [
+        (COMPLETIONS, {"prompt": "a", "priority": 7}, [7]),
+        (CHAT, {"messages": [{"role": "user", "content": "a"}], "priority": -7}, [-7]),
+        (TOKENS, {"token_ids": [1], "sampling_params": {}, "priority": 7}, [7]),
+        (GENERATE, {"text": ["a", "b"], "priority": [7, -2]}, [-7, 2]),
+    ],
+)
+async def test_each_route_passes_priority_on_with_its_peers_sign(ring, client, route, body, sent):
+    ring.steps_per_turn = 0
+    asking = asyncio.create_task(whole(client, route, **body))
+    await until(lambda: ring.to_scheduler)
+    assert [message.priority for message in ring.to_scheduler] == sent
+    asking.cancel()
+
+
+def test_the_python_engine_passes_it_on_too():
+    assert Translator(None, "raw").call("a", SamplingParams(), "id", priority=7).request.priority == 7

@@ -1,0 +1,175 @@
+"""Each limit lets through a request that reaches it, and names itself to one that passes it. Untidy bodies work."""
+
+import asyncio
+import codecs
+import contextlib
+import gzip
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from samebit._limits import Limits, flag
+from samebit.frontend._known_fields import HARMLESS, NEUTRAL
+
+from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, refusal, whole
+from support.scripted import Ring
+
+BODY = {"prompt": "Sea", "max_tokens": 2, "seed": 1, "ignore_eos": True}
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
+
+
+def padded(size):
+    return {"user": "x" * (size - len(json.dumps(BODY | {"user": ""})))}
+
+
+# For each limit: a value for it, and the fields that come to a given size.
+CASES = [
+    ("max_body_bytes", 999, padded),
+    ("max_json_depth", 9, lambda size: {"metadata": nested(size - 1), "logit_bias": {}, "stop": []}),
+    ("max_prompts", 3, lambda size: {"prompt": ["a"] * size}),
+    ("max_choices", 3, lambda size: {"n": size}),
+    ("max_logprobs", 3, lambda size: {"logprobs": size}),
+    ("max_logprobs", 3, lambda size: {"prompt_logprobs": size}),
+    ("max_response_entries", 9, lambda size: {"max_tokens": size - 1}),
+    ("max_response_entries", 36, lambda size: {"n": 2, "prompt": [1] * (size - 32), "logprobs": 2, "echo": True}),
+    ("max_stop_strings", 3, lambda size: {"stop": ["never"] * size}),
+    ("max_stop_length", 3, lambda size: {"stop": "x" * size}),
+    ("max_stop_length", 3, lambda size: {"bad_words": ["x" * size]}),
+    ("max_list_items", 3, lambda size: {"stop_token_ids": [1] * size}),
+    ("max_list_items", 3, lambda size: {"bad_words": ["x"] * size}),
+    ("max_grammar_bytes", 200, lambda size: {"regex": "a" * (size - 102), "ignore_eos": False}),
+]
+
+
+def test_no_limit_is_left_out():
+    assert {limit for limit, _, _ in CASES} == set(Limits.__struct_fields__)
+
+
+@pytest.mark.parametrize(("limit", "value", "fields"), CASES)
+async def test_a_limit_is_exact_and_names_its_flag(limit, value, fields):
+    ring = Ring(**{limit: value})
+    async with ring.serve() as client:
+        response = await client.post(COMPLETIONS, json=BODY | fields(value + 1))
+        assert response.status == (413 if limit == "max_body_bytes" else 400)
+        assert f"the limit is {value} ({flag(limit)})" in (await response.json())["error"]["message"]
+        assert not ring.runner.steps
+        await whole(client, **BODY | fields(value))
+
+
+async def test_a_native_batch_is_limited_as_a_whole():
+    async with Ring(max_choices=4, max_response_entries=20).serve() as client:
+        for sampling, limit in ({"n": 3, "max_new_tokens": 1}, "choices"), ({"max_new_tokens": 10}, "response-entries"):
+            await whole(client, GENERATE, text="a", sampling_params=sampling)
+            assert f"--max-{limit}" in (await refusal(client, GENERATE, text=["a", "b"], sampling_params=sampling))[1]
+
+
+async def test_a_response_with_no_max_tokens_is_limited_as_it_grows():
+    ring = Ring(max_response_entries=50)
+    async with ring.serve() as client:
+        body = {"token_ids": [1], "sampling_params": {"logprobs": 4, "ignore_eos": True, "seed": 1}}
+        assert "--max-response-entries" in (await refusal(client, TOKENS, **body))[1]
+        *parts, last = await events(client, TOKENS, **body)
+        assert "--max-response-entries" in last["error"]["message"]
+        assert not any(part["choices"][0]["finish_reason"] for part in parts)
+    ring.drain()
+    ring.assert_empty()
+    assert len(ring.runner.steps) < 100
+
+
+async def test_a_body_is_measured_as_it_comes_and_after_it_is_unpacked():
+    async def endless():
+        for _ in range(1000):
+            yield b" " * 1000
+
+    async with Ring(max_body_bytes=5000).serve() as client:
+        for options in (
+            {"data": endless()},
+            {"data": gzip.compress(b" " * 10**6), "headers": {"Content-Encoding": "gzip"}},
+        ):
+            assert (await client.post(COMPLETIONS, **options)).status == 413
+        assert (await client.post(COMPLETIONS, data=b"no gzip", headers={"Content-Encoding": "gzip"})).status == 400
+
+
+CLEAN = {"prompt": "Sea\r\n€", "n": 2, "max_tokens": 5, "seed": 1, "logprobs": 1, "logit_bias": {"7": -100}}
+TEXT = json.dumps(CLEAN, indent=2, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        codecs.BOM_UTF8 + TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode() + b"\r\n",
+        TEXT.encode("utf-16"),
+        json.dumps(CLEAN | {"n": 2.0, "max_tokens": 5.0, "seed": 1.0, "logprobs": 1.0}).encode(),
+        json.dumps(dict.fromkeys([*NEUTRAL, *HARMLESS]) | CLEAN).encode(),
+        json.dumps(CLEAN | {"logit_bias": {7: float("-inf")}}).encode(),
+    ],
+    ids=["BOM", "CRLF", "UTF-16", "2.0", "nulls", "-Infinity"],
+)
+@pytest.mark.parametrize("content_type", [None, "application/x-www-form-urlencoded", "text/plain; charset=latin-1"])
+async def test_a_body_as_people_write_it_gets_the_clean_ones_answer(client, data, content_type):
+    headers = {"Content-Type": content_type} if content_type else {}
+    response = await client.post(COMPLETIONS, data=data, headers=headers, skip_auto_headers=["Content-Type"])
+    assert (await response.json()).get("choices") == (await whole(client, **CLEAN))["choices"]
+
+
+WORDS = ["json", "regex", "choice", "grammar", "type", "function", "name", "parameters", "role", "content", "text"]
+WORDS += ["schema", "tool_calls", "arguments"]
+scalars = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.sampled_from([0, 1, 2, 3, -1, -2, 2**31, 2**63, -(2**63), 2**64, 10**30, 0.5, 2.0, 1e-60, 1e300, "7", "nan"]),
+    st.floats(),
+    st.sampled_from([*WORDS, "user", "auto", "required", "json_schema", "raw", "(", "{", "", "\x00", "\ud83d", "€"]),
+)
+values = st.recursive(
+    scalars,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*WORDS, "1"]), inner, max_size=3),
+    max_leaves=6,
+)
+NAMES = sorted({*NEUTRAL, *HARMLESS, "tokens", "abort_all"})
+fields = st.dictionaries(st.sampled_from(NAMES), values, max_size=2)
+VALID = {
+    COMPLETIONS: BODY,
+    CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
+    GENERATE: {"text": "a", "sampling_params": {"max_new_tokens": 2}},
+    TOKENS: {"token_ids": [1], "sampling_params": {"max_tokens": 2}},
+    "/tokenize": {"prompt": "a"},
+    "/detokenize": {"tokens": [1]},
+    "/abort_request": {"rid": "a"},
+}
+
+
+@pytest.mark.parametrize("route", VALID)
+def test_any_fields_get_an_answer_or_a_4xx(route, caplog):
+    ring, statuses = Ring(pages=2), set()
+
+    @settings(max_examples=600, suppress_health_check=list(HealthCheck))
+    @given(fields, fields)
+    def post(outer, inner):
+        body = VALID[route] | outer
+        if isinstance(body.get("sampling_params"), dict):
+            body["sampling_params"] = body["sampling_params"] | inner
+        runner.run(check(body))
+
+    async def check(body):
+        async with client.post(route, json=body) as response:
+            text = await response.text()
+        statuses.add(response.status)
+        assert response.status in (200, 400, 404) and "internal error" not in text, text
+
+    with asyncio.Runner() as runner:
+        stack = contextlib.AsyncExitStack()
+        client = runner.run(stack.enter_async_context(ring.serve()))
+        try:
+            post()
+        finally:
+            runner.run(stack.aclose())
+    ring.drain()
+    ring.assert_empty()
+    assert {200, 400} <= statuses and "Traceback" not in caplog.text

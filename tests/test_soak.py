@@ -1,0 +1,214 @@
+"""Mixed traffic on a real server with a small pool, from clients that also leave, stall and send nonsense.
+
+`make soak` sends 10,000 requests, and `make test-slow` 1,000. The model is tiny, so that the server is what is busy.
+"""
+
+import asyncio
+import hashlib
+import json
+import random
+import socket
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import aiohttp
+import pytest
+from processes import megabytes
+
+from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, fold, fold_frames, metrics, open_request, until_metric
+from support.models import save, tiny_llama
+from support.scripted import TEMPLATE
+from support.server import launch
+
+pytestmark = pytest.mark.slow
+AT_ONCE, WARM_UP, POOL_TOKENS, CLIENT_TIMEOUT, HANG_SECONDS = 48, 1000, 1024, 3, 120
+FLAGS = ["--threads", 1, "--max-total-tokens", POOL_TOKENS, "--max-running-requests", 16, "--chunked-prefill-size", 64]
+FLAGS += ["--max-queued-requests", 28, "--client-timeout", CLIENT_TIMEOUT, "--chat-template", TEMPLATE]
+CONDUCT = {"reads": 80, "leaves": 10, "stalls": 5, "invalid": 5}
+SIDE_ROUTES = ["/health", "/health_generate", "/ready", "/metrics", "/v1/models", "/model_info", "/server_info"]
+SIDE_ROUTES += ["/get_model_info", "/get_server_info", "/tokenizer_info", "/flush_cache"]
+WORDS = ["Sea", "weed", " tea", "Salt", " marsh", " is", " green", ".", "€", "🌊"]
+
+
+@dataclass
+class Case:
+    route: str
+    body: dict
+    conduct: str
+    chance: float  # for what its conduct leaves open
+    answer: object = None
+
+
+def random_case(rng):
+    [conduct] = rng.choices(list(CONDUCT), CONDUCT.values())
+    text = "".join(random.Random(rng.randrange(6)).choices(WORDS, k=30)[: rng.randrange(31)] + rng.choices(WORDS, k=3))
+    length, alternatives = rng.choice([1, 4, 12, 40]), rng.choice([0, 2])
+    sampling = {"n": rng.choice([1, 1, 1, 4]), "temperature": rng.choice([0, 0.7, 1])} | rng.choice(
+        [{}, {"top_p": 0.8}, {"stop": ["e", "€"]}, {"presence_penalty": 1}, {"ignore_eos": True}]
+    )
+    if conduct == "stalls":  # more than the system's buffers hold
+        length, alternatives, sampling = 150, 20, {"n": 4, "ignore_eos": True}
+    seed, common = rng.randrange(2**40), {"stream": rng.random() < 0.5, "priority": rng.choice([0] * 8 + [-1, 1])}
+    vllm = sampling | {"seed": seed, "max_tokens": length}
+    shaped = {"regex": "[a-z]{3,9}"} if rng.random() < 0.1 and "ignore_eos" not in sampling else {}
+    native = sampling | shaped | {"sampling_seed": seed, "max_new_tokens": length}
+    scored = {"return_logprob": True, "top_logprobs_num": alternatives, "logprob_start_len": rng.choice([-1, 0])}
+    messages, prompts = [{"role": "user", "content": text}], [text, text[::-1]][: rng.choice([1, 1, 2])]
+    bodies = {
+        COMPLETIONS: common | vllm | shaped | {"prompt": prompts, "logprobs": alternatives, "echo": rng.random() < 0.3},
+        CHAT: common | vllm | shaped | {"messages": messages, "logprobs": True, "top_logprobs": alternatives},
+        GENERATE: common | scored | {"text": prompts, "sampling_params": native},
+        TOKENS: common | {"token_ids": list(text.encode()), "sampling_params": vllm | {"logprobs": alternatives}},
+        "/tokenize": {"prompt": text},
+        "/detokenize": {"tokens": list(text.encode())},
+    }
+    [route] = rng.choices(list(bodies), [10, 10, 10, 10, *[conduct != "stalls"] * 2])
+    return Case(route, bodies[route], conduct, rng.random())
+
+
+def spoiled(case):
+    whole = json.dumps(case.body)
+    [source] = {"prompt", "messages", "text", "token_ids", "tokens"} & set(case.body)
+    wrong = [json.dumps(case.body | change) for change in ({source: [10**9]}, {source: 5}, {"suffix": "x"})]
+    options = [whole[: len(whole) // 2], "[" * 5000, "null", whole.replace(":", "="), *wrong]
+    return options[int(case.chance * len(options))].encode()
+
+
+def essence(case, text):
+    """What the promise covers of a response, whether or not it was streamed."""
+    if not text.startswith("data: "):
+        reply = json.loads(text)
+    else:
+        *frames, done, _ = text.split("\n\n")
+        assert done == "data: [DONE]"
+        events = [json.loads(frame.removeprefix("data: ")) for frame in frames]
+        assert not any("error" in event for event in events), events[-1]
+        reply = fold_frames(events, cumulative=True) if case.route == GENERATE else {"choices": fold(events)}
+    if case.route == GENERATE:
+        for one in reply:
+            for name in "id", "cached_tokens", "e2e_latency":
+                del one["meta_info"][name]
+        return reply
+    return reply.get("choices", reply)
+
+
+class Clients:
+    def __init__(self, server, client, stalling):
+        self.server, self.client, self.stalling, self.seen = server, client, stalling, Counter()
+
+    async def send_all(self, cases):
+        queue = iter(cases)
+
+        async def work():
+            for case in queue:
+                async with asyncio.timeout(HANG_SECONDS):
+                    while not await getattr(self, case.conduct)(case):
+                        self.seen["429s, sent again"] += 1
+                        await asyncio.sleep(0.05)
+                    if case.chance < 0.1:
+                        await self.side_route(case)
+
+        await asyncio.gather(*(work() for _ in range(AT_ONCE)))
+
+    async def side_route(self, case):
+        path = SIDE_ROUTES[int(case.chance * 10 * len(SIDE_ROUTES))]
+        async with self.client.get(path) as response:
+            assert response.status == 200 or (path, response.status) == ("/flush_cache", 400)
+        async with self.client.post("/abort_request", json={"rid": "nobody"}) as response:
+            assert response.status == 200
+
+    # Each of these returns False for a 429.
+    async def reads(self, case):
+        async with self.client.post(case.route, json=case.body) as response:
+            text = await response.text()
+        assert response.status in (200, 429), text
+        if response.status == 200:
+            case.answer = digest(case, text)
+        return response.status == 200
+
+    async def invalid(self, case):
+        async with self.client.post(case.route, data=spoiled(case)) as response:
+            assert response.status in (400, 429) and (await response.json())["error"]["message"]
+        self.seen["refused"] += response.status == 400
+        return response.status == 400
+
+    async def leaves(self, case):
+        data = json.dumps(case.body).encode()
+        sent = data[:20] if case.chance < 0.1 else data
+        reader, writer = await open_request(self.server.port, case.route, sent, len(data))
+        if case.chance > 0.5:
+            assert (await reader.readline()).split()[1] in (b"200", b"429")
+        else:
+            await asyncio.sleep(case.chance / 10)
+        writer.transport.abort()
+        self.seen["left"] += 1
+        return True
+
+    async def stalls(self, case):
+        """For less than the server's patience, or for more. Then the answer is whole, or plainly broken."""
+        async with self.stalling.post(case.route, json=case.body) as response:
+            if response.status == 429:
+                return False
+            assert response.status == 200
+            await asyncio.sleep(0.5 if case.chance < 0.5 else 2 * CLIENT_TIMEOUT)
+            try:
+                text = await response.text()
+            except aiohttp.ClientError:
+                self.seen["cut off"] += 1
+                return True
+        self.seen["stalled and went on"] += 1
+        case.answer = digest(case, text)
+        return True
+
+
+def digest(case, text):
+    """Floats are written with all their digits, so equal digests are equal bits."""
+    return hashlib.sha256(json.dumps(essence(case, text), sort_keys=True).encode()).digest()
+
+
+def small_buffer(address):
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    return connection
+
+
+async def idle_megabytes(server, client):
+    for name in "vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc":
+        await until_metric(client, name, 0)
+    return megabytes(server.process.pid, "status", "VmRSS")
+
+
+@pytest.mark.timeout(3600)
+async def test_soak(tmp_path, pytestconfig):
+    rng, began = random.Random(0), time.monotonic()
+    warm_up, cases = (
+        [random_case(rng) for _ in range(count)] for count in (WARM_UP, pytestconfig.option.soak_requests)
+    )
+    with launch(save(tiny_llama(max_position_embeddings=2048), tmp_path), *FLAGS) as server:
+        narrow = aiohttp.TCPConnector(socket_factory=small_buffer, force_close=True)
+        async with (
+            server.client() as client,
+            aiohttp.ClientSession(server.url, connector=narrow, read_bufsize=4096) as stalling,
+        ):
+            await Clients(server, client, stalling).send_all(warm_up)
+            before, clients = await idle_megabytes(server, client), Clients(server, client, stalling)
+            await clients.send_all(cases)
+            after = await idle_megabytes(server, client)
+            preemptions = (await metrics(client))["vllm:num_preemptions_total"].value
+
+            # No request is open, and one prompt can have every page.
+            assert (await client.post("/flush_cache?timeout=30")).status == 200
+            assert await clients.reads(Case(COMPLETIONS, {"prompt": [1] * POOL_TOKENS, "max_tokens": 0}, "reads", 0))
+            answered = [case for case in cases if case.answer is not None]
+            for number, case in enumerate(answered):
+                cold = {"stream": False, "cache_salt": str(number)} if "stream" in case.body else {}
+                solo = Case(case.route, case.body | cold, "reads", 0)
+                assert await clients.reads(solo) and solo.answer == case.answer, case
+        log = server.log.read_text()
+
+    print(f"\n{len(cases)} requests after {WARM_UP} to warm up, in {time.monotonic() - began:.0f} s with the replays")
+    print(f"{len(answered)} answers equal their solo replays; {dict(clients.seen)}; {preemptions:.0f} preemptions")
+    print(f"memory: {before:.0f} MB after the warm-up, and {after:.0f} MB at the end ({after / before - 1:+.1%})")
+    assert len(clients.seen) == 5 and preemptions and "Traceback" not in log
+    assert after <= 1.05 * before
