@@ -1,9 +1,12 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub."""
 
 import codecs
+import contextlib
 import json
 import logging
 import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = {_INDEX, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"}
 _SMALL_FILES |= {"vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
 _SMALL_FILES |= {"additional_chat_templates/tool_use.jinja"}
+_UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _HUB_TIMEOUT_SECONDS = 10
 _log = logging.getLogger(__name__)
 
@@ -34,14 +38,39 @@ def read_chat_template(file_or_template: str) -> str:
     if "{{" in file_or_template or "{%" in file_or_template:
         return file_or_template
     try:
-        data = Path(file_or_template).expanduser().read_bytes()
-        template = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        template = _read_text(Path(file_or_template).expanduser())
     except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot read the chat template {file_or_template}: {error}") from None
     # A JSON file that holds a template would pass for one, with its quotes and escapes in every prompt.
     if "messages" not in template or re.match(r'\s*\{\s*"', template):
         raise StartupError(f"{file_or_template} is not a Jinja template that reads `messages`")
     return template
+
+
+@contextlib.contextmanager
+def without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """The folder, or a stand-in for it. transformers refuses a mark in JSON, and puts a template's in every prompt."""
+    texts = [folder / name for name in (*_SMALL_FILES, "config.json") if not name.endswith(".model")]
+    marked = [
+        path for path in texts if path.is_file() and path.read_bytes().startswith((codecs.BOM_UTF8, *_UTF16_MARKS))
+    ]
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as stand_in:
+        for path in {*filter(Path.is_file, texts), *filter(Path.is_file, folder.iterdir())}:
+            copy = Path(stand_in, path.relative_to(folder))
+            copy.parent.mkdir(exist_ok=True)
+            if path in marked:
+                copy.write_text(_read_text(path), "utf-8")
+            else:
+                copy.symlink_to(path)
+        yield Path(stand_in)
+
+
+def _read_text(path: Path) -> str:
+    data = path.read_bytes()
+    return data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
 
 
 def find_model(model_path: str, needs_weights: bool = False, with_code: bool = False) -> Path:

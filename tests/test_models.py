@@ -1,6 +1,5 @@
 """Small random models against transformers, and model folders in the forms that people have them."""
 
-import codecs
 import json
 import re
 import shutil
@@ -14,6 +13,7 @@ from samebit._engine import prepare_model
 from samebit._errors import StartupError
 from samebit._settings import Settings
 from samebit.scheduler._devices import cpu
+from samebit.tokenizer_manager._chat_template import Conversation
 from samebit.tokenizer_manager._tokenizer import Tokenizer
 
 from support.models import (
@@ -29,6 +29,7 @@ from support.models import (
     tiny_qwen2,
     tiny_qwen3,
 )
+from support.toy_tokenizers import EOS
 
 TOKENS = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -189,11 +190,17 @@ def test_sliding_windows_as_configs_spell_them(tmp_path, make, written, windows)
     assert prepare_model(Settings(model_path=str(tmp_path))).windows == windows
 
 
-def test_a_config_saved_on_windows_in_a_folder_under_home(folder, monkeypatch):
-    expected, config = scores(folder), folder / "config.json"
-    config.write_bytes(codecs.BOM_UTF8 + config.read_bytes().replace(b"\n", b"\r\n"))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_folder_saved_on_windows_under_home(folder, monkeypatch, encoding):
+    expected = scores(folder)
+    (folder / "chat_template.jinja").write_text("Sea\n{{ messages[0].content }}")
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text(), encoding, newline="\r\n")
     monkeypatch.setenv("HOME", str(folder.parent))
     assert scores("~/a model/") == expected
+    tokenizer = Tokenizer.load(str(folder))
+    prompt = tokenizer.chat_template.render(Conversation(messages=[{"role": "user", "content": "€"}]))
+    assert (prompt, tokenizer.encode("Sea", False, False).tokens, tokenizer.eos_token_id) == ("Sea\n€", (256,), EOS)
 
 
 def test_eos_ids_and_sampling_defaults_come_from_the_generation_config(folder):
@@ -244,10 +251,18 @@ def test_a_config_that_cannot_be_served_as_it_is_names_the_cause(folder, changes
         load(folder)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
-def test_a_truncated_file_is_named(folder, name):
-    (folder / name).write_bytes((folder / name).read_bytes()[:-100])
-    with pytest.raises(StartupError, match=name):
+@pytest.mark.parametrize(
+    ("name", "kept", "message"),
+    [
+        ("model.safetensors", -100, r"model.safetensors: it is cut off in model.norm.weight, after \d+ of \d+ bytes"),
+        ("model.safetensors", 5000, "model.safetensors: it is cut off in lm_head.weight, after 5000 of"),
+        ("model.safetensors", 100, "cannot read .*model.safetensors"),
+        ("config.json", -100, "config.json is not valid JSON"),
+    ],
+)
+def test_a_truncated_file_is_named_with_the_tensor_that_it_ends_in(folder, name, kept, message):
+    (folder / name).write_bytes((folder / name).read_bytes()[:kept])
+    with pytest.raises(StartupError, match=message):
         load(folder)
 
 

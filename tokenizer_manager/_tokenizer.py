@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+from typing import Any
+
 import msgspec
 
 from samebit._errors import StartupError
+from samebit._model_files import without_byte_order_marks
 from samebit.detokenizer._vocabulary import Vocabulary
 from samebit.tokenizer_manager._chat_template import ChatTemplate
 
@@ -15,6 +19,13 @@ class Prompt(msgspec.Struct, frozen=True):
     tokens: tuple[int, ...]
     text: str = ""
     text_offsets: tuple[int, ...] = ()
+
+
+def auto_tokenizer(folder: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    with without_byte_order_marks(Path(folder)) as readable:
+        return AutoTokenizer.from_pretrained(readable, trust_remote_code=trust_remote_code)
 
 
 class Tokenizer:
@@ -33,10 +44,8 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: str, chat_template: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
         """Through AutoTokenizer, which amends tokenizer.json from the other files, so that ids match the trainer's."""
-        from transformers import AutoTokenizer
-
         try:
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            loaded = auto_tokenizer(folder, trust_remote_code)
             backend = loaded.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise every kind for a bad file
             cause = " ".join(str(error).split())[:200]

@@ -6,6 +6,7 @@ from typing import Any, Self
 from samebit._python.arguments import AsyncEngineArgs, default_logprobs_mode, to_settings
 from samebit._python.background import BackgroundEngine
 from samebit._python.inputs import Translator
+from samebit.tokenizer_manager._tokenizer import auto_tokenizer
 
 
 class EngineClient:
@@ -17,10 +18,8 @@ class EngineClient:
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
-        from transformers import AutoTokenizer
-
         config = self._engine.manager.config
-        tokenizer = AutoTokenizer.from_pretrained(config.folder, trust_remote_code=self._trust_remote_code)
+        tokenizer = auto_tokenizer(config.folder, self._trust_remote_code)
         tokenizer.chat_template = config.chat_template or tokenizer.chat_template
         return tokenizer
 
