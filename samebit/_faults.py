@@ -13,15 +13,14 @@ def log_to_stderr() -> None:
     logging.getLogger("samebit").setLevel(logging.INFO)
 
 
-def reraise_unless_fault(error: BaseException) -> None:
-    """For `except BaseException`. A panic in a Rust library is no Exception, and has no class that can be imported."""
+def log_fault(error: BaseException, subject: str = "a request") -> str:
+    """Returns what the client is told. The exception's message stays out of the log, since it may quote a prompt.
+
+    It is for `except BaseException`, since a panic in a Rust library is no Exception and has no class to import. What
+    is no fault, such as a cancellation, is raised again.
+    """
     if not (isinstance(error, Exception) or type(error).__name__ == "PanicException"):
         raise error
-
-
-def log_fault(error: BaseException) -> str:
-    """Returns what the client is told. The exception's message stays out of the log, since it may quote a prompt."""
-    reraise_unless_fault(error)
     frames = "".join(traceback.format_tb(error.__traceback__))
-    _log.error("a request failed. Traceback (most recent call last):\n%s%s", frames, type(error).__name__)
+    _log.error("%s failed. Traceback (most recent call last):\n%s%s", subject, frames, type(error).__name__)
     return "internal error; the server's log has the cause"

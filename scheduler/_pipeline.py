@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Container
 from typing import Protocol
 
-from samebit._faults import log_fault, reraise_unless_fault
+from samebit._faults import log_fault
 from samebit.kernels._interface import Picks
 from samebit.scheduler._flight import Flight, Work
 from samebit.scheduler._sequence import Sequence
@@ -85,7 +85,7 @@ class Pipeline:
         try:
             return action()
         except BaseException as error:
-            reraise_unless_fault(error)
+            log_fault(error, "a step")
         self._fly_each_request_alone()  # outside the handler, whose traceback holds the failed step's memory
 
     def _fly_each_request_alone(self) -> None:

@@ -1,4 +1,5 @@
 import importlib
+import logging.handlers
 import os
 import sys
 from importlib.machinery import PathFinder
@@ -51,6 +52,16 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
     items[:] = filter(runs, items)
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_fault(request):
+    """The server gets over many a fault with the right answer. Only a test that looks at the log may cause one."""
+    logged = logging.handlers.BufferingHandler(capacity=10**6)
+    logging.getLogger("samebit._faults").addHandler(logged)
+    yield
+    logging.getLogger("samebit._faults").removeHandler(logged)
+    assert "caplog" in request.fixturenames or not logged.buffer, logged.buffer[0].getMessage()
 
 
 @pytest.fixture

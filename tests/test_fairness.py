@@ -77,7 +77,7 @@ async def test_a_prompt_that_needs_the_whole_pool_is_not_overtaken_for_ever(send
     for seed in range(12):
         await send(ring, request(tokens(3, seed), max_tokens=6))
         ring.step()
-    assert large.complete
+    assert large.complete and not ring.manager.load.preemptions
 
 
 async def test_a_short_prompt_does_not_wait_for_a_long_prefill(send):

@@ -69,14 +69,15 @@ async def test_in_the_scheduler_or_the_detokenizer(monkeypatch, caplog, place, k
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-async def test_a_step_that_fails_only_for_its_size_fails_nobody(monkeypatch, overlap):
+async def test_a_step_that_fails_only_for_its_size_fails_nobody_and_is_logged(monkeypatch, caplog, overlap):
     ring, requests = Ring(overlap=overlap), [request(tokens(5, seed), n=2) for seed in range(3)]
     expected = [await alone(sent) for sent in requests]
     break_at(monkeypatch, ScriptedRunner, "_compute", lambda _, forward, __: len(forward.spans) > 2, MemoryError)
     assert [answer(*result) for result in await ring.run(*requests)] == expected
+    assert "a step failed" in caplog.text and "a request failed" not in caplog.text
 
 
-async def test_a_device_that_fails_every_step_ends_the_scheduler(ring, monkeypatch):
+async def test_a_device_that_fails_every_step_ends_the_scheduler(ring, monkeypatch, caplog):
     break_at(monkeypatch, ScriptedRunner, "_compute", lambda *_: True)
     with pytest.raises(KeyError):
         await ring.run(request(tokens(5)))

@@ -120,7 +120,7 @@ async def simulate(seed, seen):
 
 
 @pytest.mark.parametrize("first", [0, 20, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(40, 300, 20))])
-async def test_each_request_gets_its_solo_answer_or_an_error(first):
+async def test_each_request_gets_its_solo_answer_or_an_error(first, caplog):
     seen = Counter()
     for seed in range(first, first + 20):
         try:
@@ -128,4 +128,5 @@ async def test_each_request_gets_its_solo_answer_or_an_error(first):
         except BaseException as error:
             error.add_note(f"the seed was {seed}")
             raise
+    assert {record.getMessage().split()[-1] for record in caplog.records} == {"ValueError"}
     assert set(+seen) == {"stop", "length", "abort", "failed", "evicted", "preempted", "guessed"}

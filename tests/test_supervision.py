@@ -43,7 +43,6 @@ async def busy_server(folder, tmp_path_factory, *flags):
                 await until_metric(client, f"vllm:num_requests_{name}", (len(endings) - 1) % 2 + 1)
             yield server, children | {"first": server.process.pid}, client, asyncio.gather(*endings)
         assert all_ended(30) and not list(temporary.glob("samebit-*"))
-        assert "Traceback" not in server.log.read_text()
 
 
 async def ending(client, **body):

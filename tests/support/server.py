@@ -61,5 +61,6 @@ def launch(model, *flags, command=LAUNCH, **options):
                 line = process.stdout.readline()
                 assert line.startswith("samebit is ready at "), Path(log.name).read_text()
                 yield Server(process, line.split()[4], line, Path(log.name))
+                assert "Traceback" not in (logged := Path(log.name).read_text()), logged
             finally:
                 process.kill()
