@@ -1,7 +1,6 @@
 """The frame that the OpenAI routes and the token route share: a head, choices and usage, whole or as events."""
 
 import abc
-import functools
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 import msgspec
@@ -10,7 +9,16 @@ from aiohttp import web
 from samebit._errors import InvalidRequest
 from samebit._messages import Chunk, Pick
 from samebit.frontend._logprobs import ranked
-from samebit.frontend._wire import Json, encode_each, floored, frames, is_large, off_loop_if, send_events, send_json
+from samebit.frontend._wire import (
+    Json,
+    encode_each,
+    floored,
+    framed,
+    frames,
+    is_large,
+    send_events,
+    send_json,
+)
 from samebit.tokenizer_manager._stream import OutputStream
 
 Label = Callable[[int], str]
@@ -57,11 +65,11 @@ class Answer(abc.ABC):
             once, first = self.prompt_fields() if first else {}, False
             return self._head | {"choices": [choice], "usage": self._own_usage(chunk) if continuous else None} | once
 
-        def render(chunks: list[Chunk]) -> bytes:
-            return frames(event(*pair) for pair in self.streamed_choices(chunks))
+        def events_of(chunks: list[Chunk]) -> Iterator[Json]:
+            yield from (event(*pair) for pair in self.streamed_choices(chunks))
 
-        async for chunks in self.stream.updates():
-            yield await off_loop_if(is_large(self.stream, chunks), functools.partial(render, chunks))
+        async for batch in framed(self.stream, events_of):
+            yield batch
         if options.include_usage:
             yield frames([self._head | {"choices": [], "usage": self._total_usage()}])
 

@@ -56,7 +56,7 @@ def make_app(
         if kind != "work":
             return await route(http, service(await read_body(http, settings) if kind == "admin" else b""))
         with gate.admit(manager().open_choices) as count:
-            return await route(http, service(await read_body(http, settings, count)))
+            return await route(http, service(await read_body(http, settings, count), count))
 
     app = web.Application(middlewares=[_errors_as_json])
     app[CLIENT_TIMEOUT] = settings.client_timeout

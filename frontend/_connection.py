@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import socket
+import struct
 from collections.abc import AsyncIterator, Callable
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from samebit._errors import BodyTooLarge, InvalidRequest, SlowClient
 from samebit._settings import Settings
@@ -37,6 +39,10 @@ async def send(http: web.Request, response: web.StreamResponse, parts: AsyncIter
     with contextlib.ExitStack() as unfinished, contextlib.suppress(ConnectionError, TimeoutError):
         unfinished.callback(transport.abort)
         transport.set_write_buffer_limits(0)
+        ends_by_closing = http.version < HttpVersion11 and response.content_length is None
+        if ends_by_closing:
+            response.force_close()
+            _reset_on_close(transport, True)
         writer = await response.prepare(http)
         assert writer is not None
         async for part in parts:
@@ -46,4 +52,12 @@ async def send(http: web.Request, response: web.StreamResponse, parts: AsyncIter
                     await writer.drain()
         async with asyncio.timeout(patience):
             await response.write_eof()
+        if ends_by_closing:
+            _reset_on_close(transport, False)
         unfinished.pop_all()
+
+
+def _reset_on_close(transport: asyncio.Transport, reset: bool) -> None:
+    """The system does it, so it holds even if this process is killed."""
+    with contextlib.suppress(OSError, AttributeError):  # the client has left
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))

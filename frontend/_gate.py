@@ -35,7 +35,8 @@ class Gate:
         def count(size: int) -> None:
             nonlocal own
             own, self._bytes = own + size, self._bytes + size
-            self._check("max_queued_bytes", (self._bytes - own) // 2)  # many may have got in before they had a size
+            # Many may have got in before they had a size. Up to twice the limit, none of them is turned out again.
+            self._check("max_queued_bytes", (self._bytes - own) // 2)
 
         self.requests += 1
         self._empty.clear()

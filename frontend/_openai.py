@@ -1,6 +1,5 @@
 """OpenAI's request bodies: what both of its routes have, and that of a chat, which /tokenize takes too."""
 
-import asyncio
 import time
 import uuid
 from typing import Any, Literal
@@ -107,11 +106,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
 
-    async def render(self, template: ChatTemplate) -> tuple[Conversation, str]:
-        """In a thread, since a template takes its time over a long conversation."""
-        return await asyncio.to_thread(self._render, template)
-
-    def _render(self, template: ChatTemplate) -> tuple[Conversation, str]:
+    def render(self, template: ChatTemplate) -> tuple[Conversation, str]:
         named = without_nulls({"documents": self.documents, "reasoning_effort": self.reasoning_effort})
         conversation = Conversation(
             messages=plain_messages(self.messages),

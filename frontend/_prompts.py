@@ -5,15 +5,17 @@ from typing import Any
 import msgspec
 
 from samebit._errors import InvalidRequest
+from samebit._limits import Limits
 
 
 def is_batch(value: str | list[Any]) -> bool:
     return isinstance(value, list) and (not value or isinstance(value[0], str | list))
 
 
-def as_prompts(value: str | list[Any], name: str) -> tuple[str | tuple[int, ...], ...]:
+def as_prompts(value: str | list[Any], name: str, limits: Limits) -> tuple[str | tuple[int, ...], ...]:
     if value == []:
         raise InvalidRequest(f"{name} is an empty list", name)
+    limits.check("max_prompts", len(value) if is_batch(value) else 1, "the number of prompts", name)
     try:
         return msgspec.convert(value if is_batch(value) else [value], tuple[str | tuple[int, ...], ...], strict=False)
     except msgspec.ValidationError:

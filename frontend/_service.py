@@ -1,5 +1,6 @@
 """What a route has to work with."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -27,13 +28,21 @@ class Service:
     gate: Gate
     started: int  # seconds since the epoch
     body: bytes | bytearray
+    count: Callable[[int], None] = lambda _: None  # more bytes, towards the gate's limit
 
     async def read(self, into: type[_Body]) -> _Body:
         return await self.read_with(lambda fields: self.parse(fields, into))
 
     async def read_with(self, parse: Callable[[Json], _Result]) -> _Result:
-        large = len(self.body) > _LARGE_BODY_BYTES
-        return await off_loop_if(large, lambda: parse(decode_body(self.body, self.settings)))
+        return await off_loop_if(self.is_large, lambda: parse(decode_body(self.body, self.settings)))
+
+    async def in_thread(self, work: Callable[[], _Result]) -> _Result:
+        """For work that grows with the body, and takes its time even for a small one."""
+        return await (off_loop_if(True, work) if self.is_large else asyncio.to_thread(work))
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.body) > _LARGE_BODY_BYTES
 
     def parse(self, fields: dict[str, Any], into: type[_Body]) -> _Body:
         body = parse_fields(fields, into, self.manager.config.sampling_defaults)

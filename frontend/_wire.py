@@ -1,7 +1,9 @@
 """JSON and server-sent events, for every dialect."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -24,6 +26,7 @@ _ERROR_TYPES = {401: "AuthenticationError", 403: "PermissionDeniedError", 404: "
 _ERROR_TYPES |= {500: "InternalServerError", 503: "ServiceUnavailableError"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LARGE_ENTRIES = 1 << 13  # so many tokens and alternatives take some milliseconds to render
+_large_work = ThreadPoolExecutor()  # not the loop's own, in which small work would then have to wait
 _encode = msgspec.json.Encoder().encode
 
 
@@ -33,7 +36,7 @@ def floored(logprob: float | None) -> float | None:
 
 async def off_loop_if(large: bool, work: Callable[[], _Result]) -> _Result:
     """In a thread, large work takes turns with the other requests. Small work is done before one would wake."""
-    return await asyncio.to_thread(work) if large else work()
+    return await asyncio.wrap_future(_large_work.submit(work)) if large else work()
 
 
 def is_large(stream: OutputStream, chunks: list[Chunk]) -> bool:
@@ -50,6 +53,12 @@ def encode_each(values: Iterable[object]) -> list[msgspec.Raw]:
 
 def frames(events: Iterable[object]) -> bytes:
     return b"".join(b"data: " + _encode(event) + b"\n\n" for event in events)
+
+
+async def framed(stream: OutputStream, events_of: Callable[[list[Chunk]], Iterable[object]]) -> AsyncIterator[bytes]:
+    """`events_of` is a generator, so its work is done where the frames are made."""
+    async for chunks in stream.updates():
+        yield await off_loop_if(is_large(stream, chunks), functools.partial(frames, events_of(chunks)))
 
 
 class GrowingList:

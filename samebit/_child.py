@@ -1,5 +1,6 @@
 """Starting the scheduler and the detokenizer as child processes, from both sides."""
 
+import asyncio
 import contextlib
 import ctypes
 import os
@@ -8,7 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NoReturn
@@ -22,6 +23,7 @@ from samebit._ring import Role
 from samebit._settings import Settings
 
 _PR_SET_PDEATHSIG = 1
+_DYING_SECONDS = 5  # one that is stuck in a driver may never end, and nothing else should hang with it
 
 
 class Assignment(msgspec.Struct, frozen=True):
@@ -30,24 +32,28 @@ class Assignment(msgspec.Struct, frozen=True):
     config: ModelConfig
 
 
-@contextlib.contextmanager
-def child(role: Role, assignment: Assignment) -> Iterator[Future[NoReturn]]:
+@contextlib.asynccontextmanager
+async def child(role: Role, assignment: Assignment) -> AsyncIterator[asyncio.Future[NoReturn]]:
     """Yields a future that fails when the child ends. Leaving the block ends it."""
     # A fresh interpreter, since multiprocessing would import the caller's script again. -P keeps the working folder
     # off the import path. In a session of its own the child gets no Ctrl-C, which is the parent's to handle.
     command = [sys.executable, "-P", "-m", f"samebit.{role}._process"]
     # Not asyncio's subprocesses, which need a say in the SIGCHLD handling of a program that may not be ours.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, bufsize=0) as process:
-        ended: Future[NoReturn] = Future()
-        ended.set_running_or_notify_cancel()
-        threading.Thread(target=_watch, args=[role, process, ended], daemon=True).start()
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, bufsize=0)  # noqa: ASYNC220
+    assert process.stdin is not None
+    exited: Future[NoReturn] = Future()
+    exited.set_running_or_notify_cancel()
+    threading.Thread(target=_watch, args=[role, process, exited], daemon=True).start()
+    ended = asyncio.wrap_future(exited)
+    ended.add_done_callback(lambda _: ended.exception())  # it need not be looked at
+    with process.stdin:
         try:
-            assert process.stdin is not None
             with contextlib.suppress(BrokenPipeError):  # the watcher has more to say about that
                 process.stdin.write(msgspec.json.encode(assignment) + b"\n")
             yield ended
         finally:
             process.kill()  # children keep nothing that needs saving
+            await asyncio.wait([ended], timeout=_DYING_SECONDS)
 
 
 def _watch(role: Role, process: subprocess.Popen[bytes], ended: Future[NoReturn]) -> None:

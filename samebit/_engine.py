@@ -52,13 +52,13 @@ class Engine:
 
     async def run(self, farewell: str = "the server is shutting down") -> NoReturn:
         """Serves until it is cancelled, or raises StartupError. Either way open requests fail and no child is left."""
-        with contextlib.ExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:
             fits = len(tempfile.gettempdir().encode()) <= _LONGEST_SOCKET_FOLDER
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="samebit-", dir=None if fits else "/tmp"))
             link: Link[ToManager] = stack.enter_context(contextlib.closing(Link(Path(folder), "manager")))
             assignment = Assignment(folder, self._settings, self._config)
-            scheduler = asyncio.wrap_future(stack.enter_context(child("scheduler", assignment)))
-            detokenizer = asyncio.wrap_future(stack.enter_context(child("detokenizer", assignment)))
+            scheduler = await stack.enter_async_context(child("scheduler", assignment))
+            detokenizer = await stack.enter_async_context(child("detokenizer", assignment))
             serving = asyncio.create_task(self._serve(link, Path(folder)))
             watching = asyncio.create_task(self._watch())
             parts = [scheduler, detokenizer, serving, watching]
@@ -70,8 +70,8 @@ class Engine:
                 reason = str(error)
                 raise error
             finally:
-                for part in parts:
-                    part.cancel()
+                serving.cancel()
+                watching.cancel()
                 if self._manager is not None:
                     self._manager.shut_down(reason)
                 self._manager = None

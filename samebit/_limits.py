@@ -14,6 +14,9 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_body_bytes: Annotated[int, Meta(ge=1, le=_MOST, description="a request's size")] = 64 << 20
     max_json_depth: Annotated[int, Meta(ge=8, le=200, description="levels of nesting in a body")] = 128
     max_prompts: Annotated[int, Meta(ge=1, le=2**20, description="prompts in a request")] = 16384
+    max_text_length: Annotated[
+        int, Meta(ge=1, le=_MOST, description="characters in a text to tokenize, or ids in a list to detokenize")
+    ] = 2**22
     max_choices: Annotated[int, Meta(ge=1, le=2**20, description="n times the number of prompts")] = 16384
     max_logprobs: Annotated[int, Meta(ge=0, le=4096, description="alternatives per token")] = 20
     max_response_entries: Annotated[

@@ -60,6 +60,7 @@ class Scheduler:
     def step(self, messages: Iterable[Generate | Abort | StopMatched | FlushCache]) -> list[ToDetokenizer]:
         for message in messages:
             self._receive(message)
+            self._runner.pulse()
         self._open_compiled()
         self._pipeline.advance()
         self._report_load()
@@ -149,13 +150,16 @@ class Scheduler:
                 )
             )
         # The siblings go first, since the sequence's own token may end it and free the pages that they share.
-        for number in range(1, len(draws)):
-            sibling = sequence.sibling(number, self.ranking)
-            if self._append(sibling, draws[number]):
-                self._register(sibling)
-                self.policy.fork(sequence, sibling)
+        if len(draws) > 1:
+            self._fork(sequence, draws[1:])
         if not draws or not self._append(sequence, draws[0]):
             self._end(sequence)
+
+    def _fork(self, sequence: Sequence, draws: list[Pick]) -> None:
+        for sibling, draw in zip(sequence.siblings(len(draws), self.ranking), draws, strict=True):
+            if self._append(sibling, draw):
+                self._register(sibling)
+                self.policy.fork(sequence, sibling)
 
     def _append(self, sequence: Sequence, pick: Pick) -> bool:
         """Returns whether the choice goes on."""

@@ -4,7 +4,7 @@ The forward pass needs only positions and pages, so it can be queued while the o
 each sampler to know the last token, so they are asked later. That is why overlap changes no draw, whatever the request.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from samebit.kernels._interface import Picks, Score, Span
@@ -57,12 +57,13 @@ class Flight:
         self._rows += len(span.tokens)
         sequence.in_flight += tokens
 
-    def questions(self, admitted: Container[Sequence]) -> Questions:
+    def questions(self, admitted: Container[Sequence], pulse: Callable[[], None]) -> Questions:
         """All earlier flights must have landed."""
         questions = Questions()
         for sequence, work in self.works.items():
             if sequence not in admitted:
                 continue
+            pulse()  # a grammar's mask can take a while
             params, first_score, first_draw = sequence.request.params, len(questions.scores), len(questions.draws)
             report = params.prompt_logprobs or 0, params.prompt_logprobs_temperature, params.listed_tokens
             for row, position in enumerate(work.scored, start=work.first_row):

@@ -1,5 +1,8 @@
 """Gives sequences their pages: from the prefix cache, from the pool, or shared with a sibling."""
 
+from collections import Counter
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from samebit.kernels._interface import PAGE_SIZE
@@ -31,9 +34,7 @@ class KVMemory:
 
     def reserve(self, sequence: Sequence, spare: int = 0, ahead: int = 0) -> bool:
         """Makes room to write the sequence's tokens and `ahead` more, unless that leaves under `spare` pages."""
-        pages, writing = sequence.pages, max(sequence.next_position, sequence.stored) // PAGE_SIZE
-        shared = writing < len(pages) and self.pool.holders[pages[writing]] > 1
-        missing = max(0, -(-(len(sequence.tokens) + sequence.runs_ahead + ahead) // PAGE_SIZE) - len(pages))
+        pages, (writing, shared, missing) = sequence.pages, self._needs(sequence, ahead)
         if missing + shared + spare > self.available:
             return False
         if shared:
@@ -42,6 +43,20 @@ class KVMemory:
             self.pool.release(source)
         pages += [self._allocate() for _ in range(missing)]
         return True
+
+    def lacking(self, sequence: Sequence, spare: int) -> int:
+        """How many more pages would have to be available for `reserve` to succeed."""
+        _, shared, missing = self._needs(sequence, 0)
+        return max(0, missing + shared + spare - self.available)
+
+    def held_only_by(self, sequences: Iterable[Sequence]) -> int:
+        """How many pages would become available without them."""
+        holds: Counter[int] = Counter()
+        cached: set[int] = set()
+        for sequence in sequences:
+            holds.update(sequence.pages)
+            cached.update(sequence.pages[: len(sequence.path)])
+        return sum(self.pool.holders[page] == count + (page in cached) for page, count in holds.items())
 
     def take_copies(self) -> list[tuple[int, int]]:
         """The (source, target) pages to copy, in this order, before the step writes anything."""
@@ -73,6 +88,16 @@ class KVMemory:
             self.pool.release(page)
         self.cache.release(sequence.path)
         sequence.pages, sequence.path, sequence.computed, sequence.in_flight = [], [], 0, 0
+
+    def _needs(self, sequence: Sequence, ahead: int) -> tuple[int, bool, int]:
+        """Which of its pages it writes next, whether it has to copy that one first, and how many it has to add."""
+        pages, writing = sequence.pages, max(sequence.next_position, sequence.stored) // PAGE_SIZE
+        shared = writing < len(pages) and self.pool.holders[pages[writing]] > 1
+        return (
+            writing,
+            shared,
+            max(0, -(-(len(sequence.tokens) + sequence.runs_ahead + ahead) // PAGE_SIZE) - len(pages)),
+        )
 
     def _allocate(self) -> int:
         if not self.pool.free:

@@ -67,7 +67,7 @@ class Pipeline:
 
     def _ask(self) -> None:
         if self._flights:
-            self._questions = self._flights[0].questions(self._planner.admitted)
+            self._questions = self._flights[0].questions(self._planner.admitted, self._runner.pulse)
 
     def _land_oldest(self) -> None:
         if self._pending is None:

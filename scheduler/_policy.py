@@ -60,7 +60,11 @@ class BatchPolicy:
     @property
     def serving(self) -> int:
         """The turn at the front."""
-        return self.admitted[0].rank.turn if self.admitted else 0
+        return (
+            min(sequence.rank for sequence in self.admitted[:1] + self.waiting[:1]).turn
+            if self.admitted or self.waiting
+            else 0
+        )
 
     def count_choices(self) -> tuple[int, int]:
         """How many run, and how many do not."""
@@ -130,7 +134,8 @@ class BatchPolicy:
         return True
 
     def _admit(self, sequence: Sequence, spare: int) -> bool:
-        if not self._make_room(sequence, spare):
+        lacking, behind = self._memory.lacking(sequence, spare), self.admitted.irange(sequence)
+        if (lacking and self._memory.held_only_by(behind) < lacking) or not self._make_room(sequence, spare):
             self._memory.release(sequence)
             return False
         self._dequeue(sequence)

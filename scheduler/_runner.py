@@ -28,7 +28,7 @@ class ModelRunner:
         self.vocab_size = config.vocab_size
         self.prefill_budget = device.prefill_budget
         self.overlaps = device.queues and not settings.disable_overlap_schedule
-        self.pulse: Callable[[], None] = lambda: None  # called again and again while a step gets on
+        self.pulse: Callable[[], None] = lambda: None
         self._config = config
         self._most_rows = self.prefill_budget + settings.max_running_requests
         self._hidden: Array = None  # the last forward pass's wanted rows

@@ -46,17 +46,28 @@ class Sampler:
         self._prompt = prompt
         self._context_hash = functools.reduce(_roll, prompt, 0) if context_hash is None else context_hash
         self._history: History | None = None
+        self._start = rules.mask.grammar  # shared, so only to be copied
+        self._matcher: Matcher | None = None
+        self._matched = 0  # tokens
 
-    def sibling(self) -> Sampler:
-        """For another choice of the same prompt. Valid until this one accepts a token."""
-        sibling = Sampler(self._rules, self._prompt, self._context_hash)
-        sibling.matcher = self.matcher and self.matcher.copy()
-        return sibling
+    def siblings(self, count: int) -> list[Sampler]:
+        """For other choices of the same prompt, before this one accepts a token."""
+        siblings = [Sampler(self._rules, self._prompt, self._context_hash) for _ in range(count)]
+        start = self.matcher.copy() if self.matcher else None
+        for sibling in siblings:
+            sibling._start = start
+        return siblings
 
-    @functools.cached_property
+    @property
     def matcher(self) -> Matcher | None:
-        grammar = self._rules.mask.grammar
-        return grammar and grammar.copy()
+        """Made and moved on only when a draw needs it. A copy can take milliseconds, and thousands may fork at once."""
+        if self._start:
+            self._matcher, self._start = self._start.copy(), None
+        if self._matcher:
+            for token in self.output[self._matched :]:
+                self._matcher.accept(token)
+            self._matched = len(self.output)
+        return self._matcher
 
     def draws(self, row: int, seeds: Iterable[int]) -> list[Draw]:
         rules = self._rules
@@ -94,6 +105,4 @@ class Sampler:
             self._history.count(token)
         if token in self._rules.end_tokens:
             return "stop"
-        if self.matcher:
-            self.matcher.accept(token)
         return "length" if len(self.output) == self._rules.params.max_tokens else None

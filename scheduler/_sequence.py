@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from samebit._messages import Generate, Pick
@@ -37,9 +38,10 @@ class Sequence:
         choice, scores = request.first_choice + number * params.n, [Pick(token) for token in unscored]
         return cls(request, ranking.rank(request, choice), prompt, list(prompt), Sampler(rules, prompt), scores=scores)
 
-    def sibling(self, number: int, ranking: Ranking) -> Sequence:
-        rank, sampler = ranking.rank(self.request, self.choice + number), self.sampler.sibling()
-        return Sequence(self.request, rank, self.prompt, list(self.prompt), sampler, scores=self.scores)
+    def siblings(self, count: int, ranking: Ranking) -> Iterator[Sequence]:
+        for choice, sampler in enumerate(self.sampler.siblings(count), start=self.choice + 1):
+            rank = ranking.rank(self.request, choice)
+            yield Sequence(self.request, rank, self.prompt, list(self.prompt), sampler, scores=self.scores)
 
     @property
     def choice(self) -> int:

@@ -31,6 +31,7 @@ class Runner(Protocol):
     kv_pages: int
     prefill_budget: int  # the most prompt tokens in one forward pass
     overlaps: bool  # whether to plan a forward pass while the one before it runs
+    pulse: Callable[[], None]  # to be called again and again while a step gets on
 
     def submit(self, questions: Questions, forward: Forward) -> Pending:
         """Queues the questions about the last forward pass, and then the next one. Either may be empty.

@@ -123,6 +123,16 @@ async def test_a_small_request_is_served_in_the_middle_of_large_work(
     assert "internal error" not in str(await large)
 
 
+async def test_a_small_chat_does_not_queue_for_a_thread_behind_large_work(ring, client, monkeypatch):
+    served, encode = threading.Event(), Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *a, **k: (len(a[1]) < 1000 or served.wait(20)) and encode(*a, **k))
+    large = [asyncio.create_task(whole(client, "/tokenize", prompt="a" * 1000, user="x" * 300000)) for _ in range(33)]
+    await until(lambda: ring.gate.requests == 33)
+    await asyncio.wait_for(whole(client, CHAT, messages=[{"role": "user", "content": "a"}], max_tokens=1), 10)
+    served.set()
+    await asyncio.gather(*large)
+
+
 def test_the_ring_drops_nothing_and_blocks_nobody_while_a_process_does_not_read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ring")
     sender, receiver = Link(folder, "manager"), Link(folder, "scheduler")

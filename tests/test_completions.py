@@ -282,7 +282,7 @@ async def test_a_request_that_can_never_fit_the_pool_is_refused():
     async with Ring(pages=2).serve() as client:
         response = await client.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": 31})
         assert response.status == 400
-        assert "--max-total-tokens) of 32" in (await response.json())["error"]["message"]
+        assert "KV pool of 32 (--max-total-tokens)" in (await response.json())["error"]["message"]
         assert (await (await client.get("/v1/models")).json())["data"][0]["max_model_len"] == 32
 
 

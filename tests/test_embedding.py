@@ -138,3 +138,21 @@ def test_in_a_ray_actor(folder, expected, monkeypatch):
             assert all_ended(30) and len(children) == 2
     finally:
         ray.shutdown()
+
+
+def test_a_forked_process_can_make_an_engine_of_its_own(folder):
+    script = f"""
+import multiprocessing
+from samebit import LLM, SamplingParams
+
+def generate():
+    with LLM({str(folder)!r}) as llm:
+        llm.generate([1], SamplingParams(bad_words=["a"]))  # which is admitted in a thread
+
+generate()
+child = multiprocessing.get_context("fork").Process(target=generate, daemon=True)
+child.start()
+child.join(60)
+assert child.exitcode == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

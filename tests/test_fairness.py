@@ -7,6 +7,8 @@ import pytest
 
 from samebit import SamplingParams
 from samebit._python.inputs import Translator
+from samebit.scheduler._grammar import Matcher
+from samebit.tokenizer_manager._grammar import Format, Grammar
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, until, whole
 from support.requests import alone, answer, request, tokens
@@ -49,6 +51,35 @@ async def test_a_small_request_does_not_wait_for_a_large_one(send, large, ahead)
         small = await send(ring, request(tokens(3), max_tokens=2))
         assert steps_until(ring, lambda: small.complete) == 2  # noqa: B023
     assert max(map(len, ring.runner.steps)) == 16
+
+
+async def test_nor_do_small_requests_that_keep_overlapping(send):
+    ring = Ring(max_running_requests=16)
+    await send(ring, request(*PROMPTS, max_tokens=200))
+    smalls = []
+    for _ in range(100):
+        smalls.append(await send(ring, request(tokens(3), max_tokens=3)))
+        ring.step()
+    assert all(small.complete for small in smalls[:-2])
+
+
+async def test_a_request_that_could_not_fit_anyway_preempts_nobody(send):
+    ring = Ring(pages=12)
+    await send(ring, request(tokens(90), priority=-2, max_tokens=30))
+    behind = await send(ring, request(tokens(20, 1), max_tokens=10))
+    ring.step(2)
+    await send(ring, request(tokens(100, 2), priority=-1))
+    ring.step(8)
+    assert behind.complete and not ring.manager.load.preemptions
+
+
+async def test_a_fork_copies_its_grammar_only_for_choices_that_run(send, monkeypatch):
+    ring, copies, copy = Ring(max_running_requests=4), [], Matcher.copy
+    monkeypatch.setattr(Matcher, "copy", lambda matcher: copies.append(1) or copy(matcher))
+    grammar = Grammar({"answer": Format("regex", "[a-z]{9}", "regex")})
+    await send(ring, request(tokens(3), n=500, grammar=grammar, ignore_eos=False))
+    ring.step(3)
+    assert len(copies) == 4 + 1
 
 
 async def test_a_large_request_finishes_in_a_flood_of_small_ones(send):

@@ -29,7 +29,7 @@ PLACES = {
     "opening": (SamplingRules, "__init__", lambda rules, sent, *_: marked(sent.params)),
     "asking": (Sampler, "draws", lambda sampler, *_: marked(sampler._rules.params) and len(sampler.output) == 1),
     "accepting": (Sampler, "accept", lambda sampler, _: marked(sampler._rules.params) and len(sampler.output) == 3),
-    "forking": (Sampler, "sibling", lambda sampler: marked(sampler._rules.params)),
+    "forking": (Sampler, "siblings", lambda sampler, _: marked(sampler._rules.params)),
     "the model": (ScriptedRunner, "_compute", lambda _, forward, __: any(s.start == 43 for s in forward.spans)),
     "the sampler": (ScriptedRunner, "_draw", lambda _, __, draw: marked(draw.params)),
     "starting to decode": (Detokenizer, "_start", lambda self, sent: marked(self.requests[sent.request].params)),

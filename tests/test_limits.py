@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from samebit._limits import Limits, flag
 from samebit.frontend._known_fields import HARMLESS, NEUTRAL
 
-from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, refusal, whole
+from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, refusal, until, whole
 from support.scripted import Ring
 
 BODY = {"prompt": "Sea", "max_tokens": 2, "seed": 1, "ignore_eos": True}
@@ -32,6 +32,7 @@ CASES = [
     ("max_body_bytes", 999, padded),
     ("max_json_depth", 9, lambda size: {"metadata": nested(size - 1), "logit_bias": {}, "stop": []}),
     ("max_prompts", 3, lambda size: {"prompt": ["a"] * size}),
+    ("max_text_length", 3, lambda size: {"prompt": "€" * size}),
     ("max_choices", 3, lambda size: {"n": size}),
     ("max_logprobs", 3, lambda size: {"logprobs": size}),
     ("max_logprobs", 3, lambda size: {"prompt_logprobs": size}),
@@ -66,6 +67,30 @@ async def test_a_native_batch_is_limited_as_a_whole():
         for sampling, limit in ({"n": 3, "max_new_tokens": 1}, "choices"), ({"max_new_tokens": 10}, "response-entries"):
             await whole(client, GENERATE, text="a", sampling_params=sampling)
             assert f"--max-{limit}" in (await refusal(client, GENERATE, text=["a", "b"], sampling_params=sampling))[1]
+
+
+async def test_what_a_native_batch_shares_counts_once_for_each_prompt():
+    ring, sampling = Ring(max_body_bytes=5000, max_queued_bytes=2000), {"stop": "x" * 1000, "max_new_tokens": 1}
+    ring.steps_per_turn = 0
+    async with ring.serve() as client:
+        assert "--max-body-bytes" in (await refusal(client, GENERATE, text=["a"] * 6, sampling_params=sampling))[1]
+        asking = asyncio.create_task(whole(client, GENERATE, text=["a"] * 4, sampling_params=sampling))
+        await until(lambda: ring.manager.requests)
+        assert (await client.post(COMPLETIONS, json=BODY)).status == 429
+        ring.steps_per_turn = 1
+        assert len(await asking) == 4
+
+
+async def test_the_tokenizers_routes_and_the_context_name_their_flags():
+    async with Ring(max_prompts=2, max_text_length=3).serve() as client:
+        for route, body, named in [
+            ("/tokenize", {"prompt": ["a"] * 3}, "--max-prompts"),
+            ("/tokenize", {"prompt": "abcd"}, "--max-text-length"),
+            ("/detokenize", {"tokens": [[1]] * 3}, "--max-prompts"),
+            ("/detokenize", {"tokens": [1] * 4}, "--max-text-length"),
+            (COMPLETIONS, BODY | {"max_tokens": 9000}, "--context-length"),
+        ]:
+            assert named in (await refusal(client, route, **body))[1]
 
 
 async def test_a_response_with_no_max_tokens_is_limited_as_it_grows():

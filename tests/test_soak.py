@@ -155,6 +155,7 @@ class Clients:
             try:
                 text = await response.text()
             except aiohttp.ClientError:
+                assert case.chance >= 0.5, "it was cut off too soon"
                 self.seen["cut off"] += 1
                 return True
         self.seen["stalled and went on"] += 1

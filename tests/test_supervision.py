@@ -6,17 +6,23 @@ import json
 import os
 import resource
 import signal
+import subprocess
 import time
 
 import aiohttp
 import pytest
+from shapes import write_shape
 
-from samebit._errors import StartupError
+from samebit._engine import Engine, prepare_model
+from samebit._errors import StartupError, Unavailable
 from samebit._heartbeat import BEAT_SECONDS, Watchdog
 from samebit._messages import Alive
+from samebit._settings import Settings
 
 from support.client import COMPLETIONS, fold, open_request, until_metric, whole
+from support.gpu import TINY
 from support.models import load, run, save, tiny_llama
+from support.requests import request, tokens
 from support.server import children_of, launch, watching
 
 ENDLESS = {"prompt": "Sea", "max_tokens": 99000, "ignore_eos": True}
@@ -77,7 +83,7 @@ async def test_when_one_process_ends_all_end(folder, tmp_path_factory, victims, 
         for victim in victims.split():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pids[victim], number)
-        assert [message in said for said in await asyncio.wait_for(endings, 30)] == [True] * 4
+        assert [message in said for said in await asyncio.wait_for(endings, 2)] == [True] * 4
         print(f"\n{victims}, {number.name}: every request had ended after {time.monotonic() - began:.3f} s")
         assert server.process.wait(30) == status
         assert (message in server.log.read_text()) == (status == 1)
@@ -115,13 +121,64 @@ def test_a_long_step_beats_at_each_layer_and_that_keeps_the_watchdog_quiet(tmp_p
     beats = []
     scheduler._runner.pulse = lambda: beats.append([Alive("scheduler"), Alive("detokenizer")])
     run(scheduler, range(100))
-    assert len(beats) == 9 + 1  # and at its one slice of logits
+    assert len(beats) == 9 + 3  # and for its message, its questions and its one slice of logits
     for beat in beats:
         watchdog.hear(beat)
         watchdog.tick()
     watchdog.tick()
     with pytest.raises(StartupError, match="no progress"):
         watchdog.tick()
+
+
+async def test_a_prefill_that_outlasts_the_watchdog_is_no_hang(tmp_path):
+    folder = write_shape("Qwen3-0.6B", tmp_path, **TINY | {"num_hidden_layers": 300})
+    flags = "--load-format", "dummy", "--chunked-prefill-size", -1, "--watchdog-timeout", 2, "--threads", 1
+    with launch(folder, *flags) as server:
+        async with server.client() as client:
+            length, took = 1000, 0
+            while took < 3:  # on any machine
+                length, began = 3 * length // 2, time.monotonic()
+                await whole(client, prompt=[1] * length, max_tokens=1, cache_salt=str(length))
+                took = time.monotonic() - began
+
+
+async def test_requests_get_their_error_while_a_child_is_slow_to_die(folder, monkeypatch):
+    settings, kill, doomed = Settings(model_path=str(folder)), subprocess.Popen.kill, []
+    engine = Engine(settings, prepare_model(settings))
+    running = asyncio.create_task(engine.run())
+    await engine.ready.wait()
+    monkeypatch.setattr(subprocess.Popen, "kill", lambda process: doomed.append(process))
+    monkeypatch.setattr("samebit._child._DYING_SECONDS", 1)
+    try:
+        async with engine.manager().generate(request(tokens(3), max_tokens=99000)) as stream:
+            running.cancel()
+            with pytest.raises(Unavailable):
+                await stream.whole()
+        assert not running.done()
+        await asyncio.wait([running])
+        assert len(doomed) == 2
+    finally:
+        for process in doomed:
+            kill(process)
+
+
+async def test_on_http_1_0_a_stream_that_ends_closes_and_one_that_is_cut_is_reset(folder):
+    async def stream_of(body):
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        data = json.dumps(body | {"stream": True})
+        head = f"POST {COMPLETIONS} HTTP/1.0\r\nConnection: keep-alive\r\nContent-Length: {len(data)}\r\n\r\n"
+        writer.write((head + data).encode())
+        await reader.readuntil(b"data: ")
+        return reader, writer
+
+    with launch(folder) as server:
+        (short, _), (endless, _) = connections = await stream_of(ENDLESS | {"max_tokens": 3}), await stream_of(ENDLESS)
+        assert (await asyncio.wait_for(short.read(), 30)).endswith(b"data: [DONE]\n\n")
+        server.process.kill()
+        with pytest.raises(ConnectionResetError):
+            await endless.read()
+        for _, writer in connections:
+            writer.close()
 
 
 async def until_status(client, path, status):

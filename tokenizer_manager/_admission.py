@@ -95,8 +95,10 @@ class Admission:
         if not isinstance(source, str):
             prompt = Prompt(source)
         elif len(source) > context * self._tokenizer.vocabulary.longest_piece:  # not worth tokenizing
-            raise InvalidRequest(f"a prompt of {len(source)} characters cannot fit the context of {context}", "prompt")
+            message = f"a prompt of {len(source)} characters cannot fit the context of {context} (--context-length)"
+            raise InvalidRequest(message, "prompt")
         else:
+            self._limits.check("max_text_length", len(source), "the length of a prompt", "prompt")
             prompt = self._tokenizer.encode(source, request.add_special_tokens, request.echo)
 
         length, max_tokens = len(prompt.tokens), request.params.max_tokens
@@ -104,10 +106,12 @@ class Admission:
             raise InvalidRequest("a prompt is empty; it needs at least one token", "prompt")
         needed = max(1, request.params.min_tokens) if max_tokens is None else max_tokens
         if length + needed > self._max_length:
-            limit = "context length" if self._max_length == context else "KV pool (--max-total-tokens)"
+            limit = f"context length of {context} (--context-length)"
+            if self._max_length < context:
+                limit = f"KV pool of {self._max_length} (--max-total-tokens)"
             output = f"{needed} of output" if max_tokens is None else f"max_tokens of {max_tokens}"
             raise InvalidRequest(
-                f"the prompt's {length} tokens plus {output} exceed the {limit} of {self._max_length}",
+                f"the prompt's {length} tokens plus {output} exceed the {limit}",
                 "prompt" if length > self._max_length or max_tokens is None else "max_tokens",
             )
         check_token_ids("prompt", prompt.tokens, self._config.vocab_size)

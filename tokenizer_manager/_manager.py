@@ -40,9 +40,6 @@ from samebit.tokenizer_manager._request import Request
 from samebit.tokenizer_manager._stream import OutputStream
 from samebit.tokenizer_manager._tokenizer import Tokenizer
 
-_prompt_workers = ThreadPoolExecutor()
-_grammar_workers = DeepStackPool()  # apart, since a grammar can take many seconds
-
 
 @dataclass(slots=True)
 class _Open:
@@ -74,6 +71,8 @@ class TokenizerManager:
         self._limits = limits
         self._admission = Admission(config, tokenizer, self.max_length, limits)
         self._aborts_meanwhile: dict[object, list[Container[str | None] | None]] = {}  # per admission in a thread
+        self._prompt_workers = ThreadPoolExecutor()
+        self._grammar_workers = DeepStackPool()  # apart, since a grammar can take many seconds
         self._send = send
         self._ids = itertools.count()
         self._heard = asyncio.Event()
@@ -141,17 +140,20 @@ class TokenizerManager:
         for request in self.requests.values():
             request.stream.fail(Unavailable(reason))
         self.requests.clear()
+        for workers in self._prompt_workers, self._grammar_workers:
+            workers.shutdown(wait=False)
         self._wake()
 
     async def _admit(
         self, requests: Sequence[Request], one_response: bool
     ) -> tuple[list[Admitted], list[Container[str | None] | None]]:
         """Also returns the aborts that came in the meantime."""
+        self._check_serving()
         if is_quick(requests):
             return self._admission.admit(requests, one_response), []
         aborts = self._aborts_meanwhile[key := object()] = []
         try:
-            workers = _grammar_workers if any(request.grammar for request in requests) else _prompt_workers
+            workers = self._grammar_workers if any(request.grammar for request in requests) else self._prompt_workers
             return await asyncio.wrap_future(workers.submit(self._admission.admit, requests, one_response)), aborts
         finally:
             del self._aborts_meanwhile[key]

@@ -27,7 +27,7 @@ async def chat(http: web.Request, service: Service) -> web.StreamResponse:
     body = await service.read(ChatBody)
     body.check()
     template = service.manager.tokenizer.chat_template
-    conversation, prompt = await body.render(template)
+    conversation, prompt = await service.in_thread(lambda: body.render(template))
     answer = body.output_format()
     thought = thought_after(prompt, conversation, answer) if thinks(service.settings, template) else "none"
     style = call_style(service.settings, template) if body.tools else None

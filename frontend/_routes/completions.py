@@ -12,7 +12,7 @@ from samebit.frontend._openai import OpenAIBody
 from samebit.frontend._prompts import as_prompts
 from samebit.frontend._sampling import grammar_for, to_params, to_request
 from samebit.frontend._service import Service
-from samebit.frontend._wire import Json, floored
+from samebit.frontend._wire import Json, floored, off_loop_if
 from samebit.tokenizer_manager._stream import OutputStream
 
 
@@ -39,7 +39,7 @@ async def complete(http: web.Request, service: Service) -> web.StreamResponse:
     head, scored = body.head("cmpl", "text_completion", service), body.scored_alternatives()
     request = to_request(
         body,
-        as_prompts(body.prompt, "prompt"),
+        await off_loop_if(service.is_large, lambda: as_prompts(body.prompt, "prompt", service.settings)),
         to_params(body, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored),
         grammar=grammar_for(body.output_format()),
         add_special_tokens=body.add_special_tokens,

@@ -3,7 +3,7 @@
 import functools
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -21,20 +21,19 @@ from samebit.frontend._wire import (
     Json,
     encode_each,
     floored,
-    frames,
+    framed,
     is_large,
-    off_loop_if,
     send_events,
     send_json,
 )
 from samebit.tokenizer_manager._grammar import Format
 from samebit.tokenizer_manager._request import Request, check_batch
-from samebit.tokenizer_manager._stream import Choice, OutputStream
+from samebit.tokenizer_manager._stream import Choice
 
 WEIGHT_VERSION = "default"
 
 
-class _Sampling(msgspec.Struct, kw_only=True):
+class _Sampling(msgspec.Struct, kw_only=True, omit_defaults=True):
     max_new_tokens: int | None = 128  # null is the rest of the context
     min_new_tokens: int = 0
     sampling_seed: int | None = None
@@ -80,7 +79,8 @@ class _Body(msgspec.Struct, kw_only=True):
 
 
 async def generate(http: web.Request, service: Service) -> web.StreamResponse:
-    body, requests, batched = await service.read_with(functools.partial(_parse, service))
+    body, requests, batched, repeated_bytes = await service.read_with(functools.partial(_parse, service))
+    service.count(repeated_bytes)
     async with service.manager.generate(*requests) as stream:
         cumulative = body.stream and not service.settings.incremental_streaming_output
         labels = service.manager.labels if body.return_text_in_logprobs else None
@@ -88,7 +88,7 @@ async def generate(http: web.Request, service: Service) -> web.StreamResponse:
         replies = [_Reply(*pair, body, labels, cumulative) for pair in zip(owners, stream.choices, strict=True)]
         several = batched or len(replies) > 1
         if body.stream:
-            return await send_events(http, _events(stream, replies, several))
+            return await send_events(http, framed(stream, functools.partial(_events, replies, several)))
         chunks = await stream.whole()
 
         def whole() -> object:
@@ -98,13 +98,18 @@ async def generate(http: web.Request, service: Service) -> web.StreamResponse:
         return await send_json(http, is_large(stream, chunks), whole)
 
 
-def _parse(service: Service, fields: Json) -> tuple[_Body, list[Request], bool]:
+def _parse(service: Service, fields: Json) -> tuple[_Body, list[Request], bool, int]:
     body = service.parse({"sampling_params": {}} | without_nulls(fields), _Body)
     source = body.text if body.input_ids is None else body.input_ids
     if source is None or (body.text is not None and body.input_ids is not None):
         raise InvalidRequest("give either text or input_ids", "text")
-    prompts = as_prompts(source, "text" if body.input_ids is None else "input_ids")
-    return body, _requests(body, prompts, service.settings), is_batch(source)
+    prompts = as_prompts(source, "text" if body.input_ids is None else "input_ids", service.settings)
+    # Each prompt becomes a request of its own, with a copy of what they share.
+    shared = [value for value in (body.sampling_params, body.rid, body.cache_salt) if not isinstance(value, list)]
+    shared_listing = body.token_ids_logprob if all(isinstance(item, int) for item in body.token_ids_logprob) else []
+    repeated_bytes = (len(prompts) - 1) * len(msgspec.json.encode([shared, shared_listing]))
+    service.settings.check("max_body_bytes", repeated_bytes, "the size of the shared fields, once for each prompt,")
+    return body, _requests(body, prompts, service.settings), is_batch(source), repeated_bytes
 
 
 def _requests(body: _Body, prompts: Sequence[str | tuple[int, ...]], limits: Limits) -> list[Request]:
@@ -241,14 +246,9 @@ class _Reply:
         return [(floored(logprob), token, self._labels and self._labels[token]) for token, logprob in pairs]
 
 
-async def _events(stream: OutputStream, replies: list[_Reply], indexed: bool) -> AsyncIterator[bytes]:
-    def render(chunks: list[Chunk]) -> bytes:
-        return frames(
-            replies[chunk.choice].frame(chunk) | ({"index": chunk.choice} if indexed else {}) for chunk in chunks
-        )
-
-    async for chunks in stream.updates():
-        yield await off_loop_if(is_large(stream, chunks), functools.partial(render, chunks))
+def _events(replies: list[_Reply], indexed: bool, chunks: list[Chunk]) -> Iterator[Json]:
+    for chunk in chunks:
+        yield replies[chunk.choice].frame(chunk) | ({"index": chunk.choice} if indexed else {})
 
 
 def _finish_reason(chunk: Chunk) -> Json | None:

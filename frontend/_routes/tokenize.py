@@ -1,5 +1,6 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info. Where vLLM and SGLang differ, the reply suits both."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -8,7 +9,7 @@ from aiohttp import web
 from samebit._errors import InvalidRequest
 from samebit.frontend._openai import ChatBody
 from samebit.frontend._service import Service
-from samebit.frontend._wire import Json, json_response, send_json
+from samebit.frontend._wire import Json, encode_each, json_response, send_json
 from samebit.tokenizer_manager._request import check_token_ids
 
 
@@ -34,9 +35,9 @@ async def tokenize(http: web.Request, service: Service) -> web.StreamResponse:
         return service.parse(fields, _Text) if fields.get("messages") is None else service.parse(fields, _Chat)
 
     body, tokenizer = await service.read_with(parse), service.manager.tokenizer
-    source = body.prompt if isinstance(body, _Text) else (await body.render(tokenizer.chat_template))[1]
 
     def describe(text: str) -> Json:
+        service.settings.check("max_text_length", len(text), "the length of a text", "prompt")
         tokens = tokenizer.encode(text, body.add_special_tokens, echo=False).tokens
         pieces = [*map(tokenizer.vocabulary.tokenizer.id_to_token, tokens)] if body.return_token_strs else None
         return {"tokens": tokens, "count": len(tokens), "token_strs": pieces}
@@ -47,33 +48,41 @@ async def tokenize(http: web.Request, service: Service) -> web.StreamResponse:
         return {name: [one[name] for one in described] for name in ("tokens", "count", "token_strs")}
 
     def reply() -> Json:
+        source = body.prompt if isinstance(body, _Text) else body.render(tokenizer.chat_template)[1]
         described = describe(source) if isinstance(source, str) else describe_each(source)
         return described | {"max_model_len": service.manager.max_length}
 
-    return await send_json(http, True, reply)
+    return await _send(http, service, reply)
 
 
 async def detokenize(http: web.Request, service: Service) -> web.StreamResponse:
     body, manager = await service.read(_Tokens), service.manager
     batched = bool(body.tokens) and isinstance(body.tokens[0], list)
-    try:
-        batch = msgspec.convert(body.tokens if batched else [body.tokens], list[tuple[int, ...]], strict=False)
-    except msgspec.ValidationError:
-        raise InvalidRequest("tokens must be a list of token ids, or a list of such lists", "tokens") from None
+    service.settings.check("max_prompts", len(body.tokens) if batched else 1, "the number of lists", "tokens")
 
-    def decode(skip_by_default: bool) -> str | list[str]:
+    def decode(batch: list[tuple[int, ...]], skip_by_default: bool) -> str | list[str]:
         skip = skip_by_default if body.skip_special_tokens is None else body.skip_special_tokens
         texts = [manager.tokenizer.decode(tokens, skip).text for tokens in batch]
         return texts if batched else texts[0]
 
     def reply() -> Json:
+        try:
+            batch = msgspec.convert(body.tokens if batched else [body.tokens], list[tuple[int, ...]], strict=False)
+        except msgspec.ValidationError:
+            raise InvalidRequest("tokens must be a list of token ids, or a list of such lists", "tokens") from None
+        service.settings.check("max_text_length", max(map(len, batch)), "the length of a list", "tokens")
         check_token_ids("tokens", (token for tokens in batch for token in tokens), manager.config.vocab_size)
-        return {"prompt": decode(skip_by_default=False), "text": decode(skip_by_default=True)}
+        return {"prompt": decode(batch, skip_by_default=False), "text": decode(batch, skip_by_default=True)}
 
-    return await send_json(http, True, reply)
+    return await _send(http, service, reply)
 
 
 async def tokenizer_info(http: web.Request, service: Service) -> web.Response:
     template = service.manager.tokenizer.chat_template
     unset = dict.fromkeys(["bos_token", "eos_token", "pad_token", "unk_token"])
     return json_response(unset | template.special_tokens | {"chat_template": template.source()})
+
+
+async def _send(http: web.Request, service: Service, reply: Callable[[], Json]) -> web.StreamResponse:
+    [encoded] = await service.in_thread(lambda: encode_each([reply()]))
+    return await send_json(http, False, lambda: encoded)

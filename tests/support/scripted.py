@@ -54,6 +54,9 @@ class ScriptedRunner:
         self._pages = np.full((kv_pages, PAGE_SIZE), -1)
         self._kernels = CpuKernels("auto", "float32", 1)
 
+    def pulse(self):
+        pass
+
     def script(self, seed, *outputs):
         """Makes the choices of a request with this seed say `outputs`, one list of tokens each."""
         self.scripts |= {
@@ -191,7 +194,7 @@ class Ring:
 
     def assert_empty(self):
         assert not (self.detokenizer.requests or self.manager.requests) and self.scheduler.idle
-        assert not self.scheduler.ranking.turns
+        assert not (self.scheduler.ranking.arrivals or self.scheduler.ranking._batches)
         assert self.scheduler.memory.available == self.runner.kv_pages
         assert (self.manager.load.running, self.manager.load.waiting, self.manager.load.used_pages) == (0, 0, 0)
 
