@@ -7,6 +7,7 @@ import struct
 from collections.abc import AsyncIterator, Callable
 
 from aiohttp import HttpVersion11, web
+from aiohttp.http import StreamWriter
 
 from samebit._errors import BodyTooLarge, InvalidRequest, SlowClient
 from samebit._settings import Settings
@@ -44,12 +45,13 @@ async def send(http: web.Request, response: web.StreamResponse, parts: AsyncIter
             response.force_close()
             _reset_on_close(transport, True)
         writer = await response.prepare(http)
-        assert writer is not None
+        assert isinstance(writer, StreamWriter)
         async for part in parts:
             for start in range(0, len(part), _PIECE_BYTES):
-                async with asyncio.timeout(patience):
-                    await response.write(memoryview(part)[start : start + _PIECE_BYTES])
-                    await writer.drain()
+                await writer.write(part[start : start + _PIECE_BYTES], drain=False)
+                if transport.get_write_buffer_size():  # mostly not, and a timer for each token adds up
+                    async with asyncio.timeout(patience):
+                        await writer.drain()
         async with asyncio.timeout(patience):
             await response.write_eof()
         if ends_by_closing:

@@ -1,5 +1,6 @@
 """A process's place in the ring: a ZeroMQ inbox of its own, and an outbox that leads to the next process."""
 
+import contextlib
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -28,6 +29,7 @@ class Link(Generic[_In]):
         self._outbox = self._context.socket(zmq.PUSH)
         self._outbox.connect(f"ipc://{folder / _NEXT[role]}")
         self._awaitable_inbox: zmq.asyncio.Socket | None = None
+        self._timeout: float | None = None
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = msgspec.msgpack.Decoder(list[_INCOMING[role]])  # type: ignore[valid-type]
 
@@ -37,9 +39,12 @@ class Link(Generic[_In]):
 
     def receive(self, timeout: float | None) -> list[_In]:
         """All that has arrived, after waiting so many seconds for the first frame. None waits as long as it takes."""
-        messages: list[_In] = self._decoder.decode(self._inbox.recv()) if timeout is None else []
-        if timeout:
-            self._inbox.poll(round(timeout * 1000))
+        messages: list[_In] = []
+        if timeout != 0:
+            if timeout != self._timeout:  # a poll before each receive would cost as much as the receive
+                self._timeout, self._inbox.rcvtimeo = timeout, -1 if timeout is None else round(timeout * 1000)
+            with contextlib.suppress(zmq.Again):
+                messages = self._decoder.decode(self._inbox.recv())
         while self._inbox.get(zmq.EVENTS):
             messages += self._decoder.decode(self._inbox.recv())
         return messages

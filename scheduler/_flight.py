@@ -43,15 +43,14 @@ class Flight:
             draws = before.works[sequence].draws
             assert draws is not None
             span.tokens, span.drawn = [0, *draft], draws.start
-        scored = range(0)
+        scored, first_row = range(0), len(self.forward.wanted)
         if params.prompt_logprobs is not None:
             scored = range(max(len(sequence.scores), start + 1), min(end + 1, len(sequence.prompt)))
+            # The logits at one position score the token at the next.
+            self.forward.wanted += (self._rows + position - 1 - start for position in scored)
         drawing = end >= len(sequence.tokens) and params.max_tokens != 0
-        self.works[sequence] = Work(tokens, draft, len(self.forward.wanted), scored, drawing)
-
+        self.works[sequence] = Work(tokens, draft, first_row, scored, drawing)
         self.forward.spans.append(span)
-        # The logits at one position score the token at the next.
-        self.forward.wanted += (self._rows + position - 1 - start for position in scored)
         if drawing:
             self.forward.wanted += range(self._rows + tokens - 1, self._rows + len(span.tokens))
         self._rows += len(span.tokens)
@@ -65,9 +64,10 @@ class Flight:
                 continue
             pulse()  # a grammar's mask can take a while
             params, first_score, first_draw = sequence.request.params, len(questions.scores), len(questions.draws)
-            report = params.prompt_logprobs or 0, params.prompt_logprobs_temperature, params.listed_tokens
-            for row, position in enumerate(work.scored, start=work.first_row):
-                questions.scores.append(Score(row, sequence.prompt[position], *report))
+            if work.scored:
+                report = params.prompt_logprobs or 0, params.prompt_logprobs_temperature, params.listed_tokens
+                for row, position in enumerate(work.scored, start=work.first_row):
+                    questions.scores.append(Score(row, sequence.prompt[position], *report))
             row = work.first_row + len(work.scored)
             if work.drawing:
                 questions.draws += sequence.sampler.draws(row, sequence.seeds)

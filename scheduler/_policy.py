@@ -1,6 +1,7 @@
 """Which sequences run in a step, and how many tokens of each. Everything goes by their rank."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterable
 from operator import attrgetter
@@ -118,7 +119,7 @@ class BatchPolicy:
         return plan
 
     def _running(self) -> list[Sequence]:
-        return self.admitted[: self._max_running]
+        return list(itertools.islice(self.admitted, self._max_running))
 
     def _candidates(self) -> Iterable[Sequence]:
         if not self.waiting:

@@ -53,7 +53,7 @@ class ModelRunner:
         for source, target in forward.copies:
             self._attention.copy_page(source, target)
         # All inputs are made before any is used, so that they reach the device in one upload.
-        asks = list(self._slices(questions))
+        asks = list(self._slices(questions)) if questions.scores or questions.draws else []
         prepared = self._prepare(forward) if forward.spans else None
         answers = [ask(self._logits(rows)) for rows, ask in asks]
         if prepared:
@@ -64,7 +64,7 @@ class ModelRunner:
 
     def _slices(self, questions: Questions) -> Iterator[tuple[slice, Callable[[Array], Answers]]]:
         """Logits exist for only so many rows at once, however long a scored prompt is."""
-        count = max([query.row + 1 for query in questions.scores[-1:] + questions.draws[-1:]], default=0)
+        count = 1 + max(queries[-1].row for queries in (questions.scores, questions.draws) if queries)
         for first in range(0, count, self.device.logit_rows):
             rows = slice(first, min(count, first + self.device.logit_rows))
             yield rows, self.device.kernels.ask(_within(rows, questions.scores), _within(rows, questions.draws))
