@@ -22,11 +22,13 @@ from aiohttp.http import HttpProcessingError
 from samebit._engine import Engine, prepare_model
 from samebit._errors import StartupError
 from samebit._keys import Keys
+from samebit._messages import Ready
 from samebit._model_config import ModelConfig
 from samebit._settings import Settings
 from samebit.frontend._access import Access
 from samebit.frontend._app import make_app
 from samebit.frontend._gate import Gate
+from samebit.frontend._housekeeping import keep_house, share_one_heap
 
 _BACKLOG = 2048  # a trainer opens its connections all at once
 _FAREWELL_SECONDS = 0.5  # how long open requests have to send their error
@@ -37,6 +39,7 @@ def serve(settings: Settings, keys: Keys) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the scheduler's
     if not settings.trust_remote_code:  # a model's own code may need it
         _keep_torch_out()
+    share_one_heap()
     _allow_many_connections()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     # The port comes first, so that nobody waits for a download to learn that it is taken.
@@ -67,7 +70,7 @@ async def _serve(settings: Settings, config: ModelConfig, listener: socket.socke
     await web.SockSite(runner, listener, backlog=_BACKLOG).start()
 
     running = asyncio.create_task(engine.run())
-    announcing = asyncio.create_task(_announce(engine, settings.model_name, listener))
+    tending = asyncio.create_task(_once_ready(engine, settings.model_name, listener))
     draining: list[asyncio.Task[None]] = []
 
     def stop(_: object = None) -> None:
@@ -84,14 +87,18 @@ async def _serve(settings: Settings, config: ModelConfig, listener: socket.socke
     try:
         await running
     finally:
-        announcing.cancel()
+        tending.cancel()
         await runner.cleanup()
 
 
-async def _announce(engine: Engine, model_name: str, listener: socket.socket) -> None:
+async def _once_ready(engine: Engine, model_name: str, listener: socket.socket) -> None:
     await engine.ready.wait()
     gc.freeze()  # otherwise each full collection walks all of transformers' objects
-    ready = engine.manager().ready
+    _announce(engine.manager().ready, model_name, listener)
+    await keep_house()
+
+
+def _announce(ready: Ready, model_name: str, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

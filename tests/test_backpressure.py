@@ -1,6 +1,7 @@
 """A full queue, clients that stall, and large work beside small."""
 
 import asyncio
+import gc
 import json
 import threading
 
@@ -9,9 +10,11 @@ import pytest
 from samebit._messages import Abort
 from samebit._ring import Link
 from samebit.frontend import _service
+from samebit.frontend._housekeeping import keep_house
 from samebit.frontend._routes import generate
 from samebit.frontend._routes.completions import _Completion
 from samebit.tokenizer_manager._chat_template import ChatTemplate
+from samebit.tokenizer_manager._stream import OutputStream
 from samebit.tokenizer_manager._tokenizer import Tokenizer
 
 from support.client import CHAT, COMPLETIONS, GENERATE, events, open_request, until, whole
@@ -78,6 +81,29 @@ async def test_a_reader_that_stalls_holds_up_nobody_and_is_cut_off_without_a_fin
         assert received.startswith(b"HTTP/1.1 200") and len(received) > 10**4
         assert b"[DONE]" not in received and b"total_tokens" not in received and not received.endswith(b"\r\n0\r\n\r\n")
         writer.close()
+
+
+async def test_a_reader_that_was_cut_off_leaves_no_backlog_behind(monkeypatch):
+    monkeypatch.setattr("samebit.frontend._housekeeping._SHARE_OF_TIME", 1)  # nothing is frozen in this process
+
+    def streams():
+        return sum(type(thing) is OutputStream and thing.entries > 10**4 for thing in gc.get_objects())
+
+    ring = Ring(pages=1024, client_timeout=0.2)
+    ring.checked, ring.runner.window = False, 2
+    gc.collect()
+    gc.disable()  # as good as what a quiet server does by itself
+    before, keeping = streams(), asyncio.create_task(keep_house())
+    try:
+        async with ring.serve() as client:
+            _, writer = await open_request(client.port, COMPLETIONS, json.dumps(LARGE | {"stream": True}).encode())
+            await until(lambda: ring.gate.requests == 1)
+            await until(lambda: ring.gate.requests == 0)
+            await until(lambda: streams() == before)
+            writer.close()
+    finally:
+        keeping.cancel()
+        gc.enable()
 
 
 async def test_a_body_that_stalls_gets_a_408():

@@ -177,6 +177,7 @@ def small_buffer(address):
 async def idle_megabytes(server, client):
     for name in "vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc":
         await until_metric(client, name, 0)
+    await asyncio.sleep(5)  # for its housekeeping
     return megabytes(server.process.pid, "status", "VmRSS")
 
 
