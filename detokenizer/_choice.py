@@ -3,15 +3,15 @@
 from collections import deque
 from dataclasses import dataclass
 
-from samebit._messages import Chunk, FinishReason, GenerationParams, Pick, Sampled
+from samebit._messages import Chunk, FinishReason, GenerationParams, Sampled
+from samebit._versions import VersionRange, joined
 from samebit.detokenizer._decoders import Decoder
 from samebit.detokenizer._stop_strings import StopMatcher
 
 
 @dataclass(slots=True)
 class _Held:
-    position: int
-    pick: Pick
+    sampled: Sampled
     offset: int
     text: str
 
@@ -41,7 +41,7 @@ class ChoiceCutter:
             self._held[-1].text += broken
             self._length += len(broken)
             self._cuts.append((sampled.position, self._length))
-        self._held.append(_Held(sampled.position, sampled.pick, self._length, text))
+        self._held.append(_Held(sampled, self._length, text))
         self._length += len(text)
         if not self._decoder.pending:
             self._cuts.append((sampled.position + 1, self._length))
@@ -65,16 +65,19 @@ class ChoiceCutter:
         self, end: int, text_end: int, finish_reason: FinishReason | None = None, stop_reason: str | int | None = None
     ) -> Chunk:
         released = []
-        while self._held and self._held[0].position < end:
+        while self._held and self._held[0].sampled.position < end:
             released.append(self._held.popleft())
+        tokens = [held.sampled for held in released]
         return Chunk(
             self._request,
             self._choice,
-            released[0].position,
+            tokens[0].position,
             end,
-            tuple(held.pick for held in released),
+            tuple(token.pick for token in tokens),
             "".join(held.text for held in released)[: text_end - released[0].offset],
             tuple(min(held.offset, text_end) for held in released),
             finish_reason,
             stop_reason,
+            tokens[-1].weight_version,
+            joined([VersionRange(t.weight_version, t.position, t.position + 1, t.stale_kv) for t in tokens]),
         )

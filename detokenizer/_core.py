@@ -67,7 +67,9 @@ class Detokenizer:
         params = request.params
         for choice in range(prefilled.first_choice, prefilled.first_choice + prefilled.choices):
             if params.max_tokens == 0:
-                yield self._finish(Chunk(prefilled.request, choice, 0, 0, (), "", (), "length"))
+                yield self._finish(
+                    Chunk(prefilled.request, choice, 0, 0, (), "", (), "length", None, prefilled.weight_version)
+                )
             else:
                 decoder = self._vocabulary.decoder(
                     params.skip_special_tokens, prefilled.last_tokens, params.keep_markup

@@ -9,6 +9,7 @@ from aiohttp import web
 from samebit._errors import InvalidRequest
 from samebit._messages import Chunk, Pick
 from samebit.frontend._logprobs import ranked
+from samebit.frontend._provenance import provenance
 from samebit.frontend._wire import (
     Json,
     encode_each,
@@ -75,11 +76,13 @@ class Answer(abc.ABC):
 
     def ending(self, chunk: Chunk) -> Json:
         """The fields that a choice has on each of these routes."""
+        choice = self.stream.choices[chunk.choice]
         return {
             "finish_reason": chunk.finish_reason,
             "stop_reason": chunk.stop_reason,
-            "seed": self.stream.choices[chunk.choice].seed,
+            "seed": choice.seed,
             "token_bounds": (chunk.start, chunk.end),
+            **provenance(chunk, choice.params),
         }
 
     def _whole(self, chunks: list[Chunk]) -> Json:

@@ -12,7 +12,7 @@ from samebit._settings import Settings
 from samebit.frontend._access import Access
 from samebit.frontend._connection import read_body
 from samebit.frontend._gate import Gate
-from samebit.frontend._routes import chat, completions, control, generate, metrics, status, tokenize, tokens
+from samebit.frontend._routes import chat, completions, control, generate, metrics, status, tokenize, tokens, weights
 from samebit.frontend._service import Route, Service
 from samebit.frontend._wire import CLIENT_TIMEOUT, error_response
 from samebit.tokenizer_manager._manager import TokenizerManager
@@ -33,6 +33,9 @@ _ROUTES: list[tuple[str, str, Route, _Kind]] = [
     ("GET", "/get_model_info", status.model_info, "facts"),
     ("GET", "/server_info", status.server_info, "facts"),
     ("GET", "/get_server_info", status.server_info, "facts"),
+    ("GET", "/get_weight_version", status.weight_version, "facts"),
+    ("GET", "/v1/loads", status.loads, "facts"),
+    ("GET", "/get_load", status.old_loads, "facts"),
     ("GET", "/health", status.health, "probe"),
     ("GET", "/health_generate", status.health_generate, "probe"),
     ("GET", "/ready", status.ready, "probe"),
@@ -40,6 +43,17 @@ _ROUTES: list[tuple[str, str, Route, _Kind]] = [
     ("POST", "/abort_request", control.abort_request, "admin"),
     ("GET", "/flush_cache", control.flush_cache, "admin"),
     ("POST", "/flush_cache", control.flush_cache, "admin"),
+    ("POST", "/pause_generation", control.pause_generation, "admin"),
+    ("POST", "/continue_generation", control.continue_generation, "admin"),
+    ("POST", "/release_memory_occupation", control.release_memory_occupation, "admin"),
+    ("POST", "/resume_memory_occupation", control.resume_memory_occupation, "admin"),
+    ("POST", "/update_weights_from_disk", weights.update_from_disk, "admin"),
+    ("POST", "/init_weights_update_group", weights.init_group, "admin"),
+    ("POST", "/update_weights_from_distributed", weights.update_from_distributed, "admin"),
+    ("POST", "/destroy_weights_update_group", weights.destroy_group, "admin"),
+    ("POST", "/begin_weight_update", weights.begin_update, "admin"),
+    ("POST", "/end_weight_update", weights.end_update, "admin"),
+    ("POST", "/update_weights_from_tensor", weights.update_from_tensor, "admin"),
 ]
 
 
@@ -54,7 +68,7 @@ def make_app(
             (access.check_admin if kind == "admin" else access.check_user)(http)
         service = functools.partial(Service, manager(), settings, gate, started)
         if kind != "work":
-            return await route(http, service(await read_body(http, settings) if kind == "admin" else b""))
+            return await route(http, service((await read_body(http, settings) or b"{}") if kind == "admin" else b""))
         with gate.admit(manager().open_choices) as count:
             return await route(http, service(await read_body(http, settings, count), count))
 

@@ -74,8 +74,8 @@ class GrowingList:
         return msgspec.Raw(b"".join([b"[", self._items, b"]"]))
 
 
-def json_response(body: object) -> web.Response:
-    return web.Response(body=_encode(body), content_type="application/json")
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=_encode(body), status=status, content_type="application/json")
 
 
 def error_response(error: BaseException) -> web.Response:

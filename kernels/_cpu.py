@@ -22,13 +22,12 @@ from samebit.kernels._interface import (
     Batch,
     Draw,
     Linear,
+    Norm,
     Picks,
     Score,
     Span,
     Weights,
 )
-
-_Function = Callable[[Array], Array]
 
 # Each build and the CPU feature that it needs, fastest first. Only a development install has the emulated one.
 _BUILDS = {name: name for name in ("avx512-bf16", "avx512", "avx2")} | {"portable": None, "avx512-emulated": "avx2"}
@@ -104,21 +103,23 @@ class CpuKernels:
         self._context = self._native.Context(threads)
 
     def linear(self, weight: Weights, bias: Weights | None = None, activation: Activation = "none") -> Linear:
-        values = np.ascontiguousarray(
-            np.asarray(weight), ml_dtypes.bfloat16 if self._dtype == "bfloat16" else np.float32
-        )
-        bits = values.view(np.uint16) if self._dtype == "bfloat16" else values
-        offsets = None if bias is None else np.asarray(bias).astype(np.float32)
-        packed = self._typed.Linear(self._context, bits, offsets, self._native.Activation[activation])
+        offsets = None if bias is None else _floats(bias)
+        packed = self._typed.Linear(self._context, self._matrix(weight), offsets, self._native.Activation[activation])
         return cast(Linear, packed)
 
-    def rms_norm(self, weight: Weights, epsilon: float) -> _Function:
+    def rms_norm(self, weight: Weights, epsilon: float) -> Norm:
         return self._norm(weight, np.zeros(weight.shape), epsilon, centred=False)
 
-    def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> _Function:
+    def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> Norm:
         return self._norm(weight, bias, epsilon, centred=True)
 
-    def rope(self, frequencies: Weights, scale: float) -> _Function:
+    def write_weight(self, layer: Any, first: int, weight: Weights) -> None:
+        layer.write_weight(first, _floats(weight) if isinstance(layer, self._native.Norm) else self._matrix(weight))
+
+    def write_bias(self, layer: Any, first: int, bias: Weights) -> None:
+        layer.write_bias(first, _floats(bias))
+
+    def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         return functools.partial(self._native.rotations, frequencies.tolist(), scale)
 
     def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention:
@@ -139,6 +140,15 @@ class CpuKernels:
         arithmetic = functools.partial(self._native.peak_arithmetic, self._context)
         return self._native.peak_reading(self._context, size), arithmetic(self._dtype == "bfloat16"), arithmetic(False)
 
-    def _norm(self, weight: Weights, bias: Weights, epsilon: float, centred: bool) -> _Function:
-        values = weight.flatten().tolist(), bias.flatten().tolist()
-        return cast(_Function, self._native.Norm(self._context, *values, epsilon, centred, weight.shape[-1]))
+    def _matrix(self, weight: Weights) -> Weights:
+        if self._dtype == "bfloat16":
+            return np.ascontiguousarray(np.asarray(weight), ml_dtypes.bfloat16).view(np.uint16)
+        return np.ascontiguousarray(np.asarray(weight), np.float32)
+
+    def _norm(self, weight: Weights, bias: Weights, epsilon: float, centred: bool) -> Norm:
+        values = _floats(weight).tolist(), _floats(bias).tolist()
+        return cast(Norm, self._native.Norm(self._context, *values, epsilon, centred, weight.shape[-1]))
+
+
+def _floats(values: Weights) -> Weights:
+    return np.asarray(values).astype(np.float32).ravel()

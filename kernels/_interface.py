@@ -107,6 +107,10 @@ class Linear(Protocol):
         """Rows of the weight, as an embedding."""
 
 
+class Norm(Protocol):
+    def __call__(self, x: Array, /) -> Array: ...
+
+
 class Attention(Protocol):
     """Causal attention, together with the pages that hold every layer's keys and values."""
 
@@ -137,10 +141,16 @@ class Kernels(Protocol):
     def linear(self, weight: Weights, bias: Weights | None = None, activation: Activation = "none") -> Linear:
         """Packs a weight of [outputs, inputs]. For gated_silu it is the gate's rows, then the up projection's."""
 
-    def rms_norm(self, weight: Weights, epsilon: float) -> Callable[[Array], Array]:
+    def rms_norm(self, weight: Weights, epsilon: float) -> Norm:
         """A weight of [heads, size] normalises each of a row's first heads by itself, and leaves the rest as it is."""
 
-    def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> Callable[[Array], Array]: ...
+    def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> Norm: ...
+
+    def write_weight(self, layer: Linear | Norm, first: int, weight: Weights) -> None:
+        """Replaces rows from `first` on, to the bits of a layer that was made with them. Its memory stays in place."""
+
+    def write_bias(self, layer: Linear | Norm, first: int, bias: Weights) -> None:
+        """The same, for a layer that was made with a bias."""
 
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         """A function from positions to the `rotations` that attention takes."""

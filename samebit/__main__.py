@@ -6,6 +6,7 @@ import sys
 from samebit._arguments import Parser
 from samebit._bench import command as bench
 from samebit._errors import StartupError
+from samebit._verify import command as verify
 
 __all__: list[str] = []
 
@@ -13,12 +14,18 @@ __all__: list[str] = []
 def _main() -> None:
     parser = Parser(prog="samebit", description="Tools around an LLM server. To start one, use launch_server.")
     commands = parser.add_subparsers(required=True, dest="command")
-    bench.add_arguments(commands.add_parser("bench", help="measure and compare servers with OpenAI's completions"))
+    for name, command, purpose in [
+        ("bench", bench, "measure and compare servers with OpenAI's completions"),
+        ("verify", verify, "rescore saved rollouts, and report where their logprobs differ"),
+    ]:
+        command.add_arguments(own := commands.add_parser(name, help=purpose))
+        own.set_defaults(run=command.run, failure=command.FAILURE)
+    arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server that it launched ends with it
     try:
-        sys.exit(bench.run(parser.parse_args()))
+        sys.exit(arguments.run(arguments))
     except StartupError as error:
-        sys.exit(f"samebit: error: {error}")
+        parser.exit(arguments.failure, f"samebit: error: {error}\n")
     except KeyboardInterrupt:
         sys.exit(130)
 

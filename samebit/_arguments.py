@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -32,3 +33,11 @@ def number(lowest: float, highest: float) -> Callable[[str], float]:
         raise argparse.ArgumentTypeError(f"expected a number from {lowest} to {highest}, not {text!r}")
 
     return parse
+
+
+def server_url(text: str) -> str:
+    """With or without its scheme, and the route that an OpenAI client would be given."""
+    given = re.fullmatch(r"(https?://)?([^/\s]+\S*?)(?:/v1(?:/completions)?)?/?", text)
+    if not given:
+        raise argparse.ArgumentTypeError(f"expected a URL such as http://127.0.0.1:30000, not {text!r}")
+    return (given[1] or "http://") + given[2]

@@ -64,7 +64,7 @@ def _watch(role: Role, process: subprocess.Popen[bytes], ended: Future[NoReturn]
 
 def join_parent(when_orphaned: signal.Signals) -> Assignment:
     """Reads this child's assignment, and sees to it that the child does not outlive its parent."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, when_orphaned, 0, 0, 0)
+    signal_when_orphaned(when_orphaned)
     log_to_stderr()
     line = sys.stdin.buffer.readline()
     if not line:
@@ -72,6 +72,10 @@ def join_parent(when_orphaned: signal.Signals) -> Assignment:
     assignment = msgspec.json.decode(line, type=Assignment)
     threading.Thread(target=_exit_with_parent, args=[Path(assignment.socket_folder)], daemon=True).start()
     return assignment
+
+
+def signal_when_orphaned(number: signal.Signals) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
 
 def _exit_with_parent(socket_folder: Path) -> None:

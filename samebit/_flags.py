@@ -1,5 +1,6 @@
 """launch_server's flags."""
 
+import argparse
 import os
 import typing
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from samebit._arguments import Parser, number, whole_number
 from samebit._keys import Key, Keys
 from samebit._limits import Limits, flag
 from samebit._settings import DTYPE_ALIASES, Settings
+from samebit._versions import checked_version
 
 _COUNT: dict[str, typing.Any] = {"type": whole_number(1), "metavar": "N"}
 _DAY = 86400
@@ -41,6 +43,7 @@ def _model(parser: Parser) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("--model-path", "--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face model or a folder")
     add("--served-model-name", metavar="NAME", help="the model's name in the API (default: the model path)")
+    add("--weight-version", type=_version, metavar="NAME", help="of these weights, in responses (default: %(default)s)")
     add("--load-format", choices=["auto", "safetensors", "dummy"], help="dummy: random weights, none downloaded")
     add("--context-length", **_COUNT, help="most tokens in prompt plus output (default: the model's)")
     add("--trust-remote-code", action="store_true", help="run the model's own tokenizer code, if it has any")
@@ -88,6 +91,7 @@ def _service(parser: Parser) -> None:
         ("--max-queued-bytes", whole_number(1, 2**63 - 1), "N", "the size of all open requests, before a 429"),
         ("--client-timeout", number(0.1, _DAY), "SECONDS", "for a client that stops sending or reading"),
         ("--drain-timeout", number(0, _DAY), "SECONDS", "for open requests to finish after SIGTERM"),
+        ("--weight-update-timeout", number(0.1, _DAY), "SECONDS", "to join a trainer's group, or to get one bucket"),
         ("--watchdog-timeout", number(1, _DAY), "SECONDS", "for a process that makes no progress"),
     ]:
         add(name, type=parse, metavar=metavar, help=f"{meaning} (default: %(default)s)")
@@ -107,6 +111,13 @@ def _limits(parser: Parser) -> None:
 
 def _chunk_size(text: str) -> int:
     return 2**31 - 1 if text == "-1" else whole_number(1)(text)
+
+
+def _version(text: str) -> str:
+    try:
+        return checked_version(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def _dtype(text: str) -> str:

@@ -9,6 +9,9 @@ from typing import Literal
 
 import msgspec
 
+from samebit._actions import Action, PauseMode
+from samebit._versions import VersionRange
+
 LogprobsMode = Literal["raw", "tempered", "processed"]
 FinishReason = Literal["stop", "length", "abort"]
 Logprobs = tuple[tuple[int, float], ...]
@@ -98,7 +101,28 @@ class FlushCache(_Message, frozen=True):
     """Drops every cached prefix that no request is reading."""
 
 
+class Command(_Message, frozen=True):
+    number: int
+    action: Action
+
+
 # From the scheduler
+
+
+class State(msgspec.Struct, frozen=True):
+    """What commands change."""
+
+    weight_version: str
+    model_path: str  # the last checkpoint that was read
+    paused: PauseMode | None = None
+    released: bool = False  # the KV pool's memory
+
+
+class Done(_Message, frozen=True):
+    number: int  # of the command
+    ok: bool
+    message: str
+    state: State
 
 
 class Ready(_Message, frozen=True):
@@ -151,6 +175,7 @@ class Prefilled(_Message, frozen=True):
     last_tokens: tuple[int, ...]  # the prompt's end, as context for decoding
     cached_tokens: int
     scores: tuple[Pick, ...]  # one per prompt token from prompt_logprobs_start on, or none if they were not asked for
+    weight_version: str
 
 
 class Sampled(_Message, frozen=True):
@@ -159,6 +184,8 @@ class Sampled(_Message, frozen=True):
     position: int  # among the choice's output tokens
     pick: Pick
     finish_reason: FinishReason | None
+    weight_version: str
+    stale_kv: bool = False
 
 
 class Failed(_Message, frozen=True):
@@ -186,8 +213,10 @@ class Chunk(_Message, frozen=True):
     text_offsets: tuple[int, ...]  # where each token begins in the choice's whole text, in characters
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    weight_version: str = ""  # of the choice's last token so far, or else of its prompt
+    weight_versions: tuple[VersionRange, ...] = ()  # they tile [start, end)
 
 
-ToScheduler = Hello | Generate | Abort | StopMatched | FlushCache
-ToDetokenizer = Hello | Abort | Ready | Alive | StartupFailed | Load | Opened | Prefilled | Sampled | Failed
-ToManager = Ready | Alive | StartupFailed | Load | Prefilled | Failed | Chunk
+ToScheduler = Hello | Generate | Abort | StopMatched | FlushCache | Command
+ToDetokenizer = Hello | Abort | Ready | Alive | StartupFailed | Load | Done | Opened | Prefilled | Sampled | Failed
+ToManager = Ready | Alive | StartupFailed | Load | Done | Prefilled | Failed | Chunk

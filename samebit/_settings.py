@@ -15,6 +15,7 @@ class Settings(Limits, frozen=True, kw_only=True):
 
     model_path: str
     served_model_name: str | None = None
+    weight_version: str = "default"
     host: str = "127.0.0.1"
     port: int = 30000
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -39,8 +40,9 @@ class Settings(Limits, frozen=True, kw_only=True):
     trust_remote_code: bool = False
     max_queued_requests: int = 4096
     max_queued_bytes: int = 256 << 20
-    client_timeout: float = 300  # seconds, like the next two
+    client_timeout: float = 300  # seconds, like the next three
     drain_timeout: float = 25
+    weight_update_timeout: float = 300
     watchdog_timeout: Annotated[float, msgspec.Meta(ge=1)] = 60
 
     @property

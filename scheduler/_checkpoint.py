@@ -35,19 +35,21 @@ class Checkpoint(Protocol):
 
 
 class SafetensorsCheckpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quiet: bool = False) -> None:
         self._folder = folder
         self._unread: dict[str, tuple[Path, str]] = {}
         for path in weight_files(folder):
             with _open(path) as file:
                 stored_names = file.keys()
             for stored_name in stored_names:
-                name = stored_name.partition(".")[2] if stored_name.startswith(_PREFIXES) else stored_name
+                name = plain_name(stored_name)
                 if name in self._unread:
                     raise StartupError(f"{stored_name} is stored twice: in {self._unread[name][0]} and in {path}")
-                if not name.endswith(_BUFFERS):
+                if name is not None:
                     self._unread[name] = path, stored_name
-        self._progress = tqdm(total=len(self._unread), desc="Loading weights", unit=" tensors", delay=0.1)
+        self._progress = tqdm(
+            total=len(self._unread), desc="Loading weights", unit=" tensors", delay=0.1, disable=quiet
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -89,6 +91,13 @@ class DummyCheckpoint:
 
     def finish(self) -> None:
         pass
+
+
+def plain_name(stored_name: str) -> str | None:
+    """None for what is no weight."""
+    if stored_name.endswith(_BUFFERS):
+        return None
+    return stored_name.partition(".")[2] if stored_name.startswith(_PREFIXES) else stored_name
 
 
 def _open(path: Path) -> safe_open:

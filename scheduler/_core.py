@@ -7,6 +7,7 @@ from typing import TypeGuard
 from samebit._faults import log_fault
 from samebit._messages import (
     Abort,
+    Command,
     Failed,
     FlushCache,
     Generate,
@@ -20,6 +21,7 @@ from samebit._messages import (
 )
 from samebit._settings import Settings
 from samebit.kernels._interface import Picks
+from samebit.scheduler._control import Control
 from samebit.scheduler._flight import Flight, Work
 from samebit.scheduler._grammar import GrammarCompiler, Matcher
 from samebit.scheduler._memory import KVMemory
@@ -31,6 +33,7 @@ from samebit.scheduler._sequence import Sequence
 from samebit.scheduler._speculation import Speculator
 from samebit.scheduler._step import Runner
 
+_Incoming = Generate | Abort | StopMatched | FlushCache | Command
 _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer gets
 
 
@@ -45,24 +48,31 @@ class Scheduler:
         self.compiling: dict[int, tuple[Generate, Future[Matcher]]] = {}  # requests that wait for their grammar
         self._runner = runner
         self._pipeline = Pipeline(runner, self)
+        self.control = Control(runner, self._pipeline, self.policy, self.memory, settings)
         self._grammars = grammars
         self._outbox: list[ToDetokenizer] = []
         self._reported = Load()
 
     @property
     def idle(self) -> bool:
-        return not (self.stepping or self.compiling)
+        return not (self.stepping or self.awaits_threads)
 
     @property
     def stepping(self) -> bool:
-        return bool(self.requests or self._pipeline.busy)
+        return bool(self.requests or self._pipeline.busy) and not self.control.halted
 
-    def step(self, messages: Iterable[Generate | Abort | StopMatched | FlushCache]) -> list[ToDetokenizer]:
+    @property
+    def awaits_threads(self) -> bool:
+        return bool(self.compiling or self.control.jobs)
+
+    def step(self, messages: Iterable[_Incoming]) -> list[ToDetokenizer]:
         for message in messages:
             self._receive(message)
             self._runner.pulse()
         self._open_compiled()
-        self._pipeline.advance()
+        self._outbox.extend(self.control.finish_jobs())
+        if not self.control.halted:
+            self._pipeline.advance()
         self._report_load()
         outbox, self._outbox = self._outbox, []
         return outbox
@@ -83,7 +93,7 @@ class Scheduler:
         self._outbox.append(Failed(sequence.request_id, sequence.choice, reason, by_request))
         self._end(sequence)
 
-    def _receive(self, message: Generate | Abort | StopMatched | FlushCache) -> None:
+    def _receive(self, message: _Incoming) -> None:
         match message:
             case Generate():
                 self.ranking.arrive(message, self.policy.serving)
@@ -101,6 +111,8 @@ class Scheduler:
                 self._end(self.requests[message.request][message.choice])
             case FlushCache():
                 self.memory.cache.flush()
+            case Command():
+                self._outbox.extend(self.control.start(message))
 
     def _open_compiled(self) -> None:
         for request, compiled in [entry for entry in self.compiling.values() if entry[1].done()]:
@@ -147,8 +159,10 @@ class Scheduler:
                     sequence.prompt[-_DECODING_CONTEXT:],
                     sequence.cached_tokens or 0,
                     tuple(sequence.scores[sequence.request.params.prompt_logprobs_start :]),
+                    self.control.state.weight_version,
                 )
             )
+            sequence.scores = []  # or recomputing it under other weights would put them in the cache
         # The siblings go first, since the sequence's own token may end it and free the pages that they share.
         if len(draws) > 1:
             self._fork(sequence, draws[1:])
@@ -166,7 +180,8 @@ class Scheduler:
         position = len(sequence.sampler.output)
         sequence.tokens.append(pick.token)
         finish_reason = sequence.sampler.accept(pick.token)
-        self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, pick, finish_reason))
+        origin = self.control.state.weight_version, sequence.stale_kv
+        self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, pick, finish_reason, *origin))
         return finish_reason is None
 
     def _register(self, sequence: Sequence) -> None:

@@ -44,7 +44,7 @@ class Flight:
             assert draws is not None
             span.tokens, span.drawn = [0, *draft], draws.start
         scored, first_row = range(0), len(self.forward.wanted)
-        if params.prompt_logprobs is not None:
+        if sequence.needs_scores:
             scored = range(max(len(sequence.scores), start + 1), min(end + 1, len(sequence.prompt)))
             # The logits at one position score the token at the next.
             self.forward.wanted += (self._rows + position - 1 - start for position in scored)

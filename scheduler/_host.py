@@ -53,3 +53,7 @@ def _words(path: Path) -> list[str]:
 def _entry(path: Path, name: str) -> int | None:
     words = _words(path)
     return int(words[words.index(name) + 1]) if name in words else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"  # torch's

@@ -67,7 +67,7 @@ class KVMemory:
         """Records that `tokens` more positions ran, and publishes the pages and scores that they completed."""
         first_page = sequence.computed // PAGE_SIZE
         sequence.computed += tokens
-        if not self.caching:
+        if not self.caching or sequence.stale_kv:
             return
         for number in range(len(sequence.path), sequence.computed // PAGE_SIZE):
             node = self.cache.extend(
@@ -88,6 +88,13 @@ class KVMemory:
             self.pool.release(page)
         self.cache.release(sequence.path)
         sequence.pages, sequence.path, sequence.computed, sequence.in_flight = [], [], 0, 0
+        sequence.stale_kv = False
+
+    def outdate(self, holders: Iterable[Sequence]) -> None:
+        """The weights change. These sequences, the only ones with pages, keep them for themselves."""
+        self.cache.clear()
+        for sequence in holders:
+            sequence.path, sequence.stale_kv = [], True
 
     def _needs(self, sequence: Sequence, ahead: int) -> tuple[int, bool, int]:
         """Which of its pages it writes next, whether it has to copy that one first, and how many it has to add."""

@@ -44,13 +44,18 @@ class Pipeline:
             self._flights = [flight]
             self._attempt(self._fly_alone)
 
-    def _advance_overlapped(self) -> None:
+    def settle(self) -> None:
+        """Lands all flights, and plans none."""
+        while self.busy:
+            self._advance_overlapped(planning=False)
+
+    def _advance_overlapped(self, planning: bool = True) -> None:
         """While the device runs forward pass t: lands t - 1, and queues the questions about t and then pass t + 1."""
         self._attempt(self._land_oldest)
         self._attempt(self._ask)
         flying = self._flights[0] if self._flights else Flight([])
         # Where a sequence goes on depends on how much of its draft was right.
-        following = Flight([]) if flying.speculative else self._planner.plan(before=flying)
+        following = self._planner.plan(before=flying) if planning and not flying.speculative else Flight([])
         self._flights += [following] if following.works else []
 
         def submit() -> None:

@@ -89,6 +89,12 @@ class BatchPolicy:
             self._unforked.remove(sequence)
         self._memory.release(sequence)
 
+    def retract(self, sequences: Iterable[Sequence]) -> None:
+        """Takes their pages. They wait, and are computed again."""
+        for sequence in list(sequences):
+            self.remove(sequence)
+            self.enqueue(sequence)
+
     def plan(self) -> dict[Sequence, int]:
         """Every decoding sequence gets its one token, and prefills share the budget. The first always gets on."""
         plan: dict[Sequence, int] = {}
@@ -155,8 +161,7 @@ class BatchPolicy:
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
-        self.enqueue(sequence)
+        self.retract([sequence])
         self.preemptions += 1
 
     def _dequeue(self, sequence: Sequence) -> None:

@@ -14,9 +14,10 @@ from samebit._ring import Link
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._core import Scheduler
 from samebit.scheduler._grammar import GrammarCompiler
+from samebit.scheduler._host import is_out_of_memory
 from samebit.scheduler._runner import ModelRunner
 
-_GRAMMAR_POLL = 0.002  # seconds
+_THREAD_POLL = 0.002  # seconds
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
     try:
         runner = ModelRunner(assignment.config, assignment.settings)
     except (RuntimeError, MemoryError) as error:
-        out_of_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"  # torch's
+        out_of_memory = is_out_of_memory(error)
         if not (out_of_memory or isinstance(error, StartupError)):
             raise
         reason = "there is not enough memory for the model" if out_of_memory else str(error)
@@ -51,7 +52,7 @@ def main() -> None:
     runner.pulse = beat = Heartbeat("scheduler", link.send)
     while True:
         beat()
-        messages = link.receive(0 if scheduler.stepping else _GRAMMAR_POLL if scheduler.compiling else BEAT_SECONDS)
+        messages = link.receive(0 if scheduler.stepping else _THREAD_POLL if scheduler.awaits_threads else BEAT_SECONDS)
         link.send(scheduler.step(message for message in messages if not isinstance(message, Hello)))
 
 

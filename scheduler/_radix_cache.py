@@ -82,6 +82,17 @@ class RadixCache:
         while self.idle:
             self.evict()
 
+    def clear(self) -> None:
+        """Also lets go of the pages that sequences hold. Those must then drop their paths."""
+        nodes = list(self.roots.values())
+        while nodes:
+            node = nodes.pop()
+            nodes += node.children.values()
+            node.children.clear()  # it is in a cycle with each of them
+            self._pool.release(node.page)
+        self.roots.clear()
+        self.idle.clear()
+
     def _hold(self, node: Node) -> None:
         self._pool.hold(node.page)
         self.idle.pop(node, None)

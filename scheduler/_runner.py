@@ -1,7 +1,7 @@
 """Runs steps on a real model, on any device."""
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,11 +11,23 @@ from msgspec.structs import replace
 from samebit._errors import StartupError
 from samebit._model_config import ModelConfig
 from samebit._settings import Settings
-from samebit.kernels._interface import ELEMENT_BYTES, PAGE_SIZE, Answers, Array, Attention, Batch, Draw, Picks, Score
+from samebit.kernels._interface import (
+    ELEMENT_BYTES,
+    PAGE_SIZE,
+    Answers,
+    Array,
+    Attention,
+    Batch,
+    Draw,
+    Picks,
+    Score,
+    Weights,
+)
 from samebit.scheduler._checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from samebit.scheduler._devices import Device, open_device
 from samebit.scheduler._models import MODELS
 from samebit.scheduler._padding import pad, padded_sizes
+from samebit.scheduler._parameters import Parameters
 from samebit.scheduler._step import Forward, Pending, Questions
 from samebit.scheduler._trials import check_exactness, run_blank_step
 
@@ -36,18 +48,31 @@ class ModelRunner:
 
         dummy = settings.load_format == "dummy"
         checkpoint: Checkpoint = DummyCheckpoint() if dummy else SafetensorsCheckpoint(Path(config.folder))
-        self._model = MODELS[config.architecture](config, checkpoint, device.kernels)
+        self._parameters = Parameters(config, device.dtype, checkpoint, device.kernels)
+        self._model = MODELS[config.architecture](config, self._parameters)
+        self.layout = self._parameters.layout
         checkpoint.finish()
 
         self._attention = self._make_pool(pages=1)
         self.kv_pages = self._pool_pages(settings)
-        self._attention = self._make_pool(self.kv_pages)
-        if device.queues and not settings.disable_cuda_graph:
-            sizes = padded_sizes(settings.max_running_requests)
-            blanks = [self._attention.batch(*pad([], [], size)) for size in sizes]
-            self._replays = dict(zip(sizes, device.record(self._compute, blanks), strict=True))
+        recorded = device.queues and not settings.disable_cuda_graph
+        self._padded_sizes = padded_sizes(settings.max_running_requests) if recorded else []
+        self.restore_pool()
         if device.queues:
             check_exactness(self, min(config.context_length, self.kv_pages * PAGE_SIZE), self._most_rows)
+
+    def write_weights(self, tensors: Mapping[str, Weights]) -> None:
+        self._parameters.write(tensors, self.pulse)
+
+    def release_pool(self) -> None:
+        self._replays, self._hidden, self._attention = {}, None, self._make_pool(pages=1)
+        self.device.give_back_memory()
+
+    def restore_pool(self) -> None:
+        """A recorded forward pass holds the pool's address, so a new pool needs new ones."""
+        self._attention = self._make_pool(self.kv_pages)
+        if blanks := [self._attention.batch(*pad([], [], size)) for size in self._padded_sizes]:
+            self._replays = dict(zip(self._padded_sizes, self.device.record(self._compute, blanks), strict=True))
 
     def submit(self, questions: Questions, forward: Forward) -> Pending:
         for source, target in forward.copies:

@@ -29,7 +29,8 @@ class Sequence:
     computed: int = 0  # how many positions have been through the model
     in_flight: int = 0  # how many more are on their way through it
     cached_tokens: int | None = None  # how many the first admission skipped
-    scores: list[Pick] = field(default_factory=list)  # of the prompt's tokens, by position
+    scores: list[Pick] = field(default_factory=list)  # of the prompt's tokens, by position, until they are sent
+    stale_kv: bool = False  # some of its pages were computed by earlier weights
 
     @classmethod
     def first_of(cls, request: Generate, number: int, rules: SamplingRules, ranking: Ranking) -> Sequence:
@@ -41,7 +42,12 @@ class Sequence:
     def siblings(self, count: int, ranking: Ranking) -> Iterator[Sequence]:
         for choice, sampler in enumerate(self.sampler.siblings(count), start=self.choice + 1):
             rank = ranking.rank(self.request, choice)
-            yield Sequence(self.request, rank, self.prompt, list(self.prompt), sampler, scores=self.scores)
+            yield Sequence(self.request, rank, self.prompt, list(self.prompt), sampler)
+
+    def restart_prompt(self) -> None:
+        """Forgets what it has learnt of its prompt so far, so that all of that comes from one set of weights."""
+        del self.scores[self.request.params.prompt_logprobs_start + 1 :]
+        self.cached_tokens = None
 
     @property
     def choice(self) -> int:

@@ -1,10 +1,11 @@
 """All that the scheduler asks of a runner, as plain data: a forward pass, and then questions about its logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from samebit.kernels._interface import Draw, Picks, Score, Span
+from samebit.kernels._interface import Draw, Picks, Score, Span, Weights
+from samebit.scheduler._parameters import Layout
 
 
 @dataclass(slots=True)
@@ -27,6 +28,7 @@ Pending = Callable[[], tuple[Picks, Picks]]
 
 
 class Runner(Protocol):
+    layout: Layout
     vocab_size: int
     kv_pages: int
     prefill_budget: int  # the most prompt tokens in one forward pass
@@ -38,3 +40,12 @@ class Runner(Protocol):
 
         The pages are copied even if it raises. It keeps nothing of what it is given, so the caller may change that.
         """
+
+    # For these three, all that was submitted must have been answered.
+    def write_weights(self, tensors: Mapping[str, Weights]) -> None:
+        """They must fit the layout. If it raises, nobody knows what the weights are."""
+
+    def release_pool(self) -> None:
+        """Frees the KV pages. Nothing may be submitted until `restore_pool`."""
+
+    def restore_pool(self) -> None: ...

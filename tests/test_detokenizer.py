@@ -27,7 +27,7 @@ def cut(vocabulary, tokens, context=(0,), **params):
     cutter, chunks = ChoiceCutter(0, 0, params, vocabulary.decoder(params.skip_special_tokens, context)), []
     for position, token in enumerate(tokens):
         finish_reason = "length" if position == len(tokens) - 1 else None
-        if chunk := cutter.feed(Sampled(0, 0, position, Pick(token, -1.0 - position), finish_reason)):
+        if chunk := cutter.feed(Sampled(0, 0, position, Pick(token, -1.0 - position), finish_reason, "1")):
             chunks.append(chunk)
             if chunk.finish_reason:
                 break

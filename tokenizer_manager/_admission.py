@@ -73,7 +73,9 @@ class Admission:
             if (written := msgspec.json.encode(request.grammar)) not in grammars:
                 grammars[written] = request.grammar.checked(self._limits) if request.grammar else None
 
-            choices = [Choice(prompt, seed) for prompt in prompts for seed in choice_seeds(params.seed, params.n)]
+            choices = [
+                Choice(prompt, seed, params) for prompt in prompts for seed in choice_seeds(params.seed, params.n)
+            ]
             message = Generate(
                 request=-1,
                 prompts=tuple(prompt.tokens for prompt in prompts),

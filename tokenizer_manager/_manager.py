@@ -12,22 +12,24 @@ from msgspec.structs import replace
 from samebit._deep_stack import DeepStackPool
 from samebit._errors import InvalidRequest, RequestError, Unavailable
 from samebit._faults import log_fault
-from samebit._limits import Limits
 from samebit._messages import (
     Abort,
     Alive,
     Chunk,
+    Done,
     Failed,
     FlushCache,
     Generate,
     Load,
     Prefilled,
     Ready,
+    State,
     StopMatched,
     ToManager,
     ToScheduler,
 )
 from samebit._model_config import ModelConfig
+from samebit._settings import Settings
 from samebit.tokenizer_manager._admission import (
     RESPONSE_ENTRIES,
     Admission,
@@ -36,6 +38,7 @@ from samebit.tokenizer_manager._admission import (
     output_entries,
     prompt_entries,
 )
+from samebit.tokenizer_manager._commands import Commands
 from samebit.tokenizer_manager._request import Request
 from samebit.tokenizer_manager._stream import OutputStream
 from samebit.tokenizer_manager._tokenizer import Tokenizer
@@ -58,7 +61,7 @@ class TokenizerManager:
         tokenizer: Tokenizer,
         ready: Ready,
         send: Callable[[list[ToScheduler]], None],
-        limits: Limits,
+        settings: Settings,
     ) -> None:
         self.config = config
         self.tokenizer = tokenizer
@@ -68,8 +71,9 @@ class TokenizerManager:
         self.labels = tokenizer.vocabulary.labels(config.vocab_size)
         self.requests: dict[int, _Open] = {}
         self.open_choices = 0  # whose reader has not left
-        self._limits = limits
-        self._admission = Admission(config, tokenizer, self.max_length, limits)
+        self.commands = Commands(State(settings.weight_version, settings.model_path), send)
+        self._limits = settings
+        self._admission = Admission(config, tokenizer, self.max_length, settings)
         self._aborts_meanwhile: dict[object, list[Container[str | None] | None]] = {}  # per admission in a thread
         self._prompt_workers = ThreadPoolExecutor()
         self._grammar_workers = DeepStackPool()  # apart, since a grammar can take many seconds
@@ -112,10 +116,11 @@ class TokenizerManager:
         self._abort(list(self.requests), labels)
 
     def flush_cache(self) -> bool:
-        """False if requests are open. The ring keeps its order, so no later request finds anything cached."""
-        if not self.requests:
+        """False if requests may hold pages. The ring keeps its order, so no later request finds anything cached."""
+        state = self.commands.state
+        if vacant := not self.requests or state.paused == "retract" or state.released:
             self._send([FlushCache()])
-        return not self.requests
+        return vacant
 
     async def next_message(self) -> None:
         """Returns when anything more has come round the ring."""
@@ -126,6 +131,8 @@ class TokenizerManager:
         for message in messages:
             if isinstance(message, Load):
                 self.load = message
+            elif isinstance(message, Done):
+                self.commands.receive(message)
             elif isinstance(message, Chunk | Prefilled | Failed) and (request := self.requests.get(message.request)):
                 try:
                     self._deliver(message, request)
@@ -140,6 +147,7 @@ class TokenizerManager:
         for request in self.requests.values():
             request.stream.fail(Unavailable(reason))
         self.requests.clear()
+        self.commands.shut_down(reason)
         for workers in self._prompt_workers, self._grammar_workers:
             workers.shutdown(wait=False)
         self._wake()
@@ -180,8 +188,8 @@ class TokenizerManager:
         matching = [
             i for i in request_ids if i in self.requests and (labels is None or self.requests[i].label in labels)
         ]
-        for request_id in matching:
-            self.requests[request_id].stream.abort(self.requests[request_id].message)
+        for request in map(self.requests.__getitem__, matching):
+            request.stream.abort(request.message, self.commands.state.weight_version)
         self._release(matching)
 
     def _release(self, request_ids: Iterable[int]) -> None:

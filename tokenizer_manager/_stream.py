@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from samebit._errors import RequestError
-from samebit._messages import Chunk, Generate, Pick, Prefilled
+from samebit._messages import Chunk, Generate, GenerationParams, Pick, Prefilled
+from samebit._versions import joined
 from samebit.tokenizer_manager._tokenizer import Prompt
 
 
@@ -14,9 +15,11 @@ from samebit.tokenizer_manager._tokenizer import Prompt
 class Choice:
     prompt: Prompt
     seed: int
-    prefilled: bool = False  # true before the choice's first chunk, and then the next two are set
+    params: GenerationParams
+    prefilled: bool = False  # true before the choice's first chunk, and then the next three are set
     scores: tuple[Pick, ...] = ()  # of the prompt
     cached_tokens: int = 0
+    weight_version: str = ""  # as in its last chunk
     received: int = 0  # tokens
     finished: bool = False
 
@@ -36,6 +39,8 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
         tuple(itertools.chain.from_iterable(chunk.text_offsets for chunk in chunks)),
         last.finish_reason,
         last.stop_reason,
+        last.weight_version,
+        joined(itertools.chain.from_iterable(chunk.weight_versions for chunk in chunks)),
     )
 
 
@@ -62,6 +67,7 @@ class OutputStream:
         first = prefilled.first_choice
         for choice in self.choices[first : first + prefilled.choices]:
             choice.prefilled, choice.scores, choice.cached_tokens = True, prefilled.scores, prefilled.cached_tokens
+            choice.weight_version = prefilled.weight_version
         self.prompt_tokens += len(self.choices[first].prompt.tokens)
         self.cached_tokens += prefilled.cached_tokens
 
@@ -75,11 +81,12 @@ class OutputStream:
                 f"for [{chunk.start}, {chunk.end}) after {choice.received}"
             )
         choice.received, choice.finished = chunk.end, chunk.finish_reason is not None
+        choice.weight_version = chunk.weight_version
         self._unfinished -= choice.finished
         self._backlog.setdefault(chunk.choice, []).append(chunk)
         self._changed.set()
 
-    def abort(self, request: Generate) -> None:
+    def abort(self, request: Generate, weight_version: str) -> None:
         """Ends the request's choices where they stand. A prompt that was not computed yet has no logprobs."""
         params = request.params
         for number in range(request.first_choice, request.first_choice + len(request.seeds)):
@@ -88,9 +95,11 @@ class OutputStream:
                 unscored = (
                     () if params.prompt_logprobs is None else choice.prompt.tokens[params.prompt_logprobs_start :]
                 )
-                self.put_prefilled(Prefilled(request.request, number, params.n, (), 0, tuple(map(Pick, unscored))))
+                scores = tuple(map(Pick, unscored))
+                self.put_prefilled(Prefilled(request.request, number, params.n, (), 0, scores, weight_version))
             if not choice.finished:
-                self.put(Chunk(request.request, number, choice.received, choice.received, (), "", (), "abort"))
+                end = choice.received
+                self.put(Chunk(request.request, number, end, end, (), "", (), "abort", None, choice.weight_version))
 
     def fail(self, error: RequestError) -> None:
         self._error = error

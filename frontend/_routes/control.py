@@ -1,14 +1,17 @@
-"""SGLang's routes that act on the server."""
+"""SGLang's routes that act on the server's requests and its cache."""
 
 import asyncio
 import contextlib
 import math
+from typing import Literal
 
 import msgspec
 from aiohttp import web
 
+from samebit._actions import Continue, Pause, ReleasePool, RestorePool
 from samebit._errors import InvalidRequest
 from samebit.frontend._service import Service
+from samebit.frontend._wire import json_response
 
 _FLUSH_POLL_SECONDS = 0.01
 
@@ -16,6 +19,14 @@ _FLUSH_POLL_SECONDS = 0.01
 class _Abort(msgspec.Struct):
     rid: str | list[str] = []
     abort_all: bool = False
+
+
+class _Pause(msgspec.Struct):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class _Memory(msgspec.Struct):
+    tags: list[Literal["kv_cache", "weights", "cuda_graph"]] = []
 
 
 async def abort_request(http: web.Request, service: Service) -> web.Response:
@@ -38,3 +49,33 @@ async def flush_cache(http: web.Request, service: Service) -> web.Response:
             return web.Response(text="The cache was not flushed, because requests are open.\n", status=400)
         await asyncio.sleep(_FLUSH_POLL_SECONDS)
     return web.Response(text="Cache flushed.\n")
+
+
+async def pause_generation(http: web.Request, service: Service) -> web.Response:
+    body = await service.read(_Pause)
+    if body.mode == "abort":
+        service.manager.abort(None)
+    return _ok(await service.manager.commands.run(Pause("in_place" if body.mode == "in_place" else "retract")))
+
+
+async def continue_generation(http: web.Request, service: Service) -> web.Response:
+    return _ok(await service.manager.commands.run(Continue()))
+
+
+async def release_memory_occupation(http: web.Request, service: Service) -> web.Response:
+    return await _act_on_pool(service, ReleasePool())
+
+
+async def resume_memory_occupation(http: web.Request, service: Service) -> web.Response:
+    return await _act_on_pool(service, RestorePool())
+
+
+async def _act_on_pool(service: Service, action: ReleasePool | RestorePool) -> web.Response:
+    body = await service.read(_Memory)
+    if body.tags and "kv_cache" not in body.tags:
+        return _ok("Nothing to do: the weights always stay, and the graphs go with kv_cache.")
+    return _ok(await service.manager.commands.run(action))
+
+
+def _ok(message: str) -> web.Response:
+    return json_response({"message": message, "status": "ok"})

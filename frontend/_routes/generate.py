@@ -13,7 +13,9 @@ from samebit._errors import InvalidRequest
 from samebit._limits import Limits
 from samebit._messages import Chunk, GenerationParams, Logprobs, LogprobsMode, Pick
 from samebit._nulls import without_nulls
+from samebit._versions import VersionRange, joined
 from samebit.frontend._prompts import as_prompts, is_batch
+from samebit.frontend._provenance import provenance
 from samebit.frontend._sampling import grammar_for, only_format, stop_strings
 from samebit.frontend._service import Service
 from samebit.frontend._wire import (
@@ -29,8 +31,6 @@ from samebit.frontend._wire import (
 from samebit.tokenizer_manager._grammar import Format
 from samebit.tokenizer_manager._request import Request, check_batch
 from samebit.tokenizer_manager._stream import Choice
-
-WEIGHT_VERSION = "default"
 
 
 class _Sampling(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -195,6 +195,7 @@ class _Reply:
         self._cumulative = cumulative
         self._began = time.monotonic()
         self._text = ""
+        self._versions: tuple[VersionRange, ...] = ()
         self._lists: dict[str, GrowingList] = {}
 
     def frame(self, chunk: Chunk) -> Json:
@@ -213,8 +214,10 @@ class _Reply:
             "output_token_logprobs_length": chunk.end,
             "output_token_logprobs_bounds": (chunk.start, chunk.end),
             "seed": choice.seed,
-            "weight_version": WEIGHT_VERSION,
+            **provenance(chunk, choice.params),
         }
+        if self._cumulative:
+            meta["weight_versions"] = self._versions = joined(self._versions + chunk.weight_versions)
         if chunk.finish_reason:
             meta["e2e_latency"] = time.monotonic() - self._began
         if self._body.return_prompt_token_ids and (first or self._cumulative):

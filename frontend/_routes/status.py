@@ -8,9 +8,8 @@ from aiohttp import web
 
 from samebit._errors import Unavailable
 from samebit._messages import GenerationParams
-from samebit.frontend._routes.generate import WEIGHT_VERSION
 from samebit.frontend._service import Service
-from samebit.frontend._wire import json_response
+from samebit.frontend._wire import Json, json_response
 from samebit.tokenizer_manager._request import Request
 
 _PROBE = Request(prompts=((0,),), params=GenerationParams(max_tokens=1, temperature=0))
@@ -45,18 +44,44 @@ async def models(http: web.Request, service: Service) -> web.Response:
 
 
 async def model_info(http: web.Request, service: Service) -> web.Response:
-    settings, config = service.settings, service.manager.config
+    settings, config, state = service.settings, service.manager.config, service.manager.commands.state
     return json_response(
         {
-            "model_path": settings.model_path,
+            "model_path": state.model_path,
             "served_model_name": settings.model_name,
             "tokenizer_path": settings.model_path,
             "is_generation": True,
-            "weight_version": WEIGHT_VERSION,
+            "weight_version": state.weight_version,
             "model_type": config.architecture,
             "architectures": [config.class_name],
         }
     )
+
+
+async def weight_version(http: web.Request, service: Service) -> web.Response:
+    return json_response({"weight_version": service.manager.commands.state.weight_version})
+
+
+async def loads(http: web.Request, service: Service) -> web.Response:
+    return json_response({"loads": [_load(service)]})
+
+
+async def old_loads(http: web.Request, service: Service) -> web.Response:
+    load = _load(service)
+    open_choices = load["num_running_reqs"] + load["num_waiting_reqs"]
+    return json_response([load | {"num_reqs": open_choices, "num_tokens": load["num_used_tokens"]}])
+
+
+def _load(service: Service) -> Json:
+    load, facts = service.manager.load, service.manager.ready
+    return {
+        "dp_rank": 0,
+        "num_running_reqs": load.running,
+        "num_waiting_reqs": load.waiting,
+        "num_used_tokens": load.used_pages * facts.page_size,
+        "max_total_num_tokens": facts.kv_pages * facts.page_size,
+        "token_usage": load.used_pages / facts.kv_pages,
+    }
 
 
 async def server_info(http: web.Request, service: Service) -> web.Response:
@@ -72,6 +97,7 @@ async def server_info(http: web.Request, service: Service) -> web.Response:
         "chunked_prefill_size": facts.prefill_budget,
         "page_size": facts.page_size,
         "max_total_num_tokens": facts.kv_pages * facts.page_size,
+        **msgspec.structs.asdict(manager.commands.state),
         "tp_size": 1,
         "dp_size": 1,
         "version": importlib.metadata.version("samebit"),

@@ -38,6 +38,9 @@ void require(bool holds, const char* message) {
 
 bool within(int64_t index, int64_t size) { return index >= 0 && index < size; }
 
+bool fits(int64_t first, size_t count, size_t size) { return first >= 0 && first + count <= size; }
+constexpr const char* DOES_NOT_FIT = "the values do not fit the layer";
+
 template <class Matrix>
 bool has_shape(const Matrix& x, size_t rows, size_t columns) {
   return x.shape(0) == rows && x.shape(1) == columns;
@@ -190,6 +193,19 @@ void bind_linear(nb::module_ m) {
             return y;
           },
           "x"_a, "residual"_a = nb::none())
+      .def(
+          "write_weight",
+          [](Linear<T>& self, int first, Array<const T, 2> weight) {
+            require(weight.shape(1) == size_t(self.inputs()) && fits(first, weight.shape(0), self.rows()),
+                    DOES_NOT_FIT);
+            self.write_weight(first, weight.data(), weight.shape(0));
+          },
+          "first"_a, "weight"_a.noconvert())
+      .def("write_bias",
+           [](Linear<T>& self, int first, Array<const float, 1> bias) {
+             require(fits(first, bias.size(), self.rows()), DOES_NOT_FIT);
+             self.write_bias(first, bias.data(), bias.size());
+           })
       .def("look_up", [](const Linear<T>& self, Array<const int, 1> ids) {
         for (size_t i = 0; i < ids.size(); i++) require(within(ids(i), self.outputs()), "an id is outside the table");
         Result y = new_rows(ids.size(), self.inputs());
@@ -231,6 +247,13 @@ void bind_attention(nb::module_ m) {
       });
 }
 
+template <std::vector<float> Norm::* FIELD>
+void write_norm(Norm& norm, int first_part, Array<const float, 1> values) {
+  int64_t first = int64_t(first_part) * norm.size;
+  require(fits(first, values.size(), norm.weight.size()), DOES_NOT_FIT);
+  std::copy_n(values.data(), values.size(), (norm.*FIELD).begin() + first);
+}
+
 void bind_norm(nb::module_ m) {
   nb::class_<Norm>(m, "Norm")
       .def(
@@ -242,6 +265,8 @@ void bind_norm(nb::module_ m) {
             new (self) Norm{context.pool, std::move(weight), std::move(bias), epsilon, centred, size};
           },
           nb::keep_alive<1, 2>())
+      .def("write_weight", write_norm<&Norm::weight>)
+      .def("write_bias", write_norm<&Norm::bias>)
       .def("__call__", [](const Norm& self, Rows x) {
         require(x.shape(1) >= self.weight.size(), "x does not match the weight");
         Result y = new_rows(x.shape(0), x.shape(1));

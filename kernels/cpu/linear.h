@@ -1,4 +1,4 @@
-// y = activation(x W^T + bias) + residual, on weights that are packed once.
+// y = activation(x W^T + bias) + residual, on weights that are packed beforehand.
 // Order of each sum: k = 0, 1, 2, ... from zero, then the bias.
 #pragma once
 
@@ -41,21 +41,31 @@ class Linear {
         bias_(strips_ * STRIP) {
     if (shelf.after_last) *shelf.after_last = *next_;
     shelf.after_last = next_;
-    pool.run(ceil_div(rows, STRIP), [&](int task) {
-      for (int row = task * STRIP; row < std::min(rows, (task + 1) * STRIP); row++) {
-        int column = column_of(row);
-        T* packed = column_start(column);
-        const T* from = weight + size_t(row) * depth;
-        for (int k = 0; k + PER_WORD<T> <= depth; k += PER_WORD<T>)
-          std::memcpy(packed + size_t(k) * PANEL, from + k, 4);
-        packed[block_index<T>(depth - 1, 0, PANEL)] = from[depth - 1];  // it may have a word to itself
-        if (bias) bias_[column] = bias[row];
-      }
-    });
+    write_weight(0, weight, rows);
+    if (bias) write_bias(0, bias, rows);
   }
 
   int inputs() const { return inputs_; }
   int outputs() const { return outputs_; }
+  int rows() const { return gated() ? 2 * outputs_ : outputs_; }
+
+  // Replaces `count` rows from `first` on.
+  void write_weight(int first, const T* weight, int count) {
+    const int depth = inputs_;
+    pool_.run(ceil_div(count, STRIP), [&](int task) {
+      for (int row = task * STRIP; row < std::min(count, (task + 1) * STRIP); row++) {
+        T* packed = column_start(column_of(first + row));
+        const T* from = weight + size_t(row) * depth;
+        for (int k = 0; k + PER_WORD<T> <= depth; k += PER_WORD<T>)
+          std::memcpy(packed + size_t(k) * PANEL, from + k, 4);
+        packed[block_index<T>(depth - 1, 0, PANEL)] = from[depth - 1];  // it may have a word to itself
+      }
+    });
+  }
+
+  void write_bias(int first, const float* bias, int count) {
+    for (int row = 0; row < count; row++) bias_[column_of(first + row)] = bias[row];
+  }
 
   // x: [rows][inputs]. y and residual (or null): [rows][outputs].
   void apply(const float* x, int rows, const float* residual, float* y) const {

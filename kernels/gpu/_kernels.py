@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +14,7 @@ from samebit.kernels._interface import PAGE_SIZE, Activation, Answers, Array, Dr
 from samebit.kernels.gpu._attention import Attention
 from samebit.kernels.gpu._interpreter import INTERPRETED, correct_interpreter
 from samebit.kernels.gpu._linear import Linear
-from samebit.kernels.gpu._norm import normalise
+from samebit.kernels.gpu._norm import Norm
 from samebit.kernels.gpu._rope import rotations
 from samebit.kernels.gpu._sampling import Questions
 from samebit.kernels.gpu._transfer import Uploader
@@ -39,14 +40,18 @@ class TritonKernels:
     def linear(self, weight: Weights, bias: Weights | None = None, activation: Activation = "none") -> Linear:
         return Linear(self._tensor(weight, self._dtype), None if bias is None else self._tensor(bias), activation)
 
-    def rms_norm(self, weight: Weights, epsilon: float) -> Callable[[Array], Array]:
+    def rms_norm(self, weight: Weights, epsilon: float) -> Norm:
         dtype = self._dtype if weight.ndim == 1 else torch.float32  # normalised heads have yet to be rotated
-        parts = self._tensor(weight).view(-1, weight.shape[-1])
-        return functools.partial(normalise, weight=parts, bias=None, epsilon=epsilon, dtype=dtype)
+        return Norm(self._tensor(weight).view(-1, weight.shape[-1]), None, epsilon, dtype)
 
-    def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> Callable[[Array], Array]:
-        parts, offsets = self._tensor(weight)[None], self._tensor(bias)
-        return functools.partial(normalise, weight=parts, bias=offsets, epsilon=epsilon, dtype=self._dtype)
+    def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> Norm:
+        return Norm(self._tensor(weight)[None], self._tensor(bias), epsilon, self._dtype)
+
+    def write_weight(self, layer: Any, first: int, weight: Weights) -> None:
+        layer.write_weight(first, self._tensor(weight, torch.float32 if isinstance(layer, Norm) else self._dtype))
+
+    def write_bias(self, layer: Any, first: int, bias: Weights) -> None:
+        layer.write_bias(first, self._tensor(bias))
 
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         return functools.partial(rotations, frequencies=self._tensor(frequencies), scale=float(scale))

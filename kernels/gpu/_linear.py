@@ -159,6 +159,20 @@ class Linear:
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
         return self._weight.index_select(0, ids).float()
 
+    def write_weight(self, first: int, weight: torch.Tensor) -> None:
+        self._weight[self._places(first, len(weight))] = weight
+
+    def write_bias(self, first: int, bias: torch.Tensor) -> None:
+        assert self._bias is not None
+        self._bias[self._places(first, len(bias))] = bias
+
+    def _places(self, first: int, count: int) -> torch.Tensor:
+        """Where these rows lie, which differs once they are interleaved."""
+        if not 0 <= first <= self._columns - count:
+            raise ValueError("the values do not fit the layer")
+        rows = torch.arange(first, first + count, device=self._weight.device)
+        return rows % self._outputs * (self._columns // self._outputs) + rows // self._outputs
+
 
 def _interleaved(halves: torch.Tensor) -> torch.Tensor:
     return torch.stack(halves.chunk(2), dim=1).flatten(0, 1)

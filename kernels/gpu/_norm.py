@@ -1,5 +1,7 @@
 """RMSNorm and LayerNorm. A whole row is in one tile, and is added up by the one tree that was compiled for it."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -31,16 +33,31 @@ def _normalise(
     tl.store(y_ptr + offsets, tl.where(weighted, y, x).to(y_ptr.dtype.element_ty), mask=inside)
 
 
-def normalise(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, epsilon: float, dtype: torch.dtype
-) -> torch.Tensor:
-    """With a bias it is LayerNorm. `weight` is [parts, size]."""
-    weighted, size = weight.shape
-    if x.shape[1] % size or x.shape[1] < weight.numel():
-        raise ValueError("x does not match the weight")
-    y, count, width = torch.empty_like(x, dtype=dtype), x.numel() // size, triton.next_power_of_2(size)
-    height = max(1, _ELEMENTS // width)
-    _normalise[(-(-count // height),)](
-        x, weight, bias, y, count, epsilon, size, x.shape[1] // size, weighted, height, width, num_warps=8, **UNFUSED
-    )
-    return y
+@dataclass(frozen=True)
+class Norm:
+    """With a bias it is LayerNorm."""
+
+    weight: torch.Tensor  # [parts, size]
+    bias: torch.Tensor | None
+    epsilon: float
+    dtype: torch.dtype  # of the result
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        weighted, size = self.weight.shape
+        if x.shape[1] % size or x.shape[1] < self.weight.numel():
+            raise ValueError("x does not match the weight")
+        y, count, width = torch.empty_like(x, dtype=self.dtype), x.numel() // size, triton.next_power_of_2(size)
+        height = max(1, _ELEMENTS // width)
+        _normalise[(-(-count // height),)](
+            x, self.weight, self.bias, y, count, self.epsilon, size, x.shape[1] // size, weighted, height, width,
+            num_warps=8, **UNFUSED,
+        )  # fmt: skip
+        return y
+
+    def write_weight(self, first: int, weight: torch.Tensor) -> None:
+        parts = weight.view(-1, self.weight.shape[1])
+        self.weight[first : first + len(parts)] = parts
+
+    def write_bias(self, first: int, bias: torch.Tensor) -> None:
+        assert self.bias is not None and first == 0
+        self.bias.copy_(bias)

@@ -11,12 +11,14 @@ import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
-from samebit._arguments import whole_number
+from samebit._arguments import server_url, whole_number
 from samebit._bench.client import Run, Server, WrongAnswer, measure
 from samebit._bench.launched import launched
 from samebit._bench.report import HEADING, Figures, summarise
 from samebit._bench.workloads import LOWEST_ID, WORKLOADS, Ids, Workload, random_ids
 from samebit._errors import StartupError
+
+FAILURE = 1  # the exit status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,11 +71,9 @@ def alternate(servers: list[Server], workload: Workload, runs: int, ids: Ids) ->
 
 
 def _named_url(text: str) -> tuple[str, str]:
-    given = re.fullmatch(r"(?:([^=/]+)=)?(https?://)?([^/\s]+)(\S*?)(?:/v1(?:/completions)?)?/?", text)
-    if not given:
-        raise argparse.ArgumentTypeError(f"expected a URL such as http://127.0.0.1:30000, not {text!r}")
-    name, scheme, host, path = given.groups()
-    return name or host.rpartition("@")[2] + path, (scheme or "http://") + host + path
+    name = re.match(r"([^=/]+)=", text)
+    url = server_url(text[name.end() :] if name else text)
+    return name[1] if name else re.sub(r"^https?://([^/]*@)?", "", url), url
 
 
 def _write(path: Path | None, figures: list[Figures]) -> None:

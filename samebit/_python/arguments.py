@@ -9,6 +9,7 @@ import msgspec
 from samebit._messages import LogprobsMode
 from samebit._nulls import without_nulls
 from samebit._settings import DTYPE_ALIASES, Settings
+from samebit._versions import checked_version
 
 _SETTING_OF = {
     "max_model_len": "context_length",
@@ -70,6 +71,7 @@ class AsyncEngineArgs:
     disable_speculation: bool = False
     trust_remote_code: bool = False
     watchdog_timeout: float | None = None
+    weight_version: str | int = "default"
     # Refused unless they ask for nothing.
     tokenizer: str | None = None
     tensor_parallel_size: int = 1
@@ -101,6 +103,7 @@ def to_settings(arguments: AsyncEngineArgs) -> Settings:
             raise ValueError(f"{name}={getattr(arguments, name)!r} is not supported")
     settings = without_nulls({setting: getattr(arguments, name) for name, setting in _SETTING_OF.items()}) | {
         "model_path": model,
+        "weight_version": checked_version(arguments.weight_version),
         "dtype": _one_of(_DTYPES, "dtype", str(arguments.dtype).removeprefix("torch.")),
         "disable_radix_cache": arguments.enable_prefix_caching is False,
         "sampling_defaults": _one_of(

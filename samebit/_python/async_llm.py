@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Self
 
+from samebit._actions import ReleasePool, RestorePool
 from samebit._errors import Unavailable
 from samebit._python.arguments import AsyncEngineArgs
 from samebit._python.background import Remote
 from samebit._python.client import EngineClient
 from samebit._python.inputs import Call, Prompt, RequestOutputKind, SamplingParams, refuse_lora
 from samebit._python.outputs import Fold, RequestOutput
+from samebit._python.weights import NamedTensors, update
 from samebit.tokenizer_manager._manager import TokenizerManager
 
 
@@ -51,6 +53,21 @@ class AsyncLLM(EngineClient):
     async def reset_prefix_cache(self) -> bool:
         """False if requests are open."""
         return await asyncio.wrap_future(self._engine.call(self._engine.manager.flush_cache))
+
+    async def update_weights(self, named_tensors: NamedTensors, weight_version: str | int | None = None) -> str:
+        """As LLM's. Open requests are computed again, and go on under the new weights."""
+        with update(named_tensors, weight_version, self._command) as buckets:
+            for bucket in buckets:
+                await asyncio.wrap_future(self._command(bucket))
+        return self.weight_version
+
+    async def sleep(self, level: int = 1) -> None:
+        """As LLM's. Requests wait until `wake_up`."""
+        await asyncio.wrap_future(self._command(ReleasePool()))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        if not tags or "kv_cache" in tags:
+            await asyncio.wrap_future(self._command(RestorePool()))
 
     async def check_health(self) -> None:
         """Raises RuntimeError if the engine has ended."""

@@ -1,8 +1,10 @@
 """What LLM and AsyncLLM have in common: an engine that ends when they do."""
 
 import weakref
+from concurrent.futures import Future
 from typing import Any, Self
 
+from samebit._actions import Action
 from samebit._python.arguments import AsyncEngineArgs, default_logprobs_mode, to_settings
 from samebit._python.background import BackgroundEngine
 from samebit._python.inputs import Translator
@@ -15,6 +17,11 @@ class EngineClient:
         self._trust_remote_code = engine_args.trust_remote_code
         self._engine = BackgroundEngine(to_settings(engine_args))
         self._finalizer = weakref.finalize(self, self._engine.close)  # which also runs at exit
+
+    @property
+    def weight_version(self) -> str:
+        """Of the weights that serve now."""
+        return self._engine.manager.commands.state.weight_version
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
@@ -32,3 +39,6 @@ class EngineClient:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _command(self, action: Action) -> Future[str]:
+        return self._engine.submit(lambda: self._engine.manager.commands.run(action))

@@ -8,13 +8,15 @@ from typing import Any, Literal
 
 from tqdm.auto import tqdm
 
-from samebit._errors import InvalidRequest
+from samebit._actions import ReleasePool, RestorePool
+from samebit._errors import InvalidRequest, Unavailable
 from samebit._model_files import read_chat_template
 from samebit._python.arguments import AsyncEngineArgs
 from samebit._python.background import Remote
 from samebit._python.client import EngineClient
 from samebit._python.inputs import Call, Prompt, SamplingParams, refuse_lora
 from samebit._python.outputs import Fold, RequestOutput
+from samebit._python.weights import NamedTensors, update
 from samebit.tokenizer_manager._chat_template import ChatTemplate, Conversation, plain_messages
 from samebit.tokenizer_manager._manager import TokenizerManager
 
@@ -99,6 +101,21 @@ class LLM(EngineClient):
         """False if requests are open."""
         return self._engine.call(self._engine.manager.flush_cache).result()
 
+    def update_weights(self, named_tensors: NamedTensors, weight_version: str | int | None = None) -> str:
+        """Replaces these tensors, all at once or, if it raises ValueError, not at all. Returns the new version."""
+        with update(named_tensors, weight_version, self._command) as buckets:
+            for bucket in buckets:
+                self._command(bucket).result()
+        return self.weight_version
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the KV pool's memory until `wake_up`. The weights stay, at any level."""
+        self._command(ReleasePool()).result()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        if not tags or "kv_cache" in tags:
+            self._command(RestorePool()).result()
+
     def _calls(
         self, prompts: Sequence[Prompt], sampling: _Sampling, priority: Sequence[int] | None, add_special_tokens: bool
     ) -> list[Call]:
@@ -114,6 +131,8 @@ class LLM(EngineClient):
         ]
 
     def _run(self, calls: list[Call], use_tqdm: _Progress) -> list[RequestOutput]:
+        if self._engine.manager.commands.state.released:  # the caller would wait for itself
+            raise Unavailable("the engine is asleep; call wake_up() first")
         outputs: dict[int, RequestOutput] = {}
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
         with (

@@ -3,10 +3,13 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
+
+import msgspec
 
 from samebit._messages import Chunk, Pick
 from samebit._python.inputs import Call
+from samebit._versions import VersionRange, joined
 from samebit.frontend._logprobs import ranked
 from samebit.tokenizer_manager._stream import Choice
 
@@ -28,6 +31,8 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     seed: int  # with n=1, it replays this choice
+    weight_version: str = ""  # of its last token, or else of its prompt
+    weight_versions: list[dict[str, Any]] = field(default_factory=list)  # as on HTTP
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -53,6 +58,7 @@ class _Log:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     cumulative_logprob: float = 0.0
+    versions: tuple[VersionRange, ...] = ()
     last: Chunk | None = None
 
 
@@ -74,7 +80,7 @@ class Fold:
     def add(self, chunk: Chunk) -> None:
         log = self._logs[chunk.choice - self._first]
         log.text += chunk.text
-        log.last = chunk
+        log.last, log.versions = chunk, joined(log.versions + chunk.weight_versions)
         for pick in chunk.picks:
             log.token_ids.append(pick.token)
             if pick.logprob is not None:
@@ -111,6 +117,8 @@ class Fold:
             finish_reason=log.last.finish_reason if log.last else None,
             stop_reason=log.last.stop_reason if log.last else None,
             seed=self._choices[index].seed,
+            weight_version=(log.last or self._choices[index]).weight_version,
+            weight_versions=msgspec.to_builtins(list(log.versions)),
         )
 
     @functools.cached_property

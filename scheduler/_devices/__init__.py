@@ -26,6 +26,9 @@ class Device(Protocol):
     def kv_bytes(self, largest_step: Callable[[], None]) -> tuple[int, int]:
         """For the KV pool, once the weights are loaded: its share of the memory, and the most that would fit."""
 
+    def give_back_memory(self) -> None:
+        """To the system, of what has been freed."""
+
     def record(self, forward: Callable[[Batch], Array], blanks: list[Batch]) -> list[Callable[[Batch], Array]]:
         """For each blank, `forward` for batches of its size. A result lasts until any of them is called again."""
 

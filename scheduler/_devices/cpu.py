@@ -30,5 +30,8 @@ class Cpu:
         free = free_memory()
         return free // 4, free
 
+    def give_back_memory(self) -> None:
+        pass  # a pool is unmapped when it is freed
+
     def record(self, forward: Callable[[Batch], Array], blanks: list[Batch]) -> list[Callable[[Batch], Array]]:
         return [forward] * len(blanks)

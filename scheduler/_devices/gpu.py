@@ -1,5 +1,6 @@
 """An NVIDIA GPU with the Triton kernels, or Triton's interpreter in its place."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -34,6 +35,10 @@ class _Triton:
         self._context_length = config.context_length
         self._fraction = settings.mem_fraction_static
         torch.set_num_threads(self.threads)  # its idle workers would spin on the other processes' cores
+
+    def give_back_memory(self) -> None:
+        gc.collect()  # a cycle may be all that holds a graph
+        torch.cuda.empty_cache()
 
     def record(self, forward: Callable[[Batch], Array], blanks: list[Batch]) -> list[Callable[[Batch], Array]]:
         return record(forward, blanks, self._context_length)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Array, Batch, Kernels
-from samebit.scheduler._checkpoint import Checkpoint
+from samebit.kernels._interface import Array, Batch
 from samebit.scheduler._models.gpt2 import GPT2
 from samebit.scheduler._models.llama import Llama
+from samebit.scheduler._parameters import Parameters
 
 
 class Model(Protocol):
@@ -18,7 +18,7 @@ class Model(Protocol):
         """[rows, vocab_size], for some rows of that output."""
 
 
-MODELS: dict[str, Callable[[ModelConfig, Checkpoint, Kernels], Model]] = {
+MODELS: dict[str, Callable[[ModelConfig, Parameters], Model]] = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], Llama),
     "gpt2": GPT2,
 }

@@ -3,38 +3,31 @@
 from collections.abc import Callable
 
 from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Activation, Array, Batch, Kernels, Linear
-from samebit.scheduler._checkpoint import Checkpoint
-from samebit.scheduler._models.embedding import embedding_and_head
-
-
-def _norm(name: str, config: ModelConfig, weights: Checkpoint, kernels: Kernels) -> Callable[[Array], Array]:
-    weight, bias = (weights.take(f"{name}.{part}", config.hidden_size) for part in ("weight", "bias"))
-    return kernels.layer_norm(weight, bias, config.norm_epsilon)
+from samebit.kernels._interface import Activation, Array, Batch, Linear
+from samebit.scheduler._parameters import Parameters
 
 
 class _Layer:
-    def __init__(self, prefix: str, config: ModelConfig, weights: Checkpoint, kernels: Kernels) -> None:
+    def __init__(self, prefix: str, config: ModelConfig, make: Parameters) -> None:
         def linear(name: str, inputs: int, outputs: int, activation: Activation = "none") -> Linear:
-            weight = weights.take(f"{prefix}.{name}.weight", inputs, outputs).T  # GPT-2 stores it transposed
-            return kernels.linear(weight, weights.take(f"{prefix}.{name}.bias", outputs), activation)
+            return make.linear({f"{prefix}.{name}": outputs}, inputs, True, activation, transposed=True)
 
         hidden = config.hidden_size
-        self.attention_norm = _norm(f"{prefix}.ln_1", config, weights, kernels)
+        self.attention_norm = make.layer_norm(f"{prefix}.ln_1")
         self.qkv = linear("attn.c_attn", hidden, 3 * hidden)
         self.out = linear("attn.c_proj", hidden, hidden)
-        self.mlp_norm = _norm(f"{prefix}.ln_2", config, weights, kernels)
+        self.mlp_norm = make.layer_norm(f"{prefix}.ln_2")
         self.up = linear("mlp.c_fc", hidden, config.mlp_size, "gelu")
         self.down = linear("mlp.c_proj", config.mlp_size, hidden)
 
 
 class GPT2:
-    def __init__(self, config: ModelConfig, weights: Checkpoint, kernels: Kernels) -> None:
-        self._embedding, self._head = embedding_and_head("wte.weight", config, weights, kernels)
-        self._positions = kernels.linear(weights.take("wpe.weight", config.max_positions, config.hidden_size))
+    def __init__(self, config: ModelConfig, make: Parameters) -> None:
+        self._embedding, self._head = make.embedding_and_head("wte")
+        self._positions = make.linear({"wpe": config.max_positions}, config.hidden_size, biased=False)
         self._scale = config.head_size**-0.5
-        self._layers = [_Layer(f"h.{number}", config, weights, kernels) for number in range(config.layers)]
-        self._norm = _norm("ln_f", config, weights, kernels)
+        self._layers = [_Layer(f"h.{number}", config, make) for number in range(config.layers)]
+        self._norm = make.layer_norm("ln_f")
 
     def forward(self, batch: Batch, attention: Callable[..., Array]) -> Array:
         x = self._embedding.look_up(batch.tokens) + self._positions.look_up(batch.positions)

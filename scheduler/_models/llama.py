@@ -2,52 +2,37 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Activation, Array, Batch, Kernels, Linear
-from samebit.scheduler._checkpoint import Checkpoint
-from samebit.scheduler._models.embedding import embedding_and_head
+from samebit.kernels._interface import Array, Batch
 from samebit.scheduler._models.rope import rope_frequencies
-
-
-def _head_norm(prefix: str, config: ModelConfig, weights: Checkpoint, kernels: Kernels) -> Callable[[Array], Array]:
-    """For the query and key heads, which come first in qkv."""
-    q, k = (weights.take(f"{prefix}.{name}.weight", config.head_size) for name in ("q_norm", "k_norm"))
-    return kernels.rms_norm(np.stack([q] * config.heads + [k] * config.kv_heads), config.norm_epsilon)
+from samebit.scheduler._parameters import Parameters
 
 
 class _Layer:
-    def __init__(self, prefix: str, config: ModelConfig, weights: Checkpoint, kernels: Kernels) -> None:
-        def linear(parts: dict[str, int], inputs: int, biased: bool, activation: Activation = "none") -> Linear:
-            """Projections of the same input, by name and number of outputs, as one matrix."""
-            weight = np.concatenate(
-                [weights.take(f"{prefix}.{name}.weight", size, inputs) for name, size in parts.items()]
-            )
-            biases = [weights.take(f"{prefix}.{name}.bias", size) for name, size in parts.items() if biased]
-            return kernels.linear(weight, np.concatenate(biases) if biased else None, activation)
-
-        hidden, inner, epsilon = config.hidden_size, config.mlp_size, config.norm_epsilon
+    def __init__(self, prefix: str, config: ModelConfig, make: Parameters) -> None:
+        attention, mlp, hidden, inner = f"{prefix}.self_attn", f"{prefix}.mlp", config.hidden_size, config.mlp_size
         q, kv = config.heads * config.head_size, config.kv_heads * config.head_size
-        qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        self.attention_norm = kernels.rms_norm(weights.take(f"{prefix}.input_layernorm.weight", hidden), epsilon)
-        self.qkv = linear(qkv, hidden, config.qkv_bias)
-        self.head_norm = _head_norm(f"{prefix}.self_attn", config, weights, kernels) if config.head_norm else None
-        self.out = linear({"self_attn.o_proj": hidden}, q, config.output_bias)
-        self.mlp_norm = kernels.rms_norm(weights.take(f"{prefix}.post_attention_layernorm.weight", hidden), epsilon)
-        self.gate_up = linear({"mlp.gate_proj": inner, "mlp.up_proj": inner}, hidden, config.mlp_bias, "gated_silu")
-        self.down = linear({"mlp.down_proj": hidden}, inner, config.mlp_bias)
+        qkv = {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv}
+        normed_heads = {f"{attention}.q_norm": config.heads, f"{attention}.k_norm": config.kv_heads}
+        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
+        self.attention_norm = make.rms_norm(f"{prefix}.input_layernorm")
+        self.qkv = make.linear(qkv, hidden, config.qkv_bias)
+        self.head_norm = make.head_norm(normed_heads) if config.head_norm else None
+        self.out = make.linear({f"{attention}.o_proj": hidden}, q, config.output_bias)
+        self.mlp_norm = make.rms_norm(f"{prefix}.post_attention_layernorm")
+        self.gate_up = make.linear(gate_up, hidden, config.mlp_bias, "gated_silu")
+        self.down = make.linear({f"{mlp}.down_proj": hidden}, inner, config.mlp_bias)
 
 
 class Llama:
-    def __init__(self, config: ModelConfig, weights: Checkpoint, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig, make: Parameters) -> None:
         assert config.rope is not None
-        self._embedding, self._head = embedding_and_head("embed_tokens.weight", config, weights, kernels)
-        self._rope = kernels.rope(*rope_frequencies(config.rope, config.head_size))
+        self._embedding, self._head = make.embedding_and_head("embed_tokens")
+        self._rope = make.kernels.rope(*rope_frequencies(config.rope, config.head_size))
         self._windows = config.windows or (None,) * config.layers
         self._scale = config.head_size**-0.5
-        self._layers = [_Layer(f"layers.{number}", config, weights, kernels) for number in range(config.layers)]
-        self._norm = kernels.rms_norm(weights.take("norm.weight", config.hidden_size), config.norm_epsilon)
+        self._layers = [_Layer(f"layers.{number}", config, make) for number in range(config.layers)]
+        self._norm = make.rms_norm("norm")
 
     def forward(self, batch: Batch, attention: Callable[..., Array]) -> Array:
         x = self._embedding.look_up(batch.tokens)

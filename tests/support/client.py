@@ -1,10 +1,13 @@
 """A strict client. The route is /v1/completions unless one is named."""
 
+import argparse
 import asyncio
 import json
 import socket
 
 from prometheus_client.parser import text_string_to_metric_families
+
+from samebit._verify import command as verify
 
 COMPLETIONS, CHAT, GENERATE, TOKENS = "/v1/completions", "/v1/chat/completions", "/generate", "/inference/v1/generate"
 
@@ -60,6 +63,7 @@ def fold(stream):
                 continue  # it only opens the choice
         start, end = part["token_bounds"]
         assert len(part.get("token_ids", range(start, end))) == end - start
+        assert sum(one["end"] - one["start"] for one in part["weight_versions"]) == end - start
         choice = choices.setdefault(part["index"], part)
         if choice is part:
             assert start == 0
@@ -68,6 +72,8 @@ def fold(stream):
         assert start < end or part["finish_reason"] == "abort"
         assert part.get("prompt_token_ids") is None and "prompt_logprobs" not in part and part["seed"] == choice["seed"]
         choice.update(finish_reason=part["finish_reason"], stop_reason=part["stop_reason"], token_bounds=[0, end])
+        choice["weight_version"] = part["weight_version"]
+        choice["weight_versions"] = join_ranges(choice["weight_versions"], part["weight_versions"])
         for name in {"text", "token_ids"} & set(part):
             choice[name] += part[name]
         for name, values in (part["logprobs"] or {}).items():
@@ -79,6 +85,13 @@ def fold(stream):
             {"content": message["content"] or None} if "tool_calls" in message else {}
         )
     return [choices[index] for index in sorted(choices)]
+
+
+def join_ranges(before, after):
+    if before and after and before[-1] | {"start": 0, "end": 0} == after[0] | {"start": 0, "end": 0}:
+        assert before[-1]["end"] == after[0]["start"]
+        return [*before[:-1], after[0] | {"start": before[-1]["start"]}, *after[1:]]
+    return before + after
 
 
 def _add_delta(messages, index, delta):
@@ -115,6 +128,8 @@ def fold_frames(frames, cumulative):
                     if name == "text" or name.endswith(("_ids", "logprobs")):
                         assert not cumulative or new[name][: len(value)] == value
                         new[name] = new[name] if cumulative else value + new.get(name, value[:0])
+        if before and not cumulative:
+            meta["weight_versions"] = join_ranges(before["meta_info"]["weight_versions"], meta["weight_versions"])
         meta["output_token_logprobs_bounds"] = [0, end]
         replies[index] = frame
     assert all(reply["meta_info"]["finish_reason"] for reply in replies.values())
@@ -146,3 +161,9 @@ async def until_metric(client, name, value):
     async with asyncio.timeout(300):
         while (await metrics(client))[name].value != value:  # noqa: ASYNC110 (another process changes it)
             await asyncio.sleep(0.02)
+
+
+async def audit(path, url, *flags):
+    """The report of `samebit verify`."""
+    verify.add_arguments(parser := argparse.ArgumentParser())
+    return await verify.verify(parser.parse_args([str(path), "--url", str(url), *flags]))

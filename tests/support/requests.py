@@ -1,9 +1,12 @@
 """Requests for the scripted ring, and the answer that each must get however it is run."""
 
+import asyncio
 import random
 
+import numpy as np
 from msgspec.structs import replace
 
+from samebit._actions import Tensor, UpdateFromTensors
 from samebit._messages import GenerationParams
 from samebit.tokenizer_manager._request import Request
 
@@ -24,14 +27,42 @@ def answer(stream, chunks):
     return [choice.scores for choice in stream.choices], [replace(chunk, request=0) for chunk in chunks]
 
 
-async def alone(request):
-    [result] = await Ring(disable_radix_cache=True).run(request)
+def weights(number):
+    """The update to version "1", "2" and so on. "default" is 0."""
+    return UpdateFromTensors("", (Tensor("a", "float32", (2,), np.float32([number, 0]).tobytes()),), True, str(number))
+
+
+async def command(ring, action):
+    """Steps the ring until the action is done. The scheduler takes its first step after it."""
+    done = asyncio.create_task(ring.manager.commands.run(action))
+    await asyncio.sleep(0)
+    while not all(answer.done() for answer in ring.manager.commands._open.values()):
+        ring.step()
+    return await done
+
+
+async def alone(request, version="default"):
+    ring = Ring(disable_radix_cache=True, weight_version=version)
+    ring.runner.weights["a"] = 0 if version == "default" else int(version)
+    [result] = await ring.run(request)
     return answer(*result)
 
 
 async def run_checked(ring, *requests):
     """Runs the requests together, checks each against its run alone, and returns their cached tokens."""
-    results = await ring.run(*requests)
-    assert [answer(*result) for result in results] == [await alone(request) for request in requests]
+    results, version = await ring.run(*requests), ring.manager.commands.state.weight_version
+    assert [answer(*result) for result in results] == [await alone(request, version) for request in requests]
     ring.assert_empty()
     return [stream.cached_tokens for stream, _ in results]
+
+
+async def check_ranges(sent, choice, chunk):
+    """Each range must be how a fresh server with its weights goes on from the tokens before it."""
+    ranges = chunk.weight_versions
+    assert [0, *(part.end for part in ranges)] == [*(part.start for part in ranges), chunk.end]
+    for part in (part for part in ranges if not part.stale_kv):
+        before = choice.prompt.tokens + tuple(pick.token for pick in chunk.picks[: part.start])
+        params = replace(sent.params, n=1, seed=choice.seed, max_tokens=part.end - part.start)
+        [scores], [fresh] = await alone(replace(sent, prompts=(before,), params=params), part.version)
+        assert chunk.picks[part.start : part.end] == fresh.picks
+        assert part.start or choice.scores == scores

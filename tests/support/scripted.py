@@ -22,6 +22,7 @@ from samebit.kernels._cpu import CpuKernels
 from samebit.kernels._interface import PAGE_SIZE
 from samebit.scheduler._core import Scheduler
 from samebit.scheduler._grammar import GrammarCompiler
+from samebit.scheduler._parameters import Layout
 from samebit.tokenizer_manager._chat_template import ChatTemplate
 from samebit.tokenizer_manager._manager import TokenizerManager
 from samebit.tokenizer_manager._seeds import choice_seeds
@@ -50,12 +51,25 @@ class ScriptedRunner:
         self.steps = []  # the number of tokens in each span of each step
         self.window = None  # how many positions the model reads; None for all
         self.scripts = {}
+        self.layout = Layout(
+            CONFIG, "float32", dict.fromkeys(["embed.weight", "a", "b"], (2,)), {"lm_head.weight": "embed.weight"}
+        )
+        self.weights = dict.fromkeys(self.layout.shapes, 0)  # each tensor's first value
         self._wanted = []  # the context of each
-        self._pages = np.full((kv_pages, PAGE_SIZE), -1)
+        self.restore_pool()
         self._kernels = CpuKernels("auto", "float32", 1)
 
     def pulse(self):
         pass
+
+    def write_weights(self, tensors):
+        self.weights |= {name: int(tensor[0]) for name, tensor in tensors.items()}
+
+    def release_pool(self):
+        self._pages = None
+
+    def restore_pool(self):
+        self._pages = np.full((self.kv_pages, PAGE_SIZE), -1)
 
     def script(self, seed, *outputs):
         """Makes the choices of a request with this seed say `outputs`, one list of tokens each."""
@@ -84,15 +98,20 @@ class ScriptedRunner:
         ]
         assert len({(page, slot) for page, slot, _ in written}) == len(written), "two rows write one slot"
         for page, slot, token in written:
-            self._pages[page, slot] = token
+            self._pages[page, slot] = token + VOCAB_SIZE * self._flavour
         self._wanted = [self._context(*rows[row][:2]) for row in forward.wanted]
 
     def _context(self, span, position):
         first = 0 if self.window is None else max(0, position - self.window)
         return tuple(int(self._pages[span.pages[at // PAGE_SIZE], at % PAGE_SIZE]) for at in range(first, position + 1))
 
+    @property
+    def _flavour(self):
+        """Both the pages and the logits depend on the weights."""
+        return sum(value * 1000**place for place, value in enumerate(self.weights.values()))
+
     def _logits(self, query):
-        noise = np.random.default_rng(abs(hash(self._wanted[query.row])))
+        noise = np.random.default_rng(abs(hash(self._wanted[query.row])) + self._flavour)
         return noise.normal(0, 2, (1, VOCAB_SIZE)).astype(np.float32)
 
     def _draw(self, logits, draw):

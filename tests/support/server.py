@@ -31,18 +31,20 @@ class Server:
         return aiohttp.ClientSession(self.url, connector=connector, timeout=aiohttp.ClientTimeout(total=600))
 
 
-def children_of(pid):
+def children_of(pid, role=r"samebit\.(\w+)\._process"):
     """The ids of a process's scheduler and detokenizer, by role."""
     children = [int(c) for task in Path(f"/proc/{pid}/task").iterdir() for c in (task / "children").read_text().split()]
-    roles = {
-        child: re.search(r"samebit\.(\w+)\._process", Path(f"/proc/{child}/cmdline").read_text()) for child in children
-    }
-    return {role[1]: child for child, role in roles.items() if role}
+    found = {}
+    for child in children:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            found |= dict.fromkeys(re.findall(role, Path(f"/proc/{child}/cmdline").read_text()), child)
+    return found
 
 
 @contextlib.contextmanager
 def watching(children):
     """Yields a function that says whether they all end within so many seconds."""
+    assert children
     handles = [os.pidfd_open(pid) for pid in children.values()]
     try:
         yield lambda seconds: all(select.select([handle], [], [], seconds)[0] for handle in handles)

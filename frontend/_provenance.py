@@ -1,0 +1,13 @@
+"""What every dialect says of where a choice's numbers came from, so that a saved response can be verified."""
+
+from samebit._messages import Chunk, GenerationParams
+from samebit.frontend._wire import Json
+
+
+def provenance(chunk: Chunk, params: GenerationParams) -> Json:
+    fields: Json = {"weight_version": chunk.weight_version, "weight_versions": chunk.weight_versions}
+    if params.logprobs is not None and params.logprobs_mode != "raw":
+        fields |= {"logprobs_mode": params.logprobs_mode, "temperature": params.temperature}
+    if params.prompt_logprobs is not None and params.prompt_logprobs_temperature != 1:
+        fields["prompt_logprobs_temperature"] = params.prompt_logprobs_temperature
+    return fields

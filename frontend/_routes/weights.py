@@ -1,0 +1,134 @@
+"""SGLang's routes that update the weights."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Literal
+
+import msgspec
+from aiohttp import web
+
+from samebit._actions import (
+    Action,
+    BeginUpdate,
+    EndUpdate,
+    JoinGroup,
+    LeaveGroup,
+    Tensor,
+    UpdateFromDisk,
+    UpdateFromGroup,
+)
+from samebit._errors import InvalidRequest
+from samebit._versions import checked_version
+from samebit.frontend._service import Route, Service
+from samebit.frontend._wire import json_response
+
+_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_GROUP = "weight_update_group"
+
+
+class _Versioned(msgspec.Struct, kw_only=True):
+    weight_version: str | int | None = None
+
+    @property
+    def version(self) -> str | None:
+        return None if self.weight_version is None else checked_version(self.weight_version)
+
+
+class _Update(_Versioned, kw_only=True):
+    load_format: Literal["auto", "safetensors"] = "auto"
+    flush_cache: bool = True  # new weights never find the old ones' cache, whatever this says
+    abort_all_requests: bool = False
+
+    def start(self, action: Action, service: Service) -> Action:
+        if self.abort_all_requests:
+            service.manager.abort(None)
+        return action
+
+
+class _Disk(_Update, kw_only=True):
+    model_path: _Name
+
+
+class _Bucket(_Update, kw_only=True):
+    names: Annotated[list[_Name], msgspec.Meta(min_length=1)]
+    dtypes: list[str]
+    shapes: list[Annotated[tuple[_Size, ...], msgspec.Meta(max_length=8)]]
+    group_name: _Name = _GROUP
+
+
+class _Group(msgspec.Struct, kw_only=True):
+    group_name: _Name = _GROUP
+
+
+class _Join(_Group, kw_only=True):
+    master_address: _Name
+    master_port: Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
+    rank_offset: _Size
+    world_size: _Size
+    backend: Literal["gloo", "nccl"] | None = None
+    pp_rank: Literal[0] = 0
+
+
+def _answered(read: Callable[[Service], Awaitable[Action]]) -> Route:
+    """A route that carries out the action, and has SGLang's answer for success and for failure."""
+
+    async def route(http: web.Request, service: Service) -> web.Response:
+        manager = service.manager
+        try:
+            ok, message = True, await manager.commands.run(await read(service))
+        except InvalidRequest as error:
+            ok, message = False, str(error)
+        facts = {"weight_version": manager.commands.state.weight_version, "num_paused_requests": len(manager.requests)}
+        return json_response({"success": ok, "message": message} | facts, status=200 if ok else 400)
+
+    return route
+
+
+@_answered
+async def update_from_disk(service: Service) -> Action:
+    body = await service.read(_Disk)
+    return body.start(UpdateFromDisk(body.model_path, body.version), service)
+
+
+@_answered
+async def init_group(service: Service) -> Action:
+    body, on_gpu = await service.read(_Join), service.manager.ready.device == "cuda"
+    if not 0 < body.rank_offset < body.world_size:
+        raise InvalidRequest("rank_offset must be above 0, which is the trainer's rank, and below world_size")
+    if body.backend == "nccl" and not on_gpu:
+        raise InvalidRequest("this server runs on a CPU, so the group's backend must be gloo")
+    host, backend = body.master_address.strip("[]"), body.backend or ("nccl" if on_gpu else "gloo")
+    return JoinGroup(body.group_name, host, body.master_port, body.rank_offset, body.world_size, backend)
+
+
+@_answered
+async def update_from_distributed(service: Service) -> Action:
+    body = await service.read(_Bucket)
+    if not len(body.names) == len(body.dtypes) == len(body.shapes):
+        raise InvalidRequest("names, dtypes and shapes must have the same length")
+    dtypes = (dtype.removeprefix("torch.") for dtype in body.dtypes)
+    tensors = tuple(map(Tensor, body.names, dtypes, body.shapes))
+    return body.start(UpdateFromGroup(body.group_name, tensors, body.version), service)
+
+
+@_answered
+async def destroy_group(service: Service) -> Action:
+    return LeaveGroup((await service.read(_Group)).group_name)
+
+
+@_answered
+async def begin_update(service: Service) -> Action:
+    return BeginUpdate()
+
+
+@_answered
+async def end_update(service: Service) -> Action:
+    return EndUpdate((await service.read(_Versioned)).version)
+
+
+@_answered
+async def update_from_tensor(service: Service) -> Action:
+    raise InvalidRequest(
+        "this route's tensors are pickled, and unpickling can run code. Use /update_weights_from_distributed, "
+        "/update_weights_from_disk, or update_weights() on the Python engine"
+    )

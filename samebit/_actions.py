@@ -1,0 +1,97 @@
+"""What a trainer can tell the scheduler to do. Each goes round the ring in a Command, and is answered by Done.
+
+A `version` of None leaves it to the scheduler to name the new weights.
+"""
+
+from typing import Literal
+
+import msgspec
+
+PauseMode = Literal["retract", "in_place"]
+
+
+class _Action(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Pause(_Action, frozen=True):
+    mode: PauseMode
+
+
+class Continue(_Action, frozen=True):
+    pass
+
+
+class ReleasePool(_Action, frozen=True):
+    pass
+
+
+class RestorePool(_Action, frozen=True):
+    pass
+
+
+class UpdateFromDisk(_Action, frozen=True):
+    model_path: str
+    version: str | None = None
+
+
+class Tensor(msgspec.Struct, frozen=True):
+    name: str  # as transformers has it
+    dtype: str  # as torch and NumPy spell it
+    shape: tuple[int, ...]
+    data: bytes = b""  # empty if it comes by broadcast
+
+
+class UpdateFromTensors(_Action, frozen=True):
+    """One bucket of the update with this key. None of them takes effect before the last."""
+
+    key: str
+    tensors: tuple[Tensor, ...]
+    last: bool = True
+    version: str | None = None
+
+
+class ForgetTensors(_Action, frozen=True):
+    key: str
+
+
+class JoinGroup(_Action, frozen=True):
+    group: str
+    host: str
+    port: int
+    rank: int
+    world_size: int
+    backend: Literal["gloo", "nccl"]
+
+
+class LeaveGroup(_Action, frozen=True):
+    group: str
+
+
+class UpdateFromGroup(_Action, frozen=True):
+    """One bucket: rank 0 broadcasts these tensors, in this order."""
+
+    group: str
+    tensors: tuple[Tensor, ...]
+    version: str | None = None
+
+
+class BeginUpdate(_Action, frozen=True):
+    """With EndUpdate, an optional pair around a group's buckets."""
+
+
+class EndUpdate(_Action, frozen=True):
+    version: str | None = None
+
+
+Update = (
+    UpdateFromDisk
+    | UpdateFromTensors
+    | ForgetTensors
+    | JoinGroup
+    | LeaveGroup
+    | UpdateFromGroup
+    | BeginUpdate
+    | EndUpdate
+)
+Action = Pause | Continue | ReleasePool | RestorePool | Update

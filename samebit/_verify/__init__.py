@@ -1,0 +1,1 @@
+"""`samebit verify`: rescoring as an audit of saved rollouts."""

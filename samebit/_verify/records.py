@@ -1,0 +1,182 @@
+"""A saved record, in any of the shapes that people keep, as claims that a server can check."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from samebit._versions import VersionRange
+
+_Json = dict[str, Any]
+_PROMPT = ("prompt_ids", "prompt_token_ids", "input_ids")
+_OUTPUT = ("output_ids", "output_token_ids", "completion_ids", "response_ids", "token_ids")
+_LOGPROBS = ("logprobs", "output_logprobs", "rollout_log_probs")
+_ASK_FOR_IDS = "ask with return_token_ids (on /generate, return_prompt_token_ids)"
+
+
+class BadRecord(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The last of `tokens` had these logprobs."""
+
+    choice: int
+    part: str  # "output" or "prompt"
+    first: int  # the position of the first logprob within that part
+    tokens: list[int]
+    logprobs: list[float]
+    temperature: float | None  # None if the record does not say
+    version: str | None
+    stale_kv: bool = False
+
+
+def claims_of(record: Any) -> list[Claim]:
+    try:
+        return [claim for number, one in enumerate(_choices(record)) for claim in _claims(number, one)]
+    except (BadRecord, msgspec.ValidationError) as error:
+        raise BadRecord(str(error)) from None
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise BadRecord(f"it is not shaped like a response ({type(error).__name__}: {error})") from None
+
+
+class _Choice(msgspec.Struct, kw_only=True):
+    """What all the shapes come to."""
+
+    prompt_ids: list[int]
+    output_ids: list[int]
+    logprobs: list[float] | None
+    prompt_logprobs: list[float | None] = []  # of the prompt's last tokens
+    temperature: float | None = None
+    prompt_logprobs_temperature: float = 1.0
+    logprobs_mode: str | None = None
+    weight_version: str | int | None = None
+    weight_versions: list[VersionRange] = []
+
+
+def _choices(record: Any) -> Iterator[_Json]:
+    if isinstance(record, list) and record:  # a batch on /generate
+        for reply in record:
+            yield from _choices(reply)
+    elif not isinstance(record, dict):
+        raise BadRecord("it is not a JSON object")
+    elif record.get("error"):
+        raise BadRecord("it is an error, not a rollout")
+    elif "choices" in record:
+        yield from (_of_choice(choice, record) for choice in record["choices"])
+    elif "meta_info" in record:
+        yield _of_generate(record)
+    elif isinstance(record.get("response"), dict | list):  # in a wrapper of the user's, or of OpenAI's batches
+        response = record["response"]
+        yield from _choices(response.get("body", response) if isinstance(response, dict) else response)
+    else:
+        names = {"prompt_ids": _PROMPT, "output_ids": _OUTPUT, "logprobs": _LOGPROBS}
+        yield record | {name: _one_of(record, spellings) for name, spellings in names.items()}
+
+
+def _one_of(record: _Json, spellings: tuple[str, ...]) -> Any:
+    for name in spellings:
+        if record.get(name) is not None:
+            return record[name]
+    raise BadRecord(f"it is no response, and has none of {', '.join(spellings)}")
+
+
+def _of_choice(choice: _Json, response: _Json) -> _Json:
+    """On the OpenAI routes and the token route."""
+    prompt, output = choice.get("prompt_token_ids") or response.get("prompt_token_ids"), choice.get("token_ids")
+    _check_whole(
+        response.get("object") != "chat.completion.chunk", choice.get("finish_reason"), choice.get("token_bounds")
+    )
+    if prompt is None or output is None:
+        raise BadRecord(f"it has no token ids; {_ASK_FOR_IDS}")
+    listed = choice.get("logprobs")
+    of_prompt: list[float | None] = []
+    logprobs = listed and (
+        listed["token_logprobs"] if "token_logprobs" in listed else [entry["logprob"] for entry in listed["content"]]
+    )
+    if logprobs and len(logprobs) == len(prompt) + len(output):  # echo
+        of_prompt, logprobs = logprobs[: len(prompt)], logprobs[len(prompt) :]
+    elif scored := choice.get("prompt_logprobs") or response.get("prompt_logprobs"):
+        if len(scored) != len(prompt):
+            raise BadRecord(f"it has {len(scored)} prompt_logprobs for {len(prompt)} prompt ids")
+        of_prompt = [entry and entry[str(token)]["logprob"] for token, entry in zip(prompt, scored, strict=True)]
+    return choice | {"prompt_ids": prompt, "output_ids": output, "logprobs": logprobs, "prompt_logprobs": of_prompt}
+
+
+def _of_generate(reply: _Json) -> _Json:
+    meta: _Json = reply["meta_info"]
+    inputs, outputs = meta.get("input_token_logprobs") or [], meta.get("output_token_logprobs") or []
+    output = reply["output_ids"] if "output_ids" in reply else [token for _, token, *_ in outputs]
+    _check_whole(len(output) == meta.get("completion_tokens", len(output)), meta.get("finish_reason"), None)
+    prompt = reply.get("prompt_token_ids") or [token for _, token, *_ in inputs]
+    if not prompt or len(prompt) != meta.get("prompt_tokens", len(prompt)):
+        raise BadRecord(f"it lacks the prompt's token ids; {_ASK_FOR_IDS}")
+    for entries, tokens in (inputs, prompt[len(prompt) - len(inputs) :]), (outputs, output):
+        if entries and [token for _, token, *_ in entries] != tokens:
+            raise BadRecord("its logprobs are for other tokens than its ids")
+    logprobs = [logprob for logprob, *_ in outputs] if "output_token_logprobs" in meta else None
+    return (
+        meta
+        | {"prompt_ids": prompt, "output_ids": output, "logprobs": logprobs}
+        | {"prompt_logprobs": [logprob for logprob, *_ in inputs]}
+    )
+
+
+def _check_whole(looks_whole: bool, finish_reason: object, bounds: list[int] | None) -> None:
+    if not (looks_whole and finish_reason) or (bounds and bounds[0]):
+        raise BadRecord("it is one event of a stream; join a stream's events into one record first")
+
+
+def _claims(number: int, fields: _Json) -> Iterator[Claim]:
+    given = {name: value for name, value in fields.items() if value is not None or name == "logprobs"}
+    choice = msgspec.convert(given, _Choice, strict=False)
+    prompt, output, logprobs = choice.prompt_ids, choice.output_ids, choice.logprobs
+    ranges = choice.weight_versions
+    version = None if choice.weight_version is None else str(choice.weight_version)
+    if not prompt:
+        raise BadRecord("its prompt is empty")
+    if logprobs is None and not choice.prompt_logprobs:
+        raise BadRecord("it has no logprobs")
+    # The prompt has none at its start, and none at all if it was aborted early.
+    if scores := [score for score in choice.prompt_logprobs if score is not None]:
+        if None in choice.prompt_logprobs[1:] or len(scores) >= len(prompt):
+            raise BadRecord("its prompt logprobs do not line up with its prompt")
+        first, temperature = len(prompt) - len(scores), choice.prompt_logprobs_temperature
+        yield Claim(
+            number, "prompt", first, prompt, _numbers(scores), temperature, ranges[0].version if ranges else version
+        )
+    if logprobs is None:
+        return
+    if len(logprobs) != len(output):
+        raise BadRecord(f"it has {len(logprobs)} logprobs for {len(output)} output ids")
+    if choice.logprobs_mode == "processed":
+        raise BadRecord("its logprobs are `processed`; only `raw` and `tempered` ones can be rescored")
+    if ranges and [0, *(part.end for part in ranges)] != [*(part.start for part in ranges), len(output)]:
+        raise BadRecord("its weight_versions do not cover its output")
+    # samebit's own responses name their mode unless it is raw.
+    is_raw = choice.logprobs_mode == "raw" or (choice.logprobs_mode is None and _is_ours(fields))
+    for part in ranges or [VersionRange("", 0, len(output))]:
+        if part.start < part.end:
+            yield Claim(
+                number,
+                "output",
+                part.start,
+                prompt + output[: part.end],
+                _numbers(logprobs[part.start : part.end]),
+                1.0 if is_raw else choice.temperature,
+                part.version if ranges else version,
+                part.stale_kv,
+            )
+
+
+def _is_ours(fields: _Json) -> bool:
+    return "token_bounds" in fields or "output_token_logprobs_bounds" in fields
+
+
+def _numbers(logprobs: list[float]) -> list[float]:
+    if any(math.isnan(logprob) or logprob == math.inf for logprob in logprobs):
+        raise BadRecord("one of its logprobs is NaN or infinity")
+    return logprobs

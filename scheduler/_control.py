@@ -1,0 +1,111 @@
+"""Carries out a trainer's commands between steps: pausing, lending out the KV pool's memory, and swapping weights."""
+
+import itertools
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from samebit._actions import Action, Continue, Pause, ReleasePool, RestorePool
+from samebit._errors import InvalidRequest
+from samebit._messages import Command, Done, State
+from samebit._settings import Settings
+from samebit.kernels._interface import Weights
+from samebit.scheduler._host import is_out_of_memory
+from samebit.scheduler._memory import KVMemory
+from samebit.scheduler._pipeline import Pipeline
+from samebit.scheduler._policy import BatchPolicy
+from samebit.scheduler._step import Runner
+from samebit.scheduler._updates.job import Job
+from samebit.scheduler._updates.updater import Updater
+
+
+class Control:
+    """A command is refused by InvalidRequest. Any other fault leaves the weights in doubt, so it ends the process."""
+
+    def __init__(
+        self, runner: Runner, pipeline: Pipeline, policy: BatchPolicy, memory: KVMemory, settings: Settings
+    ) -> None:
+        self.state = State(settings.weight_version, settings.model_path)
+        self.jobs: dict[int, Job] = {}  # by the command's number
+        self._runner = runner
+        self._pipeline = pipeline
+        self._policy = policy
+        self._memory = memory
+        self._updater = Updater(runner.layout, self, settings.weight_update_timeout)
+        self._updates = itertools.count(1)
+
+    @property
+    def halted(self) -> bool:
+        return self.state.released or self.state.paused is not None
+
+    def start(self, command: Command) -> list[Done]:
+        self.jobs[command.number] = self._carry_out(command.action)
+        return self._resume(command.number)
+
+    def finish_jobs(self) -> list[Done]:
+        return [done for number in list(self.jobs) for done in self._resume(number)]
+
+    def swap(self, tensors: Mapping[str, Weights], version: str | None, suffix: str = "", path: str = "") -> str:
+        """The one place where weights change. Nothing that the old ones computed is left, unless it is marked stale."""
+        self._pipeline.settle()
+        in_place = self.state.paused == "in_place"
+        self._policy.retract(sequence for sequence in self._policy.admitted if not (in_place and sequence.decoding))
+        for sequence in self._policy.waiting:
+            sequence.restart_prompt()
+        self._memory.outdate(self._policy.admitted)
+        self._runner.write_weights(tensors)
+        numbered = f"update-{next(self._updates)}"
+        self.state = replace(
+            self.state, weight_version=(version or numbered) + suffix, model_path=path or self.state.model_path
+        )
+        return f"Now serving weight version {self.state.weight_version}."
+
+    def _resume(self, number: int) -> list[Done]:
+        try:
+            next(self.jobs[number])
+            return []
+        except StopIteration as end:
+            ok, message = True, end.value
+        except InvalidRequest as error:
+            ok, message = False, str(error).encode(errors="replace").decode()  # it may quote a file's name
+        del self.jobs[number]
+        return [Done(number, ok, message, self.state)]
+
+    def _carry_out(self, action: Action) -> Job:
+        match action:
+            case Pause():
+                self._pipeline.settle()
+                self._policy.retract(self._policy.admitted if action.mode == "retract" else [])
+                self.state = replace(self.state, paused=action.mode)
+                return "Generation is paused."
+            case Continue():
+                closed = self._updater.end_pause()
+                self.state = replace(self.state, paused=None)
+                return f"{closed} Generation continues.".lstrip()
+            case ReleasePool():
+                self._release_pool()
+                return "The KV pool's memory is released; the weights stay."
+            case RestorePool():
+                self._restore_pool()
+                return "The KV pool is back."
+        return (yield from self._updater.carry_out(action))
+
+    def _release_pool(self) -> None:
+        self._pipeline.settle()
+        self._policy.retract(self._policy.admitted)
+        self._memory.cache.flush()
+        self._runner.release_pool()
+        self.state = replace(self.state, released=True)
+
+    def _restore_pool(self) -> None:
+        if not self.state.released:
+            return
+        try:
+            self._runner.restore_pool()
+            self.state = replace(self.state, released=False)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        if self.state.released:  # outside the handler, whose traceback holds what it did get
+            self._runner.release_pool()
+            raise InvalidRequest("there is not enough free memory for the KV pool; free some and try again")

@@ -1,0 +1,43 @@
+"""A whole checkpoint as an update."""
+
+from pathlib import Path
+
+from samebit._errors import InvalidRequest
+from samebit._model_config import ModelConfig, read_model_config
+from samebit._model_files import fetch_weights, find_model
+from samebit._settings import Settings
+from samebit.scheduler._checkpoint import SafetensorsCheckpoint
+from samebit.scheduler._parameters import Layout
+from samebit.scheduler._updates.staging import Staging
+
+# These have no bearing on the logits, and stay as the server started.
+_MAY_DIFFER = {"folder", "class_name", "dtype", "context_length", "max_positions", "tied_embeddings"}
+_MAY_DIFFER |= {"eos_token_ids", "sampling_defaults", "chat_template"}
+
+
+def read_checkpoint(model_path: str, layout: Layout) -> Staging:
+    try:
+        folder = find_model(model_path, needs_weights=True)
+        if (folder / "config.json").exists():
+            _check_same_model(folder, layout.config)
+        fetch_weights(model_path, folder)
+    except (OSError, ValueError, RuntimeError) as error:  # pathlib has each of these for some path that makes no sense
+        raise InvalidRequest(str(error)) from None
+    checkpoint, staging = SafetensorsCheckpoint(folder, quiet=True), Staging(layout)
+    for name, shape in layout.shapes.items():
+        spellings = [name, *(alias for alias, meant in layout.aliases.items() if meant == name)]
+        stored = [spelling for spelling in spellings if spelling in checkpoint] or [name]
+        staging.add((spelling, checkpoint.take(spelling, *shape)) for spelling in stored)
+    checkpoint.finish()
+    return staging
+
+
+def _check_same_model(folder: Path, served: ModelConfig) -> None:
+    """Tensors of the right shapes are not enough: with another RoPE, say, they are another model."""
+    other = read_model_config(folder, Settings(model_path=str(folder)))
+    for name in ModelConfig.__struct_fields__:
+        if name not in _MAY_DIFFER and getattr(other, name) != getattr(served, name):
+            raise InvalidRequest(
+                f"{folder / 'config.json'} describes another model: its {name} is {getattr(other, name)}, "
+                f"and the server's is {getattr(served, name)}"
+            )

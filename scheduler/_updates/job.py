@@ -1,0 +1,30 @@
+"""A command that may have to wait for a thread, while steps go on."""
+
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor
+from typing import TypeVar
+
+from samebit._errors import InvalidRequest, StartupError
+from samebit._faults import log_fault
+
+_Result = TypeVar("_Result")
+
+Job = Generator[None, None, str]
+"""It is resumed between steps until it returns what to tell the caller."""
+
+
+def in_thread(threads: Executor, work: Callable[[], _Result]) -> Generator[None, None, _Result]:
+    """The work must change nothing that is served, so however it fails, the command is just refused."""
+    future = threads.submit(work)
+    while not future.done():
+        yield
+    try:
+        return future.result()
+    except (InvalidRequest, StartupError) as error:
+        reason = str(error)
+    except MemoryError:
+        reason = "there is not enough memory to hold the new weights"
+    except BaseException as error:
+        reason = log_fault(error, "a weight update")
+    del future  # it is in a cycle with its exception, whose traceback holds the tensors that were read
+    raise InvalidRequest(reason)

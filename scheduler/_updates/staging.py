@@ -1,0 +1,59 @@
+"""The tensors of one update, each checked against the model before any is used."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from samebit._errors import InvalidRequest
+from samebit.kernels._interface import Weights
+from samebit.scheduler._checkpoint import plain_name
+from samebit.scheduler._parameters import Layout
+
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
+_LARGEST = {"bfloat16": (2 - 2**-7) * 2.0**127, "float16": 65504, "float32": (2 - 2**-23) * 2.0**127}
+_DTYPES = (*_FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e5m2")
+
+
+class Staging:
+    def __init__(self, layout: Layout) -> None:
+        self.tensors: dict[str, Weights] = {}
+        self.names: set[str] = set()  # a tied tensor has two
+        self._layout = layout
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self._layout.shapes if name not in self.tensors]
+
+    def add(self, named: Iterable[tuple[str, Weights]]) -> None:
+        for given, tensor in named:
+            if (plain := plain_name(given)) is None:
+                continue
+            name = self._layout.aliases.get(plain, plain)
+            self._check(given, name, tensor)
+            if name in self.tensors and not np.array_equal(self.tensors[name], tensor):
+                raise InvalidRequest(f"{given} differs from another tensor of this update, and both stand for {name}")
+            self.tensors[name] = tensor
+            self.names.add(plain)
+
+    def _check(self, given: str, name: str, tensor: Weights) -> None:
+        if (shape := self._layout.shapes.get(name)) is None:
+            raise InvalidRequest(f"the model has no tensor {given[:200]}; use the names of its Hugging Face checkpoint")
+        if tensor.shape != shape:
+            raise InvalidRequest(f"{given} has shape {list(tensor.shape)}, but the model's has {list(shape)}")
+        if tensor.dtype.name not in _FLOATS:
+            raise InvalidRequest(f"{given} is {tensor.dtype.name}; weights must be one of {', '.join(_FLOATS)}")
+        if not _largest_magnitude(tensor) <= _LARGEST[self._layout.dtype]:
+            raise InvalidRequest(f"{given} holds a NaN, an infinity or a value too large for {self._layout.dtype}")
+
+
+def numpy_dtype(name: str, of: str) -> "np.dtype[np.generic]":
+    if name not in _DTYPES:
+        raise InvalidRequest(f"{of[:200]} is {name[:40]}; weights must be one of {', '.join(_FLOATS)}")
+    return np.dtype(name)
+
+
+def _largest_magnitude(tensor: Weights) -> float:
+    """NaN if there is one. Floats of one sign are ordered like their bits, and NumPy is far quicker on integers."""
+    signed, unsigned = (tensor.view(f"{kind}{tensor.itemsize}") for kind in "iu")
+    bits = max(int(signed.max()), int(unsigned.max()) & np.iinfo(signed.dtype).max)
+    return float(np.array(bits, signed.dtype).view(tensor.dtype))

@@ -1,0 +1,131 @@
+"""The three ways for weights to come in: from disk, in messages, and from a trainer's group."""
+
+import functools
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from samebit._actions import (
+    BeginUpdate,
+    EndUpdate,
+    ForgetTensors,
+    JoinGroup,
+    LeaveGroup,
+    Update,
+    UpdateFromDisk,
+    UpdateFromGroup,
+    UpdateFromTensors,
+)
+from samebit._errors import InvalidRequest
+from samebit.scheduler._parameters import Layout
+from samebit.scheduler._updates.buckets import Buckets, Served
+from samebit.scheduler._updates.disk import read_checkpoint
+from samebit.scheduler._updates.group import Group
+from samebit.scheduler._updates.job import Job, in_thread
+from samebit.scheduler._updates.staging import Staging, numpy_dtype
+
+_MOST_GROUPS = 64  # a trainer has one for each stage of its pipeline
+
+
+class Updater:
+    def __init__(self, layout: Layout, served: Served, timeout: float) -> None:
+        self._layout = layout
+        self._served = served
+        self._timeout = timeout
+        self._reader = ThreadPoolExecutor(1)  # one, so that checkpoints take effect in the order of their commands
+        self._sent: dict[str, Staging] = {}  # in messages, by key
+        self._groups: dict[str, Group] = {}
+        self._buckets = Buckets(layout, served)
+        self.end_pause = self._buckets.end_pause
+
+    def carry_out(self, action: Update) -> Job:
+        match action:
+            case UpdateFromDisk():
+                read = functools.partial(read_checkpoint, action.model_path, self._layout)
+                staging = yield from in_thread(self._reader, read)
+                return self._swap_in(staging, action.version, action.model_path)
+            case UpdateFromTensors():
+                return self._take_tensors(action)
+            case ForgetTensors():
+                self._sent.pop(action.key, None)
+                return ""
+            case JoinGroup():
+                return (yield from self._join(action))
+            case LeaveGroup():
+                self._leave(self._group(action.group))
+                return "Left the group."
+            case UpdateFromGroup():
+                return (yield from self._take_bucket(action))
+            case BeginUpdate():
+                return self._buckets.begin()
+            case EndUpdate():
+                return self._buckets.end(action.version)
+
+    def _swap_in(self, staging: Staging, version: str | None, path: str = "") -> str:
+        self._buckets.supersede()
+        return self._served.swap(staging.tensors, version, path=path)
+
+    def _take_tensors(self, bucket: UpdateFromTensors) -> str:
+        staging = self._sent.pop(bucket.key, None) or Staging(self._layout)
+        staging.add(
+            (tensor.name, np.ndarray(tensor.shape, numpy_dtype(tensor.dtype, tensor.name), tensor.data))
+            for tensor in bucket.tensors
+        )
+        if not bucket.last:
+            self._sent[bucket.key] = staging
+            return ""
+        if not staging.tensors:
+            raise InvalidRequest("the update has no tensors")
+        return self._swap_in(staging, bucket.version)
+
+    def _join(self, terms: JoinGroup) -> Job:
+        if terms.group in self._groups:  # its trainer was restarted
+            self._leave(self._groups[terms.group])
+        if len(self._groups) == _MOST_GROUPS:
+            raise InvalidRequest(f"the server is in {_MOST_GROUPS} groups already; destroy some")
+        try:
+            group = self._groups[terms.group] = Group(terms, self._timeout)
+        except OSError as error:
+            raise InvalidRequest(f"cannot start a process for the group: {error}") from None
+        try:
+            yield from in_thread(group.thread, group.join)
+        except InvalidRequest:
+            self._leave(group)
+            raise
+        return "Joined the group."
+
+    def _take_bucket(self, bucket: UpdateFromGroup) -> Job:
+        self._buckets.arriving += 1
+        try:
+            group = self._group(bucket.group)
+            try:
+                self._check_size(bucket)
+                # Even a bucket that will be refused is received first, so that the trainer's broadcasts return.
+                named = yield from in_thread(group.thread, functools.partial(group.receive, bucket.tensors))
+            except InvalidRequest as error:
+                self._leave(group)  # it is out of step
+                raise InvalidRequest(
+                    f"{error}. The old weights still serve, and the server has left the group"
+                ) from None
+            return self._buckets.add(named, bucket.version)
+        except InvalidRequest:
+            self._buckets.fail()
+            raise
+        finally:
+            self._buckets.arriving -= 1
+
+    def _check_size(self, bucket: UpdateFromGroup) -> None:
+        """Twice the model leaves room for a tied head, and for buffers."""
+        elements = sum(math.prod(size or 1 for size in tensor.shape) for tensor in bucket.tensors)
+        if elements > 2 * sum(map(math.prod, self._layout.shapes.values())):
+            raise InvalidRequest("the bucket's shapes come to more than twice the model")
+
+    def _group(self, name: str) -> Group:
+        if name not in self._groups:
+            raise InvalidRequest(f"the server is in no group {name[:200]!r}; call /init_weights_update_group first")
+        return self._groups[name]
+
+    def _leave(self, group: Group) -> None:
+        for name in [name for name, other in self._groups.items() if other is group]:
+            self._groups.pop(name).close()

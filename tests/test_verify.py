@@ -1,0 +1,199 @@
+"""`samebit verify`, against the scripted server."""
+
+import asyncio
+import gzip
+import json
+import math
+import socket
+import sys
+
+import numpy as np
+import pytest
+
+from samebit._actions import Continue, Pause
+from samebit._errors import StartupError
+from samebit._keys import Key, Keys
+from samebit.frontend._access import Access
+
+from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, audit, events, until, whole
+from support.requests import tokens, weights
+from support.scripted import Ring
+
+PROMPT = list(tokens(20))
+SAMPLING = {"seed": 1, "max_tokens": 5, "ignore_eos": True, "temperature": 0.7, "n": 2}
+OPENAI = SAMPLING | {"return_token_ids": True}
+NATIVE = {"input_ids": PROMPT, "return_logprob": True, "return_prompt_token_ids": True}
+NATIVE |= {"sampling_params": {"sampling_seed": 1, "max_new_tokens": 5, "ignore_eos": True, "temperature": 0.7}}
+
+
+@pytest.fixture
+def check(client, tmp_path):
+    async def check(records, *flags):
+        data = records if isinstance(records, bytes) else "".join(json.dumps(one) + "\n" for one in records).encode()
+        (tmp_path / "rollouts.jsonl").write_bytes(data)
+        return await audit(tmp_path / "rollouts.jsonl", client.make_url(""), *flags)
+
+    return check
+
+
+@pytest.fixture
+async def plain(client):
+    reply = await whole(client, GENERATE, **NATIVE, logprobs_mode="raw")
+    logprobs = [logprob for logprob, *_ in reply["meta_info"]["output_token_logprobs"]]
+    return {"prompt_ids": PROMPT, "output_ids": reply["output_ids"], "logprobs": logprobs}
+
+
+@pytest.mark.parametrize(
+    "route, body, count",
+    [
+        (COMPLETIONS, OPENAI | {"prompt": [PROMPT, PROMPT[:3]], "logprobs": 0}, 20),
+        (COMPLETIONS, OPENAI | {"prompt": PROMPT, "logprobs": 1, "echo": True, "logprobs_mode": "tempered"}, 48),
+        (COMPLETIONS, OPENAI | {"prompt": PROMPT, "logprobs": 1, "echo": True, "max_tokens": 0}, 38),
+        (COMPLETIONS, OPENAI | {"prompt": PROMPT, "prompt_logprobs": 1, "prompt_logprobs_temperature": 0.5}, 38),
+        (CHAT, OPENAI | {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True}, 10),
+        (TOKENS, {"token_ids": PROMPT, "return_token_ids": True, "sampling_params": SAMPLING | {"logprobs": 2}}, 10),
+        (GENERATE, NATIVE, 5),
+        (GENERATE, NATIVE | {"input_ids": [PROMPT, PROMPT], "logprob_start_len": 16}, 16),
+        (GENERATE, NATIVE | {"return_prompt_token_ids": False, "logprob_start_len": 0}, 24),
+        (GENERATE, NATIVE | {"sampling_params": NATIVE["sampling_params"] | {"temperature": 0}}, 5),
+    ],
+)
+async def test_a_saved_response_verifies_as_it_is_and_only_under_its_weights(ring, client, check, route, body, count):
+    reply = await whole(client, route, **body)
+    for record in reply, {"request": body, "response": reply}:
+        report = await check([record], "--temperature", "2")
+        assert (report.tokens, report.differing, report.largest_gap, report.divergence) == (count, 0, 0, 0)
+    await ring.manager.commands.run(weights(1))
+    report = await check([reply])
+    assert (report.tokens, report.skipped) == (0, {"of other weights than '1'": count})
+    assert (await check([reply], "--ignore-versions")).differing == count
+
+
+async def test_the_report_has_the_figures_and_the_first_bad_position(check, plain):
+    def shifted(position, by):
+        return plain | {"logprobs": [value + by * (i == position) for i, value in enumerate(plain["logprobs"])]}
+
+    records = [plain, shifted(3, -0.5), shifted(0, 0.001)]
+    report = await check(records, "--concurrency", "2")
+    assert (report.records, report.tokens, report.differing) == (3, 15, 2)
+    assert report.largest_gap == pytest.approx(0.5, abs=1e-5)
+    assert report.divergence == pytest.approx(math.exp(0.5) - 1.5, abs=1e-5)
+    assert report.first_difference.startswith(f"line 2, choice 0, output position 3 (token {plain['output_ids'][3]})")
+    assert (await check(records, "--tolerance", "0.01")).differing == 1
+
+
+async def test_one_bit_is_a_difference_and_float32s_short_spelling_is_none(check, plain):
+    short = [float(str(np.float32(value))) for value in plain["logprobs"]]
+    assert short != plain["logprobs"] and (await check([plain | {"logprobs": short}])).differing == 0
+    neighbours = np.nextafter(np.float32(plain["logprobs"]), 0).tolist()
+    assert (await check([plain | {"logprobs": neighbours}])).differing == 5
+
+
+async def test_another_engines_record_takes_its_temperature_from_itself_or_the_flag(client, check):
+    meta = (await whole(client, GENERATE, **NATIVE))["meta_info"]
+    theirs = {
+        "prompt_token_ids": PROMPT,
+        "meta_info": {name: meta[name] for name in ("output_token_logprobs", "finish_reason")},
+    }
+    logprobs, ids, _ = zip(*meta["output_token_logprobs"], strict=True)
+    own = {"input_ids": PROMPT, "completion_ids": ids, "logprobs": logprobs, "temperature": 0.7, "reward": 1}
+    assert (await check([theirs, own])).differing == 5
+    assert (await check([theirs, own], "--temperature", "0.7")).differing == 0
+
+
+async def test_tokens_made_on_stale_kv_are_skipped(ring, client, check):
+    sampling = NATIVE["sampling_params"] | {"max_new_tokens": 300}
+    asking = asyncio.create_task(whole(client, GENERATE, **NATIVE | {"sampling_params": sampling}))
+    await until(lambda: len(ring.runner.steps) > 5)
+    for action in Pause("in_place"), weights(1), Continue():
+        await ring.manager.commands.run(action)
+    report = await check([await asking])
+    assert report.tokens == 0 and report.skipped.total() == 300 and report.skipped["that were made on stale KV"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda line: f"\ufeff{line}\r\n\r\n  \r\n\ufeff{line}".encode(),
+        lambda line: f"{line}\r\n{line}\r\n".encode("utf-16"),
+        lambda line: gzip.compress(f"{line}\n{line}\n".encode()),
+        lambda line: f'{line[:-1]}, "text": "café \x85"}}\n'.encode("latin-1") * 2,
+        lambda line: f'{line[:-1]}, "text": "\u2028", "reward": NaN, "error": null}}\n'.encode() * 2,
+    ],
+)
+async def test_files_as_people_save_them(check, plain, write):
+    report = await check(write(json.dumps(plain)))
+    assert (report.records, report.tokens, report.differing) == (2, 10, 0)
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (b'{"prompt_ids": [1', "not JSON"),
+        (b"[" * 10**5, "not JSON"),
+        (b"7", "not a JSON object"),
+        (b'{"error": {"message": "x"}}', "an error"),
+        (b'{"choices": [7]}', "not shaped like a response"),
+        ({"logprobs": None}, "has none of logprobs"),
+        ({"logprobs": [-1.0]}, "1 logprobs for 5 output ids"),
+        ({"logprobs": [math.nan] * 5}, "NaN"),
+        ({"logprobs": [None] * 5}, r"logprobs\[0\]"),
+        ({"prompt_ids": []}, "prompt is empty"),
+        ({"prompt_ids": "text"}, "prompt_ids"),
+        ({"prompt_ids": [10**6]}, "the server refuses it: .*1000000"),
+        ({"logprobs_mode": "processed"}, "`processed`"),
+        ({"weight_versions": [{"version": "default", "start": 0, "end": 4}]}, "do not cover"),
+    ],
+)
+async def test_a_bad_record_is_named_by_its_line(check, plain, change, cause):
+    bad = change if isinstance(change, bytes) else json.dumps(plain | change).encode()
+    with pytest.raises(StartupError, match=f"rollouts.jsonl, line 3: .*{cause}"):
+        await check(json.dumps(plain).encode() + b"\n\n" + bad)
+
+
+async def test_a_response_that_lacks_something_says_what(client, check):
+    stream = await events(client, **OPENAI, prompt=PROMPT, logprobs=0)
+    for record, cause in [
+        (await whole(client, prompt=PROMPT, logprobs=0), "ask with return_token_ids"),
+        (await whole(client, GENERATE, **NATIVE | {"return_prompt_token_ids": False}), "return_prompt_token_ids"),
+        (await whole(client, **OPENAI, prompt=PROMPT), "no logprobs"),
+        (stream[0], "one event of a stream"),
+        (stream[-1], "one event of a stream"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            await check([record])
+
+
+async def test_weights_that_change_meanwhile_give_no_verdict(ring, check, plain):
+    await ring.manager.commands.run(Pause("retract"))
+    checking = asyncio.create_task(check([plain]))
+    await until(lambda: ring.manager.requests)
+    for action in weights(1), Continue():
+        await ring.manager.commands.run(action)
+    with pytest.raises(StartupError, match="changed from 'default' to '1'"):
+        await checking
+
+
+async def test_the_commands_exit_status(plain):
+    async def verify(record, *flags):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], asyncio.subprocess.PIPE)
+        process = await asyncio.create_subprocess_exec(sys.executable, "-m", "samebit", "verify", "-", *flags, **pipes)
+        output = b"".join(await process.communicate(json.dumps(record).encode())).decode()
+        assert "Traceback" not in output
+        return process.returncode, " ".join(output.split())
+
+    ring = Ring()
+    ring.access = Access(Keys(Key("secret")), on_loopback=True)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        async with ring.serve() as client:
+            flags = "--url", f"127.0.0.1:{client.port}/v1", "--api-key", "secret"
+            for record, given, status, said in [
+                (plain, flags, 0, "tokens checked 5 tokens that differ 0 largest gap 0 KL estimate 0 per token"),
+                (plain | {"logprobs": [-1] * 5}, flags, 1, "first difference line 1"),
+                (plain | {"weight_version": 3}, flags, 2, "no token that could be checked"),
+                (plain, flags[:2], 2, "answered 401"),
+                (plain, ("--url", f"127.0.0.1:{closed.getsockname()[1]}"), 2, "cannot reach"),
+            ]:
+                code, output = await verify(record, *given)
+                assert code == status and said in output, output

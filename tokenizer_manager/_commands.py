@@ -1,0 +1,43 @@
+"""Sends a trainer's actions to the scheduler, and waits for each one's answer."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+
+from samebit._actions import Action
+from samebit._errors import InvalidRequest, Unavailable
+from samebit._messages import Command, Done, State, ToScheduler
+
+
+class Commands:
+    def __init__(self, state: State, send: Callable[[list[ToScheduler]], None]) -> None:
+        self.state = state  # as of the last answer
+        self._send = send
+        self._numbers = itertools.count()
+        self._open: dict[int, asyncio.Future[str]] = {}
+        self._shut_down: str | None = None
+
+    async def run(self, action: Action) -> str:
+        """Returns what the scheduler says, or raises it as InvalidRequest. Cancelling does not call the action back."""
+        if self._shut_down is not None:
+            raise Unavailable(self._shut_down)
+        self._send([Command(number := next(self._numbers), action)])
+        self._open[number] = asyncio.get_running_loop().create_future()
+        try:
+            return await self._open[number]
+        finally:
+            del self._open[number]
+
+    def receive(self, done: Done) -> None:
+        self.state = done.state
+        if (answer := self._open.get(done.number)) and not answer.done():
+            if done.ok:
+                answer.set_result(done.message)
+            else:
+                answer.set_exception(InvalidRequest(done.message))
+
+    def shut_down(self, reason: str) -> None:
+        self._shut_down = reason
+        for answer in self._open.values():
+            if not answer.done():
+                answer.set_exception(Unavailable(reason))
