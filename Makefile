@@ -39,7 +39,7 @@ soak: .venv/installed-dev
 
 test-gpu: $(SET_UP)
 	$(BIN)/python -m pytest --gpu tests/test_triton_kernels.py tests/test_sampling.py tests/test_triton_models.py \
-		tests/test_exactness.py $(FLAGS)
+		tests/test_updates.py tests/test_exactness.py $(FLAGS)
 
 # mypy can't follow the wheel's folder mapping, so it reads a tree of links laid out like the wheel.
 lint: .venv/installed-dev
@@ -65,6 +65,7 @@ bench-parts: .venv/installed
 	$(BIN)/python benchmarks/kernel_speed.py
 	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/updates.py
 
 bench-gpu: $(SET_UP)
 	$(BIN)/python benchmarks/gpu_speed.py $(FLAGS)

@@ -21,6 +21,8 @@ class Access:
         if self.keys.admin is None:
             if self.keys.api is None and not self.on_loopback:
                 raise Forbidden("off loopback, this route is closed unless the server has an --admin-api-key")
+            if self.keys.api is None and "Origin" in http.headers:  # any web page can make a browser post to loopback
+                raise Forbidden("from a browser, this route is closed unless the server has an --admin-api-key")
             self.check_user(http)
         elif not _has(http, self.keys.admin):
             refusal = Forbidden if _has(http, self.keys.api) else Unauthorized

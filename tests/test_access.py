@@ -19,7 +19,10 @@ from support.models import save, tiny_llama
 from support.server import children_of, launch
 
 OPEN = {"/health", "/health_generate", "/ready", "/metrics"}
-ADMIN = {"/abort_request", "/flush_cache"}
+ADMIN = {"/abort_request", "/flush_cache", "/pause_generation", "/continue_generation"}
+ADMIN |= {f"/{verb}_memory_occupation" for verb in ("release", "resume")}
+ADMIN |= {f"/update_weights_from_{source}" for source in ("disk", "distributed", "tensor")}
+ADMIN |= {"/init_weights_update_group", "/destroy_weights_update_group", "/begin_weight_update", "/end_weight_update"}
 
 
 @pytest.mark.parametrize(
@@ -47,6 +50,11 @@ async def test_who_may_call_each_route(ring, api, admin, on_loopback, given, oth
                 outcome = response.status if response.status in (401, 403) else "pass"
                 assert outcome == ("pass" if path in OPEN else admin_routes if path in ADMIN else others), path
                 assert response.headers.get("WWW-Authenticate") == ("Bearer" if outcome == 401 else None)
+
+
+async def test_a_web_page_cannot_change_a_server_on_loopback(ring, client):
+    assert (await client.post("/pause_generation", headers={"Origin": "https://example.com"})).status == 403
+    assert ring.manager.commands.state.paused is None
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")

@@ -16,7 +16,7 @@ import aiohttp
 import pytest
 from processes import megabytes
 
-from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, fold, fold_frames, metrics, open_request, until_metric
+from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, fold, fold_frames, metrics, open_request, until_metric, whole
 from support.models import save, tiny_llama
 from support.scripted import TEMPLATE
 from support.server import launch
@@ -28,6 +28,7 @@ FLAGS += ["--max-queued-requests", 28, "--client-timeout", CLIENT_TIMEOUT, "--ch
 CONDUCT = {"reads": 80, "leaves": 10, "stalls": 5, "invalid": 5}
 SIDE_ROUTES = ["/health", "/health_generate", "/ready", "/metrics", "/v1/models", "/model_info", "/server_info"]
 SIDE_ROUTES += ["/get_model_info", "/get_server_info", "/tokenizer_info", "/flush_cache"]
+SIDE_ROUTES += ["/get_weight_version", "/v1/loads", "/get_load"]
 WORDS = ["Sea", "weed", " tea", "Salt", " marsh", " is", " green", ".", "€", "🌊"]
 
 
@@ -68,10 +69,10 @@ def random_case(rng):
 
 
 def spoiled(case):
-    whole = json.dumps(case.body)
+    text = json.dumps(case.body)
     [source] = {"prompt", "messages", "text", "token_ids", "tokens"} & set(case.body)
     wrong = [json.dumps(case.body | change) for change in ({source: [10**9]}, {source: 5}, {"suffix": "x"})]
-    options = [whole[: len(whole) // 2], "[" * 5000, "null", whole.replace(":", "="), *wrong]
+    options = [text[: len(text) // 2], "[" * 5000, "null", text.replace(":", "="), *wrong]
     return options[int(case.chance * len(options))].encode()
 
 
@@ -96,6 +97,7 @@ def essence(case, text):
 class Clients:
     def __init__(self, server, client, stalling):
         self.server, self.client, self.stalling, self.seen = server, client, stalling, Counter()
+        self.training = asyncio.Lock()
 
     async def send_all(self, cases):
         queue = iter(cases)
@@ -117,6 +119,19 @@ class Clients:
             assert response.status == 200 or (path, response.status) == ("/flush_cache", 400)
         async with self.client.post("/abort_request", json={"rid": "nobody"}) as response:
             assert response.status == 200
+        if case.chance < 0.01:
+            await self.train()
+
+    async def train(self):
+        """The weights and their version stay the same, so the answers must too."""
+        async with self.training:
+            await whole(self.client, "/pause_generation", mode="retract")
+            await whole(self.client, "/release_memory_occupation")
+            folder = (await (await self.client.get("/model_info")).json())["model_path"]
+            await whole(self.client, "/update_weights_from_disk", model_path=folder, weight_version="default")
+            await whole(self.client, "/resume_memory_occupation")
+            await whole(self.client, "/continue_generation")
+        self.seen["weight updates"] += 1
 
     # Each of these returns False for a 429.
     async def reads(self, case):
@@ -211,5 +226,5 @@ async def test_soak(tmp_path, pytestconfig):
     print(f"\n{len(cases)} requests after {WARM_UP} to warm up, in {time.monotonic() - began:.0f} s with the replays")
     print(f"{len(answered)} answers equal their solo replays; {dict(clients.seen)}; {preemptions:.0f} preemptions")
     print(f"memory: {before:.0f} MB after the warm-up, and {after:.0f} MB at the end ({after / before - 1:+.1%})")
-    assert len(clients.seen) == 5 and preemptions
+    assert len(clients.seen) == 6 and preemptions
     assert after <= 1.05 * before
