@@ -24,7 +24,12 @@ def test_every_route_field_flag_and_argument_is_named():
     fields = [*HARMLESS, *NEUTRAL, *SamplingParams.__struct_fields__, *StructuredOutputsParams.__struct_fields__]
     assert unnamed([*fields, *(path for _, path, *_ in _ROUTES)], "api.md", "structured-output.md", "rl.md") == set()
     assert (
-        unnamed((f"--{name.replace('_', '-')}" for name in Settings.__struct_fields__), "server.md", "guarantees.md", "rl.md")
+        unnamed(
+            (f"--{name.replace('_', '-')}" for name in Settings.__struct_fields__),
+            "server.md",
+            "guarantees.md",
+            "rl.md",
+        )
         == set()
     )
     assert unnamed(AsyncEngineArgs.__dataclass_fields__, "python.md") == set()
@@ -40,6 +45,8 @@ def test_the_python_pages_examples_run(number):
 @pytest.mark.slow
 def test_the_grpo_example_trains_with_no_rescoring_gap():
     command = [sys.executable, DOCS.parent / "examples/grpo.py", "--steps", "3"]
-    _, *rows = map(str.split, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines())
+    _, *rows = map(
+        str.split, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    )
     assert [(version, gap) for version, _, gap, *_ in rows] == [("0", "0"), ("1", "0"), ("2", "0")]
     assert all(0 < float(largest_trainer_gap) < 0.5 for *_, largest_trainer_gap, _ in rows)

@@ -72,6 +72,21 @@ def test_look_up_returns_the_weights_rows(build, dtype):
 
 
 @each_build
+@each_dtype
+@pytest.mark.parametrize("activation", ["none", "gated_silu"])
+@pytest.mark.parametrize("rows", [slice(0, 1), slice(60, 141), slice(149, 150), slice(0, 150)])
+def test_written_rows_give_the_bits_of_a_layer_made_with_them(build, dtype, activation, rows):
+    kernels, x = CpuKernels(build, dtype, 2), torch.randn(3, 33).numpy()
+    weight, bias = torch.randn(150, 33), torch.randn(150)
+    linear = kernels.linear(weight, bias, activation)
+    weight[rows] += 1
+    bias[rows] += 1
+    kernels.write_weight(linear, rows.start, weight[rows])
+    kernels.write_bias(linear, rows.start, bias[rows])
+    assert bits(linear(x)) == bits(kernels.linear(weight, bias, activation)(x))
+
+
+@each_build
 @pytest.mark.parametrize("size", [1, 7, 64, 579])
 def test_norms_match_the_reference_and_ignore_the_batch(build, size):
     kernels = CpuKernels(build, "float32", 2)
@@ -172,7 +187,14 @@ def test_bad_shapes_and_indices_are_refused():
     kernels = CpuKernels("auto", "float32", 1)
     linear, attention = kernels.linear(torch.ones(4, 8)), kernels.attention(1, 1, 1, 2, 3)
     x, qkv = np.ones((1, 8), np.float32), np.ones((1, 6), np.float32)
+    norm = kernels.rms_norm(torch.ones(2, 8), 1e-2)
     for message, call in [
+        ("do not fit", lambda: kernels.write_weight(linear, 0, qkv)),
+        ("do not fit", lambda: kernels.write_weight(linear, 4, x)),
+        ("do not fit", lambda: kernels.write_weight(linear, -1, x)),
+        ("do not fit", lambda: kernels.write_bias(linear, 1, torch.ones(4))),
+        ("do not fit", lambda: kernels.write_weight(norm, 2, x)),
+        ("do not fit", lambda: kernels.write_bias(norm, -1, x)),
         ("x does not match", lambda: linear(qkv)),
         ("residual does not match", lambda: linear(x, x)),
         ("outside the table", lambda: linear.look_up(np.array([4], np.int32))),

@@ -16,7 +16,18 @@ import aiohttp
 import pytest
 from processes import megabytes
 
-from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, fold, fold_frames, metrics, open_request, until_metric, whole
+from support.client import (
+    CHAT,
+    COMPLETIONS,
+    GENERATE,
+    TOKENS,
+    fold,
+    fold_frames,
+    metrics,
+    open_request,
+    until_metric,
+    whole,
+)
 from support.models import save, tiny_llama
 from support.scripted import TEMPLATE
 from support.server import launch
