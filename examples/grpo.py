@@ -1,10 +1,11 @@
 """GRPO on SmolLM2-135M: samebit samples, torch trains, and the new weights go back after every step.
 
-The task is to add two numbers and answer with the sum alone. Run it with `.venv/bin/python examples/grpo.py`.
+The task is to add two digits, in few words. Run it with `.venv/bin/python examples/grpo.py`.
 """
 
 import argparse
 import random
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from samebit import LLM, SamplingParams
+from samebit import LLM, CompletionOutput, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP = 8, 8  # in each step, so many questions with so many answers to each
@@ -27,22 +28,19 @@ class Rollout:
     reward: float
 
 
-def reward(answer: str, total: int) -> float:
-    """Some for the right sum anywhere, and all for nothing but it."""
-    numbers = "".join(letter if letter.isdigit() else " " for letter in answer).split()
-    return 1.0 if answer.strip(" .") == str(total) else 0.25 * (numbers[-1:] == [str(total)])
+def reward(answer: CompletionOutput, total: int) -> float:
+    """1 if it comes to an end by itself, and its last number is the sum."""
+    return float(answer.finish_reason == "stop" and re.findall(r"\d+", answer.text)[-1:] == [str(total)])
 
 
 def sample(llm: LLM, rng: random.Random) -> list[list[Rollout]]:
-    pairs = [(rng.randrange(1, 20), rng.randrange(1, 20)) for _ in range(PROMPTS)]
+    pairs = [(rng.randrange(1, 10), rng.randrange(1, 10)) for _ in range(PROMPTS)]
     system = {"role": "system", "content": "Answer with a number."}
-    chats = [[system, {"role": "user", "content": f"What is {a} + {b}?"}] for a, b in pairs]
-    results = llm.chat(chats, SamplingParams(n=GROUP, max_tokens=14, logprobs=0), use_tqdm=False)
+    chats = [[system, {"role": "user", "content": f"{a} + {b} ="}] for a, b in pairs]
+    results = llm.chat(chats, SamplingParams(n=GROUP, max_tokens=16, logprobs=0), use_tqdm=False)
     return [
         [
-            Rollout(
-                result.prompt_token_ids, one.token_ids, chosen(one.token_ids, one.logprobs), reward(one.text, a + b)
-            )
+            Rollout(result.prompt_token_ids, one.token_ids, chosen(one.token_ids, one.logprobs), reward(one, a + b))
             for one in result.outputs
         ]
         for (a, b), result in zip(pairs, results, strict=True)
@@ -87,11 +85,11 @@ def accumulate_gradient(policy: Any, group: list[Rollout]) -> list[float]:
     return gaps
 
 
-def main(steps: int) -> None:
+def main(steps: int, dtype: str) -> None:
     policy = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     optimizer = torch.optim.Adam(policy.parameters(), LEARNING_RATE)
     rng, began = random.Random(0), time.monotonic()
-    with LLM(MODEL, seed=0, max_total_tokens=4096, weight_version=0) as llm:
+    with LLM(MODEL, dtype=dtype, seed=0, max_total_tokens=4096, weight_version=0) as llm:
         print("version  reward  rescoring gap  trainer gap (mean, max)  seconds")
         for step in range(steps):
             groups = sample(llm, rng)
@@ -104,7 +102,7 @@ def main(steps: int) -> None:
             optimizer.zero_grad()
             llm.update_weights(policy.named_parameters(), weight_version=step + 1)
 
-            trainer_gap = f"{sum(gaps) / len(gaps):.4f}, {max(gaps):.4f}" if gaps else "no gradient"
+            trainer_gap = f"{sum(gaps) / len(gaps):.1e}, {max(gaps):.1e}" if gaps else "no gradient"
             print(
                 f"{step:7}  {mean_reward:6.3f}  {gap:13g}  {trainer_gap:>23}  {time.monotonic() - began:7.0f}",
                 flush=True,
@@ -114,4 +112,5 @@ def main(steps: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
-    main(parser.parse_args().steps)
+    parser.add_argument("--dtype", default="float32", help="the server's; bfloat16 rounds most small steps away")
+    main(**vars(parser.parse_args()))

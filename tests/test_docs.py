@@ -44,9 +44,9 @@ def test_the_python_pages_examples_run(number):
 
 @pytest.mark.slow
 def test_the_grpo_example_trains_with_no_rescoring_gap():
-    command = [sys.executable, DOCS.parent / "examples/grpo.py", "--steps", "3"]
+    command = [sys.executable, DOCS.parent / "examples/grpo.py", "--steps", "2"]
     _, *rows = map(
         str.split, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     )
-    assert [(version, gap) for version, _, gap, *_ in rows] == [("0", "0"), ("1", "0"), ("2", "0")]
-    assert all(0 < float(largest_trainer_gap) < 0.5 for *_, largest_trainer_gap, _ in rows)
+    assert [(version, gap) for version, _, gap, *_ in rows] == [("0", "0"), ("1", "0")]
+    assert all(0 < float(largest_trainer_gap) < 0.01 for *_, largest_trainer_gap, _ in rows)
