@@ -14,6 +14,10 @@ class _Action(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
+class Ping(_Action, frozen=True):
+    pass
+
+
 class Pause(_Action, frozen=True):
     mode: PauseMode
 
@@ -76,6 +80,10 @@ class UpdateFromGroup(_Action, frozen=True):
     version: str | None = None
 
 
+class RefuseBucket(_Action, frozen=True):
+    """A bucket's call made no sense. Its broadcasts, in whichever group, must not be taken for the next bucket's."""
+
+
 class BeginUpdate(_Action, frozen=True):
     """With EndUpdate, an optional pair around a group's buckets."""
 
@@ -91,7 +99,8 @@ Update = (
     | JoinGroup
     | LeaveGroup
     | UpdateFromGroup
+    | RefuseBucket
     | BeginUpdate
     | EndUpdate
 )
-Action = Pause | Continue | ReleasePool | RestorePool | Update
+Action = Ping | Pause | Continue | ReleasePool | RestorePool | Update

@@ -117,6 +117,10 @@ class State(msgspec.Struct, frozen=True):
     paused: PauseMode | None = None
     released: bool = False  # the KV pool's memory
 
+    @property
+    def halted(self) -> bool:
+        return self.released or self.paused is not None
+
 
 class Done(_Message, frozen=True):
     number: int  # of the command

@@ -79,7 +79,7 @@ def find_model(model_path: str, needs_weights: bool = False, with_code: bool = F
     if folder.is_dir():
         return folder.resolve()
     if folder.exists() or model_path.startswith((".", "/", "~")):
-        raise StartupError(f"{model_path} is not a folder; --model-path takes a model's folder or its Hub name")
+        raise StartupError(f"{model_path} is not a folder; give a model's folder or its Hub name")
     return _find_on_hub(model_path, needs_weights, with_code)
 
 

@@ -4,8 +4,9 @@ import contextlib
 import json
 import math
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
@@ -38,10 +39,12 @@ class SafetensorsCheckpoint:
     def __init__(self, folder: Path, quiet: bool = False) -> None:
         self._folder = folder
         self._unread: dict[str, tuple[Path, str]] = {}
-        for path in weight_files(folder):
-            with _open(path) as file:
-                stored_names = file.keys()
-            for stored_name in stored_names:
+        self._stamps = {path: _stamp(path) for path in weight_files(folder)}
+        self._files: dict[Path, Any] = {}
+        for path in self._stamps:
+            with _reading(path):  # not mapped, or a file that is cut short meanwhile would end the process
+                self._files[path] = safe_open(path, "numpy", backend="pread")
+            for stored_name in self._files[path].keys():  # noqa: SIM118 (it is no dict)
                 name = plain_name(stored_name)
                 if name in self._unread:
                     raise StartupError(f"{stored_name} is stored twice: in {self._unread[name][0]} and in {path}")
@@ -58,20 +61,24 @@ class SafetensorsCheckpoint:
         if name not in self._unread:
             raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
         path, stored_name = self._unread.pop(name)
-        with _open(path) as file:  # opened each time, so that the part already read does not stay mapped
-            header = file.get_slice(stored_name)
+        with _reading(path):
+            header = self._files[path].get_slice(stored_name)
             if tuple(header.get_shape()) != shape:
                 raise StartupError(
                     f"{stored_name} in {path} has shape {header.get_shape()}, but config.json implies {list(shape)}"
                 )
             if (dtype := header.get_dtype()) not in ("BF16", "F16", "F32", "F64"):
                 raise StartupError(f"{stored_name} in {path} is {dtype}; quantized checkpoints are not supported")
-            tensor: Weights = file.get_tensor(stored_name)
+            tensor: Weights = self._files[path].get_tensor(stored_name)
         self._progress.update()
         return tensor
 
     def finish(self) -> None:
         self._progress.close()
+        self._files.clear()
+        for path, stamp in self._stamps.items():
+            if _stamp(path) != stamp:
+                raise StartupError(f"{path} changed while it was read")
         for path, stored_name in self._unread.values():
             raise StartupError(f"{stored_name} in {path} is not part of the model that config.json describes")
 
@@ -100,9 +107,16 @@ def plain_name(stored_name: str) -> str | None:
     return stored_name.partition(".")[2] if stored_name.startswith(_PREFIXES) else stored_name
 
 
-def _open(path: Path) -> safe_open:
+def _stamp(path: Path) -> tuple[int, int, int]:
+    with _reading(path):
+        status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        return safe_open(path, "numpy")
+        yield
     except (SafetensorError, OSError) as error:
         raise StartupError(f"cannot read {path}: {_where_it_breaks_off(path) or error}") from None
 

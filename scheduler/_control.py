@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from samebit._actions import Action, Continue, Pause, ReleasePool, RestorePool
+from samebit._actions import Action, Continue, Pause, Ping, ReleasePool, RestorePool
 from samebit._errors import InvalidRequest
 from samebit._messages import Command, Done, State
 from samebit._settings import Settings
@@ -33,10 +33,6 @@ class Control:
         self._memory = memory
         self._updater = Updater(runner.layout, self, settings.weight_update_timeout)
         self._updates = itertools.count(1)
-
-    @property
-    def halted(self) -> bool:
-        return self.state.released or self.state.paused is not None
 
     def start(self, command: Command) -> list[Done]:
         self.jobs[command.number] = self._carry_out(command.action)
@@ -73,6 +69,8 @@ class Control:
 
     def _carry_out(self, action: Action) -> Job:
         match action:
+            case Ping():
+                return ""
             case Pause():
                 self._pipeline.settle()
                 self._policy.retract(self._policy.admitted if action.mode == "retract" else [])

@@ -59,7 +59,7 @@ class Scheduler:
 
     @property
     def stepping(self) -> bool:
-        return bool(self.requests or self._pipeline.busy) and not self.control.halted
+        return bool(self.requests or self._pipeline.busy) and not self.control.state.halted
 
     @property
     def awaits_threads(self) -> bool:
@@ -71,7 +71,7 @@ class Scheduler:
             self._runner.pulse()
         self._open_compiled()
         self._outbox.extend(self.control.finish_jobs())
-        if not self.control.halted:
+        if not self.control.state.halted:
             self._pipeline.advance()
         self._report_load()
         outbox, self._outbox = self._outbox, []

@@ -1,6 +1,7 @@
 import importlib
 import logging.handlers
 import os
+import signal
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -24,6 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Before anything imports torch or Triton. The servers that tests start inherit this."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     if config.option.kernels_from:
         use_kernels_from(Path(config.option.kernels_from).resolve())
     if not config.option.gpu:

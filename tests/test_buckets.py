@@ -1,18 +1,21 @@
 """When a group's buckets take effect, and what the update routes refuse. tests/test_updates.py has a real group."""
 
 import asyncio
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from samebit._errors import InvalidRequest
 from samebit.scheduler._parameters import Layout
 from samebit.scheduler._updates.staging import Staging
 
 from support.client import until, whole
+from support.requests import weights
 from support.scripted import CONFIG
 
 EMBEDDING, HEAD = "model.embed.weight", "lm_head.weight"
@@ -33,12 +36,17 @@ class Trainer:
 
     def receive(self, tensors):
         assert self.sent.wait(30)
+        if self.value is None:
+            raise InvalidRequest("the connection was lost")
         return [(tensor.name, np.full(tensor.shape, self.value, np.float32)) for tensor in tensors]
 
     async def send(self, value, *names, **more):
         self.value = value
         body = {"names": names, "dtypes": ["float32"] * len(names), "shapes": [[2]] * len(names)} | more
         return await self.call("/update_weights_from_distributed", **body)
+
+    async def rejoin(self):
+        await self.call("/init_weights_update_group", **JOIN)
 
     async def call(self, route, **body):
         async with self.client.post(route, json=body) as response:
@@ -119,11 +127,95 @@ async def test_after_a_bad_bucket_the_others_are_never_served(trainer, ending):
     await trainer.call("/pause_generation")
     await trainer.send(1, EMBEDDING)
     assert "a holds a NaN" in (await trainer.send(np.nan, "a"))["message"]
-    await trainer.send(1, "b")
+    assert "send the update again" in (await trainer.send(1, "b"))["message"]
     assert "failed" in (await trainer.call(ending))["message"]
     assert trainer.served == OLD
     await trainer.send(2, EMBEDDING, "a", "b", weight_version=2)
     assert trainer.served == ("2", 2, 2, 2)
+
+
+FAULTS = {
+    "NaN": lambda trainer, name: trainer.send(np.nan, name),
+    "lost": lambda trainer, name: trainer.send(None, name),
+    "malformed": lambda trainer, name: trainer.send(1, name, dtypes=[]),
+    "misaddressed": lambda trainer, name: trainer.send(1, name, group_name="other"),
+    "superseded": lambda trainer, _: trainer.ring.manager.commands.run(replace(weights(0), version="default")),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+async def test_the_end_of_an_update_with_a_gap_is_refused(trainer, fault):
+    await trainer.call("/begin_weight_update")
+    await trainer.send(1, EMBEDDING)
+    await FAULTS[fault](trainer, "a")
+    await trainer.rejoin()
+    await trainer.send(1, "b")
+    assert not (await trainer.call("/end_weight_update", weight_version=1))["success"]
+    assert trainer.served == OLD
+
+
+async def test_after_a_malformed_bucket_its_broadcasts_are_not_taken_for_the_next(trainer):
+    await FAULTS["malformed"](trainer, "a")
+    assert "no group" in (await trainer.send(1, "b"))["message"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_whatever_fails_the_weights_are_those_of_one_update(trainer, seed):
+    """The trainer gives no versions. After a fault it goes on, tries that bucket again, or gives up the update."""
+    rng = random.Random(seed)
+    names = [*rng.sample([EMBEDDING, "a", "b"], 3), *[HEAD] * (seed % 2)]
+    for value in range(1, 16):
+        opening, closing = rng.choice(
+            [(), (), ("/pause_generation", "/continue_generation"), ("/begin_weight_update", "/end_weight_update")]
+        ) or (None, None)
+        failing = rng.choice([None, rng.choice(names)])
+        await trainer.rejoin()
+        if opening:
+            await trainer.call(opening)
+        for name in names:
+            if name == failing:
+                await FAULTS[rng.choice(["NaN", "lost"])](trainer, name)
+                await trainer.rejoin()
+                if (reaction := rng.choice(["go on", "retry", "give up"])) == "give up":
+                    break
+                if reaction == "go on":
+                    continue
+            await trainer.send(value, name)
+            assert len(set(trainer.served[1:])) == 1
+        if closing:
+            await trainer.call(closing)
+        assert trainer.served[1:] == (value if failing is None else trainer.served[1],) * 3
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("again, served", [(1, (1, 1, 1)), (2, (0, 0, 0))])
+async def test_a_bucket_may_come_twice_only_with_the_same_values(trainer, declared, again, served):
+    if declared:
+        await trainer.call("/begin_weight_update")
+    for value, name in (1, EMBEDDING), (1, "a"), (again, "a"), (1, "b"):
+        await trainer.send(value, name)
+    await trainer.call("/end_weight_update")
+    assert trainer.served[1:] == served
+
+
+async def test_a_version_that_comes_too_late_names_no_other_weights(trainer):
+    await trainer.send(1, EMBEDDING, "a", "b")
+    assert "no tensors are staged" in (await trainer.call("/end_weight_update", weight_version=7))["message"]
+    await trainer.send(2, EMBEDDING, "a", "b")
+    assert trainer.served == ("update-2", 2, 2, 2)
+
+
+async def test_a_trailing_head_that_has_come_untied_is_refused(trainer):
+    await trainer.send(1, EMBEDDING, "a", "b")
+    assert "differs from the tensor that it is tied to" in (await trainer.send(2, HEAD))["message"]
+
+
+async def test_a_new_trainer_need_not_end_what_the_last_one_began(trainer):
+    await trainer.call("/begin_weight_update")
+    await trainer.send(1, EMBEDDING)
+    await trainer.rejoin()
+    await trainer.send(2, EMBEDDING, "a", "b")
+    assert trainer.served == ("update-1", 2, 2, 2)
 
 
 @pytest.mark.parametrize("first, second", [({"weight_version": 1}, {"weight_version": 2}), ({}, {})])

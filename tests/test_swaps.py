@@ -287,6 +287,15 @@ async def test_a_pause_aborts_by_default_and_then_the_cache_can_be_flushed(ring,
     assert (await waiting)["output_ids"] == (await cut)["output_ids"][:6]
 
 
+@pytest.mark.parametrize("halt", ["/pause_generation", "/release_memory_occupation"])
+async def test_a_halted_server_is_probed_without_a_request(ring, client, monkeypatch, halt):
+    """A request could only wait there, and would be answered by nothing but a change in the load."""
+    await whole(client, halt)
+    monkeypatch.setattr(ring.scheduler, "_report_load", lambda: None)
+    monkeypatch.setattr("samebit.frontend._routes.status._PROBE_SECONDS", 5)
+    assert (await client.get("/health_generate")).status == 200
+
+
 async def test_memory_is_released_and_resumed_by_tag(ring, client):
     for route, tags, released in [
         ("release", ["weights"], False),

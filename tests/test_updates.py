@@ -19,6 +19,7 @@ from samebit._actions import ReleasePool, RestorePool, UpdateFromDisk
 from samebit._messages import Command, Done
 from samebit._model_files import find_model
 from samebit._python.weights import update
+from samebit.scheduler._checkpoint import SafetensorsCheckpoint
 
 from support.client import GENERATE, audit, until, whole
 from support.models import BUILDS, SMOL, load, run, save, tiny_gpt2, tiny_llama, tiny_qwen2, tiny_qwen3
@@ -125,6 +126,34 @@ def test_a_bad_checkpoint_leaves_the_old_weights_whole(tmp_path, spoil, cause):
     assert not done.ok and done.state.weight_version == "default" and re.search(cause, done.message)
     scheduler.memory.cache.flush()
     assert sample(scheduler) == before
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (lambda path, other: other.replace(path), "changed while it was read"),
+        (lambda path, other: shutil.copy(other, path), "changed while it was read"),
+        (lambda path, other: path.write_bytes(b""), "cannot read"),
+    ],
+)
+def test_a_checkpoint_that_changes_while_it_is_read_is_refused(tmp_path, monkeypatch, change, cause):
+    old = save(tiny_llama(), tmp_path / "old")
+    new, newer, scheduler = trained(old, tmp_path / "new", 1), trained(old, tmp_path / "newer", 2), load(old)
+    take, calls = SafetensorsCheckpoint.take, itertools.count()
+
+    def take_and_change(*arguments):
+        if next(calls) == 3:
+            change(new / FILE, newer / FILE)
+        return take(*arguments)
+
+    monkeypatch.setattr(SafetensorsCheckpoint, "take", take_and_change)
+    done = carry_out(scheduler, UpdateFromDisk(str(new)))
+    assert not done.ok and cause in done.message
+
+
+def test_another_trained_length_is_the_same_model(tmp_path):
+    scheduler = load(save(tiny_llama(), tmp_path / "old"))
+    assert carry_out(scheduler, UpdateFromDisk(str(save(tiny_llama(max_position_embeddings=77), tmp_path / "new")))).ok
 
 
 def test_a_folder_of_sharded_weights_alone_will_do(tmp_path):

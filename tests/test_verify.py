@@ -101,6 +101,12 @@ async def test_another_engines_record_takes_its_temperature_from_itself_or_the_f
     assert (await check([theirs, own], "--temperature", "0.7")).differing == 0
 
 
+async def test_a_plain_record_may_have_any_other_keys(check, plain):
+    others = {"choices": ["A", "B"], "meta_info": {}, "response": [1], "error": "wrong", "prompt_logprobs": [None, {}]}
+    report = await check([plain | {name: value} for name, value in others.items()])
+    assert (report.tokens, report.differing) == (25, 0)
+
+
 async def test_tokens_made_on_stale_kv_are_skipped(ring, client, check):
     sampling = NATIVE["sampling_params"] | {"max_new_tokens": 300}
     asking = asyncio.create_task(whole(client, GENERATE, **NATIVE | {"sampling_params": sampling}))

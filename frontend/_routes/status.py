@@ -6,6 +6,7 @@ import importlib.metadata
 import msgspec
 from aiohttp import web
 
+from samebit._actions import Ping
 from samebit._errors import Unavailable
 from samebit._messages import GenerationParams
 from samebit.frontend._service import Service
@@ -29,8 +30,12 @@ async def health_generate(http: web.Request, service: Service) -> web.Response:
     """Any output will do. On a full server the probe's own token would have to wait its turn."""
     service.gate.check_open()
     try:
-        async with asyncio.timeout(_PROBE_SECONDS), service.manager.generate(_PROBE):
-            await service.manager.next_message()
+        async with asyncio.timeout(_PROBE_SECONDS):
+            if service.manager.commands.state.halted:
+                await service.manager.commands.run(Ping())
+            else:
+                async with service.manager.generate(_PROBE):
+                    await service.manager.next_message()
     except TimeoutError:
         raise Unavailable(f"the scheduler has produced nothing in {_PROBE_SECONDS} seconds") from None
     return web.Response()

@@ -12,6 +12,7 @@ from samebit._actions import (
     EndUpdate,
     JoinGroup,
     LeaveGroup,
+    RefuseBucket,
     Tensor,
     UpdateFromDisk,
     UpdateFromGroup,
@@ -54,6 +55,12 @@ class _Bucket(_Update, kw_only=True):
     dtypes: list[str]
     shapes: list[Annotated[tuple[_Size, ...], msgspec.Meta(max_length=8)]]
     group_name: _Name = _GROUP
+
+    def action(self) -> UpdateFromGroup:
+        if not len(self.names) == len(self.dtypes) == len(self.shapes):
+            raise InvalidRequest("names, dtypes and shapes must have the same length")
+        dtypes = (dtype.removeprefix("torch.") for dtype in self.dtypes)
+        return UpdateFromGroup(self.group_name, tuple(map(Tensor, self.names, dtypes, self.shapes)), self.version)
 
 
 class _Group(msgspec.Struct, kw_only=True):
@@ -103,12 +110,12 @@ async def init_group(service: Service) -> Action:
 
 @_answered
 async def update_from_distributed(service: Service) -> Action:
-    body = await service.read(_Bucket)
-    if not len(body.names) == len(body.dtypes) == len(body.shapes):
-        raise InvalidRequest("names, dtypes and shapes must have the same length")
-    dtypes = (dtype.removeprefix("torch.") for dtype in body.dtypes)
-    tensors = tuple(map(Tensor, body.names, dtypes, body.shapes))
-    return body.start(UpdateFromGroup(body.group_name, tensors, body.version), service)
+    try:
+        body = await service.read(_Bucket)
+        return body.start(body.action(), service)
+    except InvalidRequest as error:
+        await service.manager.commands.run(RefuseBucket())
+        raise InvalidRequest(f"{error}. The old weights still serve, and the server has left its groups") from None
 
 
 @_answered

@@ -13,6 +13,8 @@ _Json = dict[str, Any]
 _PROMPT = ("prompt_ids", "prompt_token_ids", "input_ids")
 _OUTPUT = ("output_ids", "output_token_ids", "completion_ids", "response_ids", "token_ids")
 _LOGPROBS = ("logprobs", "output_logprobs", "rollout_log_probs")
+_PLAIN = {"prompt_ids": _PROMPT, "output_ids": _OUTPUT, "logprobs": _LOGPROBS}
+_PLAIN_EXTRAS = ("temperature", "logprobs_mode", "weight_version", "weight_versions")
 _ASK_FOR_IDS = "ask with return_token_ids (on /generate, return_prompt_token_ids)"
 
 
@@ -63,6 +65,8 @@ def _choices(record: Any) -> Iterator[_Json]:
             yield from _choices(reply)
     elif not isinstance(record, dict):
         raise BadRecord("it is not a JSON object")
+    elif all(any(record.get(name) is not None for name in spellings) for spellings in _PLAIN.values()):
+        yield _of_plain(record)  # first, since its other keys are the user's own and may have any name
     elif record.get("error"):
         raise BadRecord("it is an error, not a rollout")
     elif "choices" in record:
@@ -73,8 +77,12 @@ def _choices(record: Any) -> Iterator[_Json]:
         response = record["response"]
         yield from _choices(response.get("body", response) if isinstance(response, dict) else response)
     else:
-        names = {"prompt_ids": _PROMPT, "output_ids": _OUTPUT, "logprobs": _LOGPROBS}
-        yield record | {name: _one_of(record, spellings) for name, spellings in names.items()}
+        yield _of_plain(record)
+
+
+def _of_plain(record: _Json) -> _Json:
+    extras = {name: record.get(name) for name in _PLAIN_EXTRAS}
+    return extras | {name: _one_of(record, spellings) for name, spellings in _PLAIN.items()}
 
 
 def _one_of(record: _Json, spellings: tuple[str, ...]) -> Any:

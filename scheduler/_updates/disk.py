@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from samebit._errors import InvalidRequest
-from samebit._model_config import ModelConfig, read_model_config
+from samebit._model_config import ModelConfig, Rope, read_model_config
 from samebit._model_files import fetch_weights, find_model
 from samebit._settings import Settings
 from samebit.scheduler._checkpoint import SafetensorsCheckpoint
@@ -36,8 +38,15 @@ def _check_same_model(folder: Path, served: ModelConfig) -> None:
     """Tensors of the right shapes are not enough: with another RoPE, say, they are another model."""
     other = read_model_config(folder, Settings(model_path=str(folder)))
     for name in ModelConfig.__struct_fields__:
-        if name not in _MAY_DIFFER and getattr(other, name) != getattr(served, name):
+        if name not in _MAY_DIFFER and _effective(getattr(other, name)) != _effective(getattr(served, name)):
             raise InvalidRequest(
                 f"{folder / 'config.json'} describes another model: its {name} is {getattr(other, name)}, "
                 f"and the server's is {getattr(served, name)}"
             )
+
+
+def _effective(value: object) -> object:
+    """Every RoPE has the trained length, but it moves the angles of only two kinds."""
+    if isinstance(value, Rope) and value.rope_type not in ("llama3", "yarn"):
+        return replace(value, original_max_position_embeddings=1)
+    return value

@@ -12,6 +12,7 @@ from samebit._actions import (
     ForgetTensors,
     JoinGroup,
     LeaveGroup,
+    RefuseBucket,
     Update,
     UpdateFromDisk,
     UpdateFromGroup,
@@ -57,6 +58,11 @@ class Updater:
                 return "Left the group."
             case UpdateFromGroup():
                 return (yield from self._take_bucket(action))
+            case RefuseBucket():
+                self._buckets.spoil()
+                for group in list(self._groups.values()):
+                    self._leave(group)
+                return ""
             case BeginUpdate():
                 return self._buckets.begin()
             case EndUpdate():
@@ -96,24 +102,21 @@ class Updater:
         return "Joined the group."
 
     def _take_bucket(self, bucket: UpdateFromGroup) -> Job:
+        if bucket.group not in self._groups:
+            self._buckets.spoil()
+        group = self._group(bucket.group)
         self._buckets.arriving += 1
         try:
-            group = self._group(bucket.group)
-            try:
-                self._check_size(bucket)
-                # Even a bucket that will be refused is received first, so that the trainer's broadcasts return.
-                named = yield from in_thread(group.thread, functools.partial(group.receive, bucket.tensors))
-            except InvalidRequest as error:
-                self._leave(group)  # it is out of step
-                raise InvalidRequest(
-                    f"{error}. The old weights still serve, and the server has left the group"
-                ) from None
-            return self._buckets.add(named, bucket.version)
-        except InvalidRequest:
-            self._buckets.fail()
-            raise
+            self._check_size(bucket)
+            # Even a bucket that will be refused is received first, so that the trainer's broadcasts return.
+            named = yield from in_thread(group.thread, functools.partial(group.receive, bucket.tensors))
+        except InvalidRequest as error:
+            self._buckets.lose((tensor.name for tensor in bucket.tensors), bucket.version)
+            self._leave(group)  # it is out of step
+            raise InvalidRequest(f"{error}. The old weights still serve, and the server has left the group") from None
         finally:
             self._buckets.arriving -= 1
+        return self._buckets.add(named, bucket.version)
 
     def _check_size(self, bucket: UpdateFromGroup) -> None:
         """Twice the model leaves room for a tied head, and for buffers."""
@@ -129,3 +132,4 @@ class Updater:
     def _leave(self, group: Group) -> None:
         for name in [name for name, other in self._groups.items() if other is group]:
             self._groups.pop(name).close()
+            self._buckets.expect_no_end()
