@@ -198,6 +198,14 @@ async def test_a_bucket_may_come_twice_only_with_the_same_values(trainer, declar
     assert trainer.served[1:] == served
 
 
+async def test_a_pause_starts_afresh_after_an_update_that_failed(trainer):
+    await trainer.send(np.nan, EMBEDDING)
+    await trainer.call("/pause_generation")
+    await trainer.send(1, "a")
+    await trainer.call("/continue_generation")
+    assert trainer.served == ("update-1.partial", 0, 1, 0)
+
+
 async def test_a_version_that_comes_too_late_names_no_other_weights(trainer):
     await trainer.send(1, EMBEDDING, "a", "b")
     assert "no tensors are staged" in (await trainer.call("/end_weight_update", weight_version=7))["message"]

@@ -94,6 +94,9 @@ def joined(outputs):
     for new in (choice for output in outputs for choice in output.outputs):
         if old := choices.get(new.index):
             assert not old.finished()
+            [before], [added] = old.weight_versions, new.weight_versions
+            assert (before["end"], added["end"] - added["start"]) == (added["start"], len(new.token_ids))
+            new = replace(new, weight_versions=[before | {"end": added["end"]}])
             new = replace(new, **{n: getattr(old, n) + getattr(new, n) for n in ("text", "token_ids", "logprobs")})
         choices[new.index] = new
     return [choices[index] for index in sorted(choices)]

@@ -54,6 +54,16 @@ async def test_a_running_choice_goes_on_as_a_fresh_server_would(overlap, paused)
 
 
 @both_schedules
+async def test_an_update_after_every_step_throws_no_step_away(overlap):
+    ring, sent = Ring(overlap=overlap, disable_speculation=True), request(tokens(20), max_tokens=5)
+    async with ring.manager.generate(sent) as stream:
+        for number in range(1, 6):
+            await command(ring, weights(number))
+        [chunk] = await finish(ring, stream)
+    assert [part.version for part in chunk.weight_versions] == list("12345")
+
+
+@both_schedules
 @pytest.mark.parametrize("mode", [None, "in_place"])
 async def test_a_prompt_that_was_half_scored_is_scored_again(overlap, mode):
     ring, sent = Ring(overlap=overlap, chunked_prefill_size=16), request(tokens(200), prompt_logprobs=0)

@@ -134,7 +134,7 @@ def _of_generate(reply: _Json) -> _Json:
 
 
 def _check_whole(looks_whole: bool, finish_reason: object, bounds: list[int] | None) -> None:
-    if not (looks_whole and finish_reason) or (bounds and bounds[0]):
+    if not (looks_whole and finish_reason) or (bounds and int(bounds[0])):
         raise BadRecord("it is one event of a stream; join a stream's events into one record first")
 
 
