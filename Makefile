@@ -11,8 +11,10 @@ FOLDERS := frontend tokenizer_manager scheduler detokenizer kernels
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable
 WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
+ON_EACH_BUILD := tests/test_accuracy.py tests/test_exactness.py tests/test_speculation.py
 
-.PHONY: serve test test-slow test-older-tritons test-sanitized test-gpu soak lint fmt check bench bench-parts bench-gpu clean
+.PHONY: serve test test-slow test-other-kernels test-integration test-older-tritons test-sanitized test-gpu soak
+.PHONY: lint fmt check bench bench-parts bench-gpu clean
 
 serve: .venv/installed
 	@exec $(BIN)/launch_server --model-path "$(MODEL)" --port $(PORT) $(FLAGS)
@@ -20,8 +22,13 @@ serve: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -m "not slow" $(FLAGS)
 
-test-slow: .venv/installed-clients
-	$(BIN)/pytest -m slow $(FLAGS)
+test-slow: test-other-kernels test-integration
+
+test-other-kernels: .venv/installed-dev
+	$(BIN)/pytest -m slow $(ON_EACH_BUILD) $(FLAGS)
+
+test-integration: .venv/installed-clients
+	$(BIN)/pytest -m slow $(addprefix --ignore ,$(ON_EACH_BUILD)) $(FLAGS)
 
 # The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
 test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
@@ -95,6 +102,7 @@ build/sanitized/installed: .venv/installed-dev
 build/triton-%: | .venv/created
 	$(INSTALL) --no-deps --target $@ "triton==$*.*"
 
+# By name, so that pip takes the samebit that is installed, and builds nothing.
 .venv/installed-clients: .venv/installed-dev
-	$(INSTALL) $(WITH_EMULATION) $(EDITABLE) ".[clients]"
+	$(INSTALL) "samebit[clients]"
 	touch $@

@@ -119,7 +119,7 @@ async def simulate(seed, seen):
     seen.update(preempted=ring.manager.load.preemptions, guessed=ring.manager.load.accepted_tokens)
 
 
-@pytest.mark.parametrize("first", [0, 20, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(40, 300, 20))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 300, 20))])
 async def test_each_request_gets_its_solo_answer_or_an_error(first, caplog):
     seen = Counter()
     for seed in range(first, first + 20):

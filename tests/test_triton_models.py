@@ -33,7 +33,14 @@ TOKENS = torch.randint(256, (60,), generator=torch.Generator().manual_seed(0)).t
 SMALL = {"kernels": "triton", "context_length": 64, "max_running_requests": 4}
 
 
-@pytest.mark.parametrize("make", [tiny_llama, tiny_mistral, tiny_qwen2, tiny_qwen3, tiny_gpt2])
+@pytest.mark.parametrize(
+    "make",
+    [
+        tiny_llama,
+        tiny_gpt2,
+        *(pytest.param(make, marks=pytest.mark.slow) for make in (tiny_mistral, tiny_qwen2, tiny_qwen3)),
+    ],
+)
 def test_float32_matches_transformers(tmp_path, make):
     model = make()
     picks, _ = run(load(save(model, tmp_path), dtype="float32", **SMALL), TOKENS)

@@ -37,11 +37,16 @@ def correct_interpreter() -> None:
         """It gives the result of a comparison the type of what was compared."""
         return plain_splat(block, handle(value.data, tl.int1) if value.data.dtype == np.bool_ else value)
 
+    def all_ones(kind: Any) -> Any:
+        """For `~`. Triton 3.6 writes -1, which NumPy refuses for an unsigned type."""
+        return handle(~np.zeros(1, interpreter._get_np_dtype(kind)), kind.scalar)
+
     def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())  # Triton 3.6 with NumPy 2.4
 
     builder.cast_impl, builder.create_dot, builder.create_splat = cast, dot, splat
+    builder.get_all_ones_value = all_ones
     interpreter._patch_lang_tensor = patch_tensor_and_index
     # It would spend most of its time on checks for overflow whose results it then ignores.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
