@@ -13,7 +13,7 @@ from samebit.scheduler._runner import ModelRunner
 
 from support.toy_tokenizers import EOS, TOY, VOCAB_SIZE
 
-# On Intel CPUs, torch's first cosine is now and then 1e-4 off if several threads share it. That would be a model's RoPE.
+# On Intel CPUs, torch's first cosine is now and then 1e-4 off if threads share it. That would be a model's RoPE.
 torch.ones(1).cos()
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
