@@ -20,7 +20,7 @@ from samebit import (
 )
 from samebit._python import background
 
-from support.client import until
+from support.client import join_ranges, until
 from support.scripted import Ring
 from support.toy_tokenizers import EOS, VOCAB_SIZE, ids
 
@@ -94,9 +94,8 @@ def joined(outputs):
     for new in (choice for output in outputs for choice in output.outputs):
         if old := choices.get(new.index):
             assert not old.finished()
-            [before], [added] = old.weight_versions, new.weight_versions
-            assert (before["end"], added["end"] - added["start"]) == (added["start"], len(new.token_ids))
-            new = replace(new, weight_versions=[before | {"end": added["end"]}])
+            assert sum(part["end"] - part["start"] for part in new.weight_versions) == len(new.token_ids)
+            new = replace(new, weight_versions=join_ranges(old.weight_versions, new.weight_versions))
             new = replace(new, **{n: getattr(old, n) + getattr(new, n) for n in ("text", "token_ids", "logprobs")})
         choices[new.index] = new
     return [choices[index] for index in sorted(choices)]
@@ -134,19 +133,27 @@ async def test_a_reader_that_sleeps_loses_nothing_and_no_output_changes(ring, en
 
 @pytest.mark.parametrize("kind", RequestOutputKind)
 async def test_abort_ends_the_generator_with_what_there_is(ring, engine, async_llm, kind):
+    outputs = {"job": [], "job-2": []}
+
     async def read(request_id):
         params = SamplingParams(n=2, seed=1, logprobs=0, ignore_eos=True, allowed_token_ids=[65, 66], output_kind=kind)
-        return [output async for output in async_llm.generate("Sea", params, request_id)]
+        async for output in async_llm.generate("Sea", params, request_id):
+            outputs[request_id].append(output)
 
-    aborted, spared = asyncio.create_task(read("job")), asyncio.create_task(read("job-2"))
+    def choices(request_id):
+        return joined(outputs[request_id] if kind is DELTA else outputs[request_id][-1:])
+
+    reading = asyncio.gather(*map(read, outputs))
     await until(lambda: len(ring.to_scheduler) == 2)
     await engine.step(5)
+    if kind is not FINAL_ONLY:  # so that the abort comes in an output with no new token
+        await until(lambda: [len(choice.token_ids) for choice in choices("job")] == [5, 5])
     await async_llm.abort(["job", "unknown"])
     engine.held = False
-    cut, whole = [
-        joined(outputs) if kind is DELTA else outputs[-1].outputs for outputs in [await aborted, await spared]
-    ]
+    await reading
+    cut, whole = choices("job"), choices("job-2")
     assert [(c.finish_reason, c.logprobs) for c in cut] == [("abort", c.logprobs[:5]) for c in whole]
+    assert [choice.weight_versions for choice in cut] == [[{"version": "default", "start": 0, "end": 5}]] * 2
     assert [len(choice.token_ids) for choice in whole] == [16, 16]
 
 
