@@ -16,7 +16,7 @@ from samebit.frontend._wire import (
     floored,
     framed,
     frames,
-    is_large,
+    rendered,
     send_events,
     send_json,
 )
@@ -55,8 +55,7 @@ class Answer(abc.ABC):
     async def send(self, http: web.Request, streamed: bool, options: StreamOptions) -> web.StreamResponse:
         if streamed:
             return await send_events(http, self.events(options))
-        chunks = await self.stream.whole()
-        return await send_json(http, is_large(self.stream, chunks), lambda: self._whole(chunks))
+        return await send_json(http, await rendered(self.stream, self._whole))
 
     async def events(self, options: StreamOptions) -> AsyncIterator[bytes]:
         continuous, first = options.include_usage and options.continuous_usage_stats, True

@@ -39,7 +39,7 @@ async def off_loop_if(large: bool, work: Callable[[], _Result]) -> _Result:
     return await asyncio.wrap_future(_large_work.submit(work)) if large else work()
 
 
-def is_large(stream: OutputStream, chunks: list[Chunk]) -> bool:
+def _is_large(stream: OutputStream, chunks: list[Chunk]) -> bool:
     if any(chunk.start == 0 for chunk in chunks):  # it may carry a prompt
         return stream.entries > _LARGE_ENTRIES
     firsts = ((len(chunk.picks), pick) for chunk in chunks for pick in chunk.picks[:1])
@@ -58,7 +58,15 @@ def frames(events: Iterable[object]) -> bytes:
 async def framed(stream: OutputStream, events_of: Callable[[list[Chunk]], Iterable[object]]) -> AsyncIterator[bytes]:
     """`events_of` is a generator, so its work is done where the frames are made."""
     async for chunks in stream.updates():
-        yield await off_loop_if(is_large(stream, chunks), functools.partial(frames, events_of(chunks)))
+        batch = await off_loop_if(_is_large(stream, chunks), functools.partial(frames, events_of(chunks)))
+        del chunks  # they are larger than their bytes, and the client may take its time
+        yield batch
+
+
+async def rendered(stream: OutputStream, render: Callable[[list[Chunk]], object]) -> bytes:
+    """The whole response. Its chunks are gone before the client starts to read."""
+    chunks = await stream.whole()
+    return await off_loop_if(_is_large(stream, chunks), lambda: _encode(render(chunks)))
 
 
 class GrowingList:
@@ -86,9 +94,8 @@ def error_response(error: BaseException) -> web.Response:
     )
 
 
-async def send_json(http: web.Request, large: bool, render: Callable[[], object]) -> web.StreamResponse:
+async def send_json(http: web.Request, body: bytes) -> web.StreamResponse:
     """For a body of any size."""
-    body = await off_loop_if(large, lambda: _encode(render()))
 
     async def whole() -> AsyncIterator[bytes]:
         yield body

@@ -1,8 +1,10 @@
 """A full queue, clients that stall, and large work beside small."""
 
 import asyncio
+import contextlib
 import gc
 import json
+import sys
 import threading
 
 import pytest
@@ -81,6 +83,25 @@ async def test_a_reader_that_stalls_holds_up_nobody_and_is_cut_off_without_a_fin
         assert received.startswith(b"HTTP/1.1 200") and len(received) > 10**4
         assert b"[DONE]" not in received and b"total_tokens" not in received and not received.endswith(b"\r\n0\r\n\r\n")
         writer.close()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", [COMPLETIONS, GENERATE])
+async def test_what_is_being_sent_waits_as_bytes_and_not_as_objects(route, stream):
+    native = {"n": 24, "max_new_tokens": 600, "ignore_eos": True}
+    body = {"text": "Sea", "sampling_params": native, "return_logprob": True, "top_logprobs_num": 20}
+    body = (body if route == GENERATE else LARGE) | {"stream": stream}
+    ring = Ring(pages=1024)
+    ring.checked, ring.runner.window, ring.steps_per_turn = False, 2, 0
+    async with ring.serve() as client:
+        reader, writer = await open_request(client.port, route, json.dumps(body).encode())
+        with contextlib.closing(writer):
+            await until(lambda: ring.to_scheduler)
+            before = sys.getallocatedblocks()
+            ring.step(700)
+            await reader.readexactly(10**4)
+            await until(lambda: sys.getallocatedblocks() - before < 24 * 600 * 20)  # an alternative takes two
+            assert ring.gate.requests == 1 and not ring.busy
 
 
 async def test_a_reader_that_was_cut_off_leaves_no_backlog_behind(monkeypatch):

@@ -24,7 +24,7 @@ from samebit.frontend._wire import (
     encode_each,
     floored,
     framed,
-    is_large,
+    rendered,
     send_events,
     send_json,
 )
@@ -89,13 +89,12 @@ async def generate(http: web.Request, service: Service) -> web.StreamResponse:
         several = batched or len(replies) > 1
         if body.stream:
             return await send_events(http, framed(stream, functools.partial(_events, replies, several)))
-        chunks = await stream.whole()
 
-        def whole() -> object:
+        def whole(chunks: list[Chunk]) -> object:
             encoded = encode_each(replies[chunk.choice].frame(chunk) for chunk in chunks)
             return encoded if several else encoded[0]
 
-        return await send_json(http, is_large(stream, chunks), whole)
+        return await send_json(http, await rendered(stream, whole))
 
 
 def _parse(service: Service, fields: Json) -> tuple[_Body, list[Request], bool, int]:

@@ -85,4 +85,4 @@ async def tokenizer_info(http: web.Request, service: Service) -> web.Response:
 
 async def _send(http: web.Request, service: Service, reply: Callable[[], Json]) -> web.StreamResponse:
     [encoded] = await service.in_thread(lambda: encode_each([reply()]))
-    return await send_json(http, False, lambda: encoded)
+    return await send_json(http, bytes(encoded))
