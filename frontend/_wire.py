@@ -27,7 +27,7 @@ _ERROR_TYPES |= {500: "InternalServerError", 503: "ServiceUnavailableError"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LARGE_ENTRIES = 1 << 13  # so many tokens and alternatives take some milliseconds to render
 _large_work = ThreadPoolExecutor()  # not the loop's own, in which small work would then have to wait
-_encode = msgspec.json.Encoder().encode
+encode = msgspec.json.Encoder().encode
 
 
 def floored(logprob: float | None) -> float | None:
@@ -48,11 +48,11 @@ def _is_large(stream: OutputStream, chunks: list[Chunk]) -> bool:
 
 def encode_each(values: Iterable[object]) -> list[msgspec.Raw]:
     """One by one, so that a large response is never all Python objects at once."""
-    return [msgspec.Raw(_encode(value)) for value in values]
+    return [msgspec.Raw(encode(value)) for value in values]
 
 
 def frames(events: Iterable[object]) -> bytes:
-    return b"".join(b"data: " + _encode(event) + b"\n\n" for event in events)
+    return b"".join(b"data: " + encode(event) + b"\n\n" for event in events)
 
 
 async def framed(stream: OutputStream, events_of: Callable[[list[Chunk]], Iterable[object]]) -> AsyncIterator[bytes]:
@@ -66,7 +66,7 @@ async def framed(stream: OutputStream, events_of: Callable[[list[Chunk]], Iterab
 async def rendered(stream: OutputStream, render: Callable[[list[Chunk]], object]) -> bytes:
     """The whole response. Its chunks are gone before the client starts to read."""
     chunks = await stream.whole()
-    return await off_loop_if(_is_large(stream, chunks), lambda: _encode(render(chunks)))
+    return await off_loop_if(_is_large(stream, chunks), lambda: encode(render(chunks)))
 
 
 class GrowingList:
@@ -78,19 +78,19 @@ class GrowingList:
     def extend(self, items: list[Any]) -> msgspec.Raw:
         """A copy of the list so far."""
         if items:
-            self._items += (b"," if self._items else b"") + _encode(items)[1:-1]
+            self._items += (b"," if self._items else b"") + encode(items)[1:-1]
         return msgspec.Raw(b"".join([b"[", self._items, b"]"]))
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
-    return web.Response(body=_encode(body), status=status, content_type="application/json")
+    return web.Response(body=encode(body), status=status, content_type="application/json")
 
 
 def error_response(error: BaseException) -> web.Response:
     body = _error_body(error)
     status = body["error"]["code"]
     return web.Response(
-        body=_encode(body), status=status, headers=_ERROR_HEADERS.get(status), content_type="application/json"
+        body=encode(body), status=status, headers=_ERROR_HEADERS.get(status), content_type="application/json"
     )
 
 

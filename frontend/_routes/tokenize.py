@@ -9,7 +9,7 @@ from aiohttp import web
 from samebit._errors import InvalidRequest
 from samebit.frontend._openai import ChatBody
 from samebit.frontend._service import Service
-from samebit.frontend._wire import Json, encode_each, json_response, send_json
+from samebit.frontend._wire import Json, encode, json_response, send_json
 from samebit.tokenizer_manager._request import check_token_ids
 
 
@@ -84,5 +84,4 @@ async def tokenizer_info(http: web.Request, service: Service) -> web.Response:
 
 
 async def _send(http: web.Request, service: Service, reply: Callable[[], Json]) -> web.StreamResponse:
-    [encoded] = await service.in_thread(lambda: encode_each([reply()]))
-    return await send_json(http, bytes(encoded))
+    return await send_json(http, await service.in_thread(lambda: encode(reply())))
