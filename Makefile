@@ -46,7 +46,7 @@ soak: .venv/installed-dev
 
 test-gpu: $(SET_UP)
 	$(BIN)/python -m pytest --gpu tests/test_triton_kernels.py tests/test_sampling.py tests/test_triton_models.py \
-		tests/test_updates.py tests/test_exactness.py $(FLAGS)
+		tests/test_reloading.py tests/test_exactness.py $(FLAGS)
 
 # mypy can't follow the wheel's folder mapping, so it reads a tree of links laid out like the wheel.
 lint: .venv/installed-dev

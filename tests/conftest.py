@@ -26,6 +26,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Before anything imports torch or Triton. The servers that tests start inherit this."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if config.option.kernels_from:
         use_kernels_from(Path(config.option.kernels_from).resolve())
     if not config.option.gpu:

@@ -1,169 +1,29 @@
-"""Weight updates on real kernels and real servers. The answer must be that of a server started on the new weights."""
+"""Weight updates on real servers. The answer must be that of a server started on the new weights."""
 
 import asyncio
-import contextlib
 import itertools
 import json
-import re
-import shutil
 import socket
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from samebit import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
-from samebit._actions import ReleasePool, RestorePool, UpdateFromDisk
-from samebit._messages import Command, Done
 from samebit._model_files import find_model
 from samebit._python.weights import update
-from samebit.scheduler._checkpoint import SafetensorsCheckpoint
 
 from support.client import GENERATE, audit, until, whole
-from support.models import BUILDS, SMOL, load, run, save, tiny_gpt2, tiny_llama, tiny_qwen2, tiny_qwen3
+from support.link import linked
+from support.models import FILE, SMOL, load, run, save, tiny_llama, trained
 from support.requests import command, tokens
 from support.server import children_of, launch, watching
-from support.trainer import trainer_process
 
-FILE = "model.safetensors"
+LAST = "model.norm.weight"
 PROMPT = list(tokens(40))
 FLAGS = ["--threads", 1, "--max-total-tokens", 2048]
-
-
-def trained(source, folder, seed):
-    """A copy of the checkpoint in which every tensor has changed."""
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns(FILE, "onnx", "runs"))
-    generator = torch.Generator().manual_seed(seed)
-    tensors = load_file(source / FILE)
-    for tensor in tensors.values():
-        tensor += 0.01 * torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype)
-    save_file(tensors, folder / FILE, {"format": "pt"})
-    return folder
-
-
-def carry_out(scheduler, action):
-    messages = scheduler.step([Command(0, action)])
-    while not scheduler.idle:
-        messages += scheduler.step([])
-    [done] = [message for message in messages if isinstance(message, Done)]
-    return done
-
-
-def sample(scheduler):
-    return run(scheduler, PROMPT[:18], max_tokens=2, prompt_logprobs=2)
-
-
-TINY = {
-    "llama": lambda: tiny_llama(attention_bias=True, mlp_bias=True, num_hidden_layers=1),
-    "qwen2": lambda: tiny_qwen2(tie_word_embeddings=True, num_hidden_layers=1),
-    "qwen3": lambda: tiny_qwen3(num_hidden_layers=1),
-    "gpt2": lambda: tiny_gpt2(n_layer=1),
-}
-
-
-@pytest.mark.parametrize(
-    "family, kernels, dtype",
-    [
-        *itertools.product(TINY, BUILDS, ["bfloat16", "float32"]),
-        pytest.param("llama", "triton", "bfloat16", marks=pytest.mark.triton),
-        *(pytest.param(name, "triton", "float16", marks=[pytest.mark.triton, pytest.mark.slow]) for name in TINY),
-    ],
-)
-def test_every_tensor_reaches_its_place(tmp_path, monkeypatch, family, kernels, dtype):
-    monkeypatch.setattr("samebit.scheduler._parameters._WRITTEN_AT_ONCE", 1000)
-    old = save(TINY[family](), tmp_path / "old")
-    new = trained(old, tmp_path / "new", 1)
-    settings = {"kernels": kernels, "dtype": dtype, "max_running_requests": 1, "chunked_prefill_size": 32}
-    scheduler, expected = load(old, **settings, context_length=32), sample(load(new, **settings, context_length=32))
-    assert sample(scheduler) != expected
-    assert carry_out(scheduler, UpdateFromDisk(str(new))).ok
-    assert sample(scheduler) == expected
-    assert carry_out(scheduler, ReleasePool()).ok and carry_out(scheduler, RestorePool()).ok
-    assert sample(scheduler) == expected
-
-
-def edit_tensors(change):
-    def spoil(folder):
-        tensors = load_file(folder / FILE)
-        change(tensors)
-        save_file(tensors, folder / FILE)
-
-    return spoil
-
-
-def edit_config(folder):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
-
-
-LAST = "model.norm.weight"  # so that all the others have been read by then
-
-
-@pytest.mark.parametrize(
-    "spoil, cause",
-    [
-        (lambda folder: (folder / FILE).unlink(), f"has no {FILE}"),
-        (lambda folder: (folder / FILE).write_bytes((folder / FILE).read_bytes()[:-9]), "is cut off in"),
-        (edit_tensors(lambda tensors: tensors.pop(LAST)), "has no tensor norm.weight"),
-        (edit_tensors(lambda tensors: tensors.update({LAST: torch.ones(3)})), f"{LAST} in .* has shape"),
-        (edit_tensors(lambda tensors: tensors[LAST][-1:].fill_(torch.nan)), "norm.weight holds a NaN"),
-        (edit_tensors(lambda tensors: tensors.update(extra=torch.ones(3))), "extra in .* is not part of the model"),
-        (
-            edit_tensors(lambda t: t.update({"lm_head.weight": -t["model.embed_tokens.weight"]})),
-            "lm_head.weight differs",
-        ),
-        (edit_config, "describes another model: its norm_epsilon"),
-    ],
-)
-def test_a_bad_checkpoint_leaves_the_old_weights_whole(tmp_path, spoil, cause):
-    old = save(tiny_llama(tie_word_embeddings=True), tmp_path / "old")
-    scheduler = load(old)
-    before = sample(scheduler)
-    spoil(trained(old, tmp_path / "new", 1))
-    done = carry_out(scheduler, UpdateFromDisk(str(tmp_path / "new"), "1"))
-    assert not done.ok and done.state.weight_version == "default" and re.search(cause, done.message)
-    scheduler.memory.cache.flush()
-    assert sample(scheduler) == before
-
-
-@pytest.mark.parametrize(
-    "change, cause",
-    [
-        (lambda path, other: other.replace(path), "changed while it was read"),
-        (lambda path, other: shutil.copy(other, path), "changed while it was read"),
-        (lambda path, other: path.write_bytes(b""), "cannot read"),
-    ],
-)
-def test_a_checkpoint_that_changes_while_it_is_read_is_refused(tmp_path, monkeypatch, change, cause):
-    old = save(tiny_llama(), tmp_path / "old")
-    new, newer, scheduler = trained(old, tmp_path / "new", 1), trained(old, tmp_path / "newer", 2), load(old)
-    take, calls = SafetensorsCheckpoint.take, itertools.count()
-
-    def take_and_change(*arguments):
-        if next(calls) == 3:
-            change(new / FILE, newer / FILE)
-        return take(*arguments)
-
-    monkeypatch.setattr(SafetensorsCheckpoint, "take", take_and_change)
-    done = carry_out(scheduler, UpdateFromDisk(str(new)))
-    assert not done.ok and cause in done.message
-
-
-def test_another_trained_length_is_the_same_model(tmp_path):
-    scheduler = load(save(tiny_llama(), tmp_path / "old"))
-    assert carry_out(scheduler, UpdateFromDisk(str(save(tiny_llama(max_position_embeddings=77), tmp_path / "new")))).ok
-
-
-def test_a_folder_of_sharded_weights_alone_will_do(tmp_path):
-    scheduler, model = load(save(tiny_llama(), tmp_path / "old")), tiny_llama()
-    model.model.norm.weight.data += 1
-    new = save(model, tmp_path / "step 1", max_shard_size="100KB")
-    expected = sample(load(new))
-    (new / "config.json").unlink()
-    assert carry_out(scheduler, UpdateFromDisk(str(new))).ok
-    assert sample(scheduler) == expected
 
 
 def rollout_body(**sampling):
@@ -203,54 +63,9 @@ def checkpoints(request, tmp_path_factory):
     return both
 
 
-class Link:
-    """A server and a trainer in one group."""
-
-    def __init__(self, client, trainer):
-        self.client, self.trainer, self.group = client, trainer, None
-
-    async def join(self, name, port_as=int, **more):
-        self.group, port = name, await self.trainer.ask("listen")
-        body = {"master_address": "127.0.0.1", "master_port": port_as(port), "rank_offset": 1, "world_size": 2}
-        joining = whole(self.client, "/init_weights_update_group", **body, group_name=name, backend="gloo", **more)
-        await asyncio.gather(joining, self.trainer.ask("join", name))
-
-    async def push(self, folder, buckets=3, **more):
-        tensors = load_file(folder / FILE)
-        for names in np.array_split(list(tensors), buckets):
-            reply = await self.send(folder, {str(name): tensors[name] for name in names}, **more)
-            assert reply["success"], reply
-
-    async def send(self, folder, announced, sent=None, **more):
-        body = {
-            "names": list(announced),
-            "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in announced.values()],
-            "shapes": [tensor.shape for tensor in announced.values()],
-            "group_name": self.group,
-        }
-        response, _ = await asyncio.gather(
-            self.client.post("/update_weights_from_distributed", json=body | more),
-            self.trainer.ask("broadcast", str(folder / FILE), list(announced) if sent is None else sent),
-        )
-        return await response.json()
-
-
-@contextlib.asynccontextmanager
-async def linked(folder, *flags):
-    async with trainer_process() as trainer:
-        with launch(folder, *FLAGS, *flags) as server:
-            async with server.client() as client:
-                yield server, client, Link(client, trainer)
-
-
-@pytest.fixture(autouse=True)
-def gloo_on_loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-
-
 async def test_the_calls_of_slime_and_of_areal(checkpoints):
     (old, on_old), (new, on_new) = checkpoints
-    async with linked(old) as (server, client, link):
+    async with linked(old, *FLAGS) as (server, client, link):
 
         async def get(route):
             async with client.get(route) as response:
@@ -367,7 +182,7 @@ async def test_async_llm_updates_under_a_running_request(tmp_path):
     assert result.outputs[0].weight_version == "update-1"
     assert [
         position[token].logprob for token, position in zip(PROMPT[1:18], result.prompt_logprobs[1:], strict=True)
-    ] == [pick.logprob for pick in sample(load(new))[0][1:]]
+    ] == [pick.logprob for pick in run(load(new), PROMPT[:18], max_tokens=2, prompt_logprobs=2)[0][1:]]
 
 
 @pytest.mark.slow
@@ -375,7 +190,7 @@ async def test_a_broken_group_leaves_the_old_weights_serving(tmp_path):
     old = save(tiny_llama(), tmp_path / "old")
     new = trained(old, tmp_path / "new", 1)
     tensors, large = load_file(new / FILE), "lm_head.weight"
-    async with linked(old, "--weight-update-timeout", 15, "--watchdog-timeout", 5) as (_, client, link):
+    async with linked(old, *FLAGS, "--weight-update-timeout", 15, "--watchdog-timeout", 5) as (_, client, link):
         before = await rollout(client)
         for number, (announced, sent, cause) in enumerate(
             [
@@ -430,7 +245,7 @@ async def test_twenty_updates_under_constant_load(checkpoints, tmp_path):
             assert response.status == 200
 
     length = 150 if old.name == "old" else 24
-    async with linked(old) as (server, client, link):
+    async with linked(old, *FLAGS) as (server, client, link):
         await link.join("group")
         load = [asyncio.create_task(keep_asking()) for _ in range(4)]
         for number in range(1, 21):

@@ -1,8 +1,11 @@
 """Real models and small random ones, run in this process on the real scheduler and kernels."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from samebit._engine import prepare_model
 from samebit._messages import Generate, GenerationParams, Prefilled, Sampled
@@ -18,6 +21,7 @@ torch.ones(1).cos()
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+FILE = "model.safetensors"
 
 BUILDS = runnable_builds()
 # On the real models, `make test` takes the build that this CPU would serve with and `make test-slow` the others.
@@ -81,6 +85,17 @@ def _randomised(config):
 def save(model, folder, **options):
     model.save_pretrained(folder, **options)
     transformers.PreTrainedTokenizerFast(tokenizer_object=TOY, eos_token="<eos>").save_pretrained(folder)
+    return folder
+
+
+def trained(source, folder, seed):
+    """A copy of the checkpoint in which every tensor has changed."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns(FILE, "onnx", "runs"))
+    generator = torch.Generator().manual_seed(seed)
+    tensors = load_file(source / FILE)
+    for tensor in tensors.values():
+        tensor += 0.01 * torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype)
+    save_file(tensors, folder / FILE, {"format": "pt"})
     return folder
 
 
