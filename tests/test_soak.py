@@ -6,15 +6,20 @@
 import asyncio
 import hashlib
 import json
+import multiprocessing
 import random
 import socket
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
 import pytest
 from processes import megabytes
+
+from samebit.frontend._app import _ROUTES
 
 from support.client import (
     CHAT,
@@ -28,9 +33,11 @@ from support.client import (
     until_metric,
     whole,
 )
+from support.link import Link
 from support.models import save, tiny_llama
 from support.scripted import TEMPLATE
-from support.server import launch
+from support.server import children_of, launch, watching
+from support.trainer import trainer_process
 
 pytestmark = pytest.mark.slow
 AT_ONCE, WARM_UP, POOL_TOKENS, CLIENT_TIMEOUT, HANG_SECONDS = 48, 1000, 1024, 3, 120
@@ -106,11 +113,11 @@ def essence(case, text):
 
 
 class Clients:
-    def __init__(self, server, client, stalling):
+    def __init__(self, server, client, stalling, trainer, parser):
         self.server, self.client, self.stalling, self.seen = server, client, stalling, Counter()
-        self.training = asyncio.Lock()
+        self.link, self.training, self.parser = Link(client, trainer), asyncio.Lock(), parser
 
-    async def send_all(self, cases):
+    async def send_all(self, cases, group):
         queue = iter(cases)
 
         async def work():
@@ -122,7 +129,12 @@ class Clients:
                     if case.chance < 0.1:
                         await self.side_route(case)
 
+        await self.link.join(group)
         await asyncio.gather(*(work() for _ in range(AT_ONCE)))
+        # The group's process must not count in the memory that the 5% is taken of.
+        with watching(children_of(children_of(self.server.process.pid)["scheduler"], r"\.(receiver)")) as ended:
+            await whole(self.client, "/destroy_weights_update_group", group_name=group)
+            assert ended(30)
 
     async def side_route(self, case):
         path = SIDE_ROUTES[int(case.chance * 10 * len(SIDE_ROUTES))]
@@ -142,7 +154,12 @@ class Clients:
             await whole(self.client, "/update_weights_from_disk", model_path=folder, weight_version="default")
             await whole(self.client, "/resume_memory_occupation")
             await whole(self.client, "/continue_generation")
-        self.seen["weight updates"] += 1
+            await whole(self.client, "/begin_weight_update")
+            await self.link.push(Path(folder))
+            await whole(self.client, "/end_weight_update", weight_version="default")
+            async with self.client.post("/update_weights_from_tensor", json={}) as response:
+                assert response.status == 400
+        self.seen["weight updates"] += 2
 
     # Each of these returns False for a 429.
     async def reads(self, case):
@@ -185,7 +202,8 @@ class Clients:
                 self.seen["cut off"] += 1
                 return True
         self.seen["stalled and went on"] += 1
-        case.answer = digest(case, text)
+        # This can take seconds. In this process, it would stall the other clients beyond the server's patience.
+        case.answer = await asyncio.wrap_future(self.parser.submit(digest, case, text))
         return True
 
 
@@ -213,15 +231,27 @@ async def test_soak(tmp_path, pytestconfig):
     warm_up, cases = (
         [random_case(rng) for _ in range(count)] for count in (WARM_UP, pytestconfig.option.soak_requests)
     )
-    with launch(save(tiny_llama(max_position_embeddings=2048), tmp_path), *FLAGS) as server:
+    called = set()
+
+    async def record(request, send):
+        called.add(request.url.path)
+        return await send(request)
+
+    with (
+        launch(save(tiny_llama(max_position_embeddings=2048), tmp_path), *FLAGS) as server,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as parser,
+    ):
         narrow = aiohttp.TCPConnector(socket_factory=small_buffer, force_close=True)
         async with (
-            server.client() as client,
+            trainer_process() as trainer,
+            server.client(middlewares=[record]) as client,
             aiohttp.ClientSession(server.url, connector=narrow, read_bufsize=4096) as stalling,
         ):
-            await Clients(server, client, stalling).send_all(warm_up)
-            before, clients = await idle_megabytes(server, client), Clients(server, client, stalling)
-            await clients.send_all(cases)
+            await Clients(server, client, stalling, trainer, parser).send_all(warm_up, "warm-up")
+            before, clients = await idle_megabytes(server, client), Clients(server, client, stalling, trainer, parser)
+            called.clear()
+            await clients.send_all(cases, "soak")
+            assert called == {path for _, path, *_ in _ROUTES}
             after = await idle_megabytes(server, client)
             preemptions = (await metrics(client))["vllm:num_preemptions_total"].value
 

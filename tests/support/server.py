@@ -26,9 +26,9 @@ class Server:
     def port(self):
         return int(self.url.rpartition(":")[2])
 
-    def client(self):
-        connector = aiohttp.TCPConnector(limit=0)
-        return aiohttp.ClientSession(self.url, connector=connector, timeout=aiohttp.ClientTimeout(total=600))
+    def client(self, **options):
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
+        return aiohttp.ClientSession(self.url, connector=connector, timeout=timeout, **options)
 
 
 def children_of(pid, role=r"samebit\.(\w+)\._process"):
