@@ -6,6 +6,7 @@ import json
 import socket
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -87,7 +88,9 @@ async def test_the_calls_of_slime_and_of_areal(checkpoints):
         await whole(client, "/continue_generation")
         await whole(client, "/resume_memory_occupation", tags=["kv_cache", "cuda_graph"])
         assert await rollout(client) == ["1", *on_new]
-        with watching(children_of(children_of(server.process.pid)["scheduler"], r"\.(receiver)")) as ended:
+        with watching(receivers := children_of(children_of(server.process.pid)["scheduler"], r"\.(receiver)")) as ended:
+            environment = psutil.Process(receivers["receiver"]).environ()
+            assert environment["NCCL_CUMEM_ENABLE"] == environment["NCCL_NVLS_ENABLE"] == "0"
             await whole(client, "/destroy_weights_update_group", group_name="slime-pp_0")
             assert ended(30)
 

@@ -26,6 +26,8 @@ from samebit.scheduler._updates.staging import numpy_dtype
 _ALIGNMENT = 64
 _STDERR = 2
 _RECEIVER = "samebit.scheduler._updates.receiver"
+# Trainers made for SGLang turn these off, as it does. Members that differ in them may hang.
+_NCCL_DEFAULTS = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
 
 
 class Group:
@@ -42,7 +44,10 @@ class Group:
                 ours.settimeout(seconds)
                 command = [sys.executable, "-P", "-m", _RECEIVER, str(number)]
                 with theirs:  # the libraries greet on stdout
-                    self._members.append((subprocess.Popen(command, stdin=theirs.fileno(), stdout=_STDERR), ours))
+                    process = subprocess.Popen(
+                        command, stdin=theirs.fileno(), stdout=_STDERR, env=_NCCL_DEFAULTS | os.environ
+                    )
+                self._members.append((process, ours))
         except OSError:
             self.close()
             raise
