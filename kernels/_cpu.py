@@ -121,6 +121,9 @@ class CpuKernels:
     def write_bias(self, layer: Any, first: int, bias: Weights) -> None:
         layer.write_bias(first, _floats(bias))
 
+    def move_weight(self, layer: Any, to_host: bool) -> None:
+        pass  # it is always in host memory
+
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         return functools.partial(self._native.rotations, frequencies.tolist(), scale)
 

@@ -157,6 +157,9 @@ class Kernels(Protocol):
     def write_bias(self, layer: Linear | Norm, first: int, bias: Weights) -> None:
         """The same, for a layer that was made with a bias."""
 
+    def move_weight(self, layer: Linear | Norm, to_host: bool) -> None:
+        """Off the device or back, unless it is there already. In host memory it can be written, but not used."""
+
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         """A function from positions to the `rotations` that attention takes."""
 

@@ -26,12 +26,18 @@ class Continue(_Action, frozen=True):
     pass
 
 
-class ReleasePool(_Action, frozen=True):
-    pass
+class ReleaseMemory(_Action, frozen=True):
+    """Frees the KV pool. Only while that is released do the weights leave a GPU, for host memory."""
+
+    pool: bool = True
+    weights: bool = True
 
 
-class RestorePool(_Action, frozen=True):
-    pass
+class ResumeMemory(_Action, frozen=True):
+    """The pool is of no use without the weights, so they come back with it."""
+
+    pool: bool = True
+    weights: bool = True
 
 
 class UpdateFromDisk(_Action, frozen=True):
@@ -104,4 +110,4 @@ Update = (
     | BeginUpdate
     | EndUpdate
 )
-Action = Ping | Pause | Continue | ReleasePool | RestorePool | Update
+Action = Ping | Pause | Continue | ReleaseMemory | ResumeMemory | Update

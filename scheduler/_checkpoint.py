@@ -84,7 +84,10 @@ class SafetensorsCheckpoint:
 
 
 class DummyCheckpoint:
-    """Random weights that depend only on their names."""
+    """Random weights that depend only on their names. Matrices come rounded to `dtype`, which is quicker to move."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -92,7 +95,7 @@ class DummyCheckpoint:
     def take(self, name: str, *shape: int) -> Weights:
         count = min(math.prod(shape), _NOISE_PERIOD)
         noise = 0.02 * np.random.default_rng(zlib.crc32(name.encode())).standard_normal(count, np.float32)
-        noise = np.resize(noise, shape)
+        noise = np.resize(noise.astype(self._dtype) if len(shape) == 2 else noise, shape)
         is_norm_scale = len(shape) == 1 and name.endswith("weight")
         return 1 + noise if is_norm_scale else noise
 

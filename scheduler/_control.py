@@ -1,16 +1,16 @@
-"""Carries out a trainer's commands between steps: pausing, lending out the KV pool's memory, and swapping weights."""
+"""Carries out a trainer's commands between steps: pausing, releasing memory, and swapping weights."""
 
 import itertools
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from samebit._actions import Action, Continue, Pause, Ping, ReleasePool, RestorePool
+from samebit._actions import Action, Continue, Pause, Ping, ReleaseMemory, ResumeMemory
 from samebit._errors import InvalidRequest
 from samebit._messages import Command, Done, State
 from samebit._settings import Settings
 from samebit.kernels._interface import Weights
-from samebit.scheduler._host import is_out_of_memory
+from samebit.scheduler._host import fits
 from samebit.scheduler._memory import KVMemory
 from samebit.scheduler._pipeline import Pipeline
 from samebit.scheduler._policy import BatchPolicy
@@ -80,30 +80,35 @@ class Control:
                 closed = self._updater.end_pause()
                 self.state = replace(self.state, paused=None)
                 return f"{closed} Generation continues.".lstrip()
-            case ReleasePool():
-                self._release_pool()
-                return "The KV pool's memory is released; the weights stay."
-            case RestorePool():
-                self._restore_pool()
-                return "The KV pool is back."
+            case ReleaseMemory():
+                return self._release(action)
+            case ResumeMemory():
+                return self._take_back(action)
         return (yield from self._updater.carry_out(action))
 
-    def _release_pool(self) -> None:
-        self._pipeline.settle()
-        self._policy.retract(self._policy.admitted)
-        self._memory.cache.flush()
-        self._runner.release_pool()
-        self.state = replace(self.state, released=True)
-
-    def _restore_pool(self) -> None:
+    def _release(self, asked: ReleaseMemory) -> str:
+        if asked.pool:
+            self._pipeline.settle()
+            self._policy.retract(self._policy.admitted)
+            self._memory.cache.flush()
+            self._runner.release_pool()
+            self.state = replace(self.state, released=True)
         if not self.state.released:
-            return
-        try:
-            self._runner.restore_pool()
-            self.state = replace(self.state, released=False)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-        if self.state.released:  # outside the handler, whose traceback holds what it did get
+            return "Nothing was released: the graphs go with kv_cache, and the weights with it or after it."
+        if asked.weights and not fits(lambda: self._runner.move_weights(to_host=True)):
+            raise InvalidRequest("the KV pool is released, but there is not enough host memory for the weights")
+        return "The KV pool is released" + (", and the weights are in host memory." if asked.weights else ".")
+
+    def _take_back(self, asked: ResumeMemory) -> str:
+        if not self.state.released:
+            return "Nothing is released."
+        if (asked.weights or asked.pool) and not fits(lambda: self._runner.move_weights(to_host=False)):
+            fits(lambda: self._runner.move_weights(to_host=True))  # the trainer may need what those that fitted took
+            raise InvalidRequest("there is not enough free memory for the weights; free some and try again")
+        if not asked.pool:
+            return "Requests wait until kv_cache is resumed."
+        if not fits(self._runner.restore_pool):
             self._runner.release_pool()
             raise InvalidRequest("there is not enough free memory for the KV pool; free some and try again")
+        self.state = replace(self.state, released=False)
+        return "The KV pool is back."

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _PROC = Path("/proc")
@@ -56,4 +56,17 @@ def _entry(path: Path, name: str) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"  # torch's
+    """torch has a class for a GPU's memory, and only the driver's words for pinned host memory."""
+    of_torch = type(error).__name__ == "OutOfMemoryError" or "CUDA error: out of memory" in str(error)
+    return isinstance(error, MemoryError) or of_torch
+
+
+def fits(allocate: Callable[[], None]) -> bool:
+    """Whether it finds the memory that it needs. If not, no traceback is left to hold what it did get."""
+    try:
+        allocate()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return False
+    return True

@@ -1,19 +1,29 @@
 """Small batches grow to one of a few sizes, so that a device can replay a recorded forward pass for each."""
 
-from samebit.kernels._interface import Span
+from samebit.kernels._interface import PAGE_SIZE, Span
 
-_LARGEST = 512  # beyond this, launching the kernels one by one is a small part of a step
-_FILLER = Span([0], start=0, pages=[0], stored=1)  # it writes nothing, and nobody looks at what it computes
+_LARGEST = 2048  # beyond this, the device takes longer over a step than the host does to launch its kernels
 
 
 def padded_sizes(most_rows: int) -> list[int]:
     sizes = [1, 2, 4, 8, 16]  # one choice's draft may take that many
     while sizes[-1] < min(most_rows, _LARGEST):
-        sizes.append(sizes[-1] + min(sizes[-1], 64))
+        sizes.append(sizes[-1] + min(sizes[-1], 64 if sizes[-1] < 1024 else 128))
     return sizes
+
+
+def blank(rows: int) -> tuple[list[Span], list[int]]:
+    """The most spans and wanted rows that a batch of this size can have."""
+    return [_filler(1)] * rows, [0] * rows
 
 
 def pad(spans: list[Span], wanted: list[int], size: int) -> tuple[list[Span], list[int]]:
     """So many rows, and as many wanted ones. What is added comes last."""
-    rows = sum(len(span.tokens) for span in spans)
-    return spans + [_FILLER] * (size - rows), wanted + [0] * (size - len(wanted))
+    missing = size - sum(len(span.tokens) for span in spans)
+    fillers = [_filler(min(PAGE_SIZE, missing - first)) for first in range(0, missing, PAGE_SIZE)]
+    return spans + fillers, wanted + [0] * (size - len(wanted))
+
+
+def _filler(rows: int) -> Span:
+    """It writes nothing, and nobody looks at what it computes."""
+    return Span([0] * rows, start=0, pages=[0], stored=rows)

@@ -129,6 +129,11 @@ class Parameters:
             place.write(place.layer, place.first + row, part[row : row + step])
             pulse()
 
+    def move(self, to_host: bool, pulse: Callable[[], None]) -> None:
+        for place in self._places.values():
+            self.kernels.move_weight(place.layer, to_host)
+            pulse()
+
     def _linear(
         self,
         parts: Mapping[str, int],

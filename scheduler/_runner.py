@@ -38,7 +38,7 @@ class ModelRunner:
         most_rows = device.prefill_budget + settings.max_running_requests
         pages = self._pool_pages(settings, ranks, most_rows)
         recorded = device.queues and not settings.disable_cuda_graph
-        self.shard.open_pool(pages, padded_sizes(settings.max_running_requests) if recorded else [])
+        self.shard.open_pool(pages, padded_sizes(most_rows) if recorded else [])
         hardware = device.kernels.name, device.dtype, device.threads, device.name
         self.facts = Facts(pages, PAGE_SIZE, *hardware, device.prefill_budget, ranks.size, device.card)
         if device.queues:
@@ -55,6 +55,9 @@ class ModelRunner:
 
     def restore_pool(self) -> None:
         self._shards.restore_pool()
+
+    def move_weights(self, to_host: bool) -> None:
+        self._shards.move_weights(to_host)
 
     def submit(self, questions: Questions, forward: Forward) -> Pending:
         shards = self._shards

@@ -9,9 +9,9 @@ from samebit._settings import Settings
 from samebit.kernels._interface import ELEMENT_BYTES, Array, Attention, Batch, Span, Weights
 from samebit.scheduler._checkpoint import DummyCheckpoint, SafetensorsCheckpoint
 from samebit.scheduler._devices import Device
-from samebit.scheduler._host import is_out_of_memory
+from samebit.scheduler._host import fits
 from samebit.scheduler._models import MODELS
-from samebit.scheduler._padding import pad
+from samebit.scheduler._padding import blank, pad
 from samebit.scheduler._parallel.ranks import Ranks
 from samebit.scheduler._parallel.shares import scaled
 from samebit.scheduler._parameters import Parameters
@@ -26,7 +26,7 @@ class Pass(NamedTuple):
     compute: Callable[[Batch], Array]
 
 
-class NoRoomForPool(MemoryError):
+class NoRoom(MemoryError):
     """On any rank. All of them raise it."""
 
 
@@ -37,7 +37,7 @@ class Shard:
         """It starts with a pool of one page, which is enough to measure a step."""
         quiet = ranks.rank > 0 or settings.log_format == "json"
         dummy = settings.load_format == "dummy"
-        checkpoint = DummyCheckpoint() if dummy else SafetensorsCheckpoint(Path(config.folder), quiet)
+        checkpoint = DummyCheckpoint(device.dtype) if dummy else SafetensorsCheckpoint(Path(config.folder), quiet)
         self.parameters = Parameters(config, device.dtype, checkpoint, device.kernels, ranks)
         self._model = MODELS[config.architecture](config, self.parameters)
         checkpoint.finish()
@@ -63,17 +63,19 @@ class Shard:
 
     def restore_pool(self) -> None:
         """A recorded forward pass holds the pool's address, so a new pool needs new ones."""
-        fits = True
-        try:
+
+        def allocate() -> None:
             self._attention = self._make_pool(self._pages)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            fits = False
-        if not self._ranks.least(fits):
-            raise NoRoomForPool
-        if blanks := [self._attention.batch(*pad([], [], size)) for size in self._recorded_sizes]:
+
+        self._on_all_ranks(allocate)
+        if blanks := [self._attention.batch(*blank(size)) for size in self._recorded_sizes]:
             self._replays = dict(zip(self._recorded_sizes, self._device.record(self._compute, blanks), strict=True))
+
+    def move_weights(self, to_host: bool) -> None:
+        try:
+            self._on_all_ranks(lambda: self.parameters.move(to_host, self.pulse))
+        finally:
+            self._device.give_back_memory()
 
     def write_weights(self, tensors: Mapping[str, Weights]) -> None:
         for name, tensor in tensors.items():
@@ -103,6 +105,10 @@ class Shard:
     def meet(self) -> None:
         """Waits for the other ranks."""
         self._ranks.least(0)
+
+    def _on_all_ranks(self, allocate: Callable[[], None]) -> None:
+        if not self._ranks.least(fits(allocate)):
+            raise NoRoom
 
     def _compute(self, batch: Batch) -> Array:
         def attend(*arguments: Any) -> Array:

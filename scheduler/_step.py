@@ -41,7 +41,7 @@ class Runner(Protocol):
         The pages are copied even if it raises. It keeps nothing of what it is given, so the caller may change that.
         """
 
-    # For these three, all that was submitted must have been answered.
+    # For the rest, all that was submitted must have been answered.
     def write_weights(self, tensors: Mapping[str, Weights]) -> None:
         """They must fit the layout. If it raises, nobody knows what the weights are."""
 
@@ -49,3 +49,6 @@ class Runner(Protocol):
         """Frees the KV pages. Nothing may be submitted until `restore_pool`."""
 
     def restore_pool(self) -> None: ...
+
+    def move_weights(self, to_host: bool) -> None:
+        """Off the device or back onto it, while the pool is released. They can be written in either place."""

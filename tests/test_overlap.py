@@ -6,10 +6,12 @@ from samebit._engine import prepare_model
 from samebit._errors import RequestError
 from samebit._messages import Generate, GenerationParams, Load, Opened
 from samebit._settings import Settings
+from samebit.kernels._interface import Span
 from samebit.scheduler._core import Scheduler
 from samebit.scheduler._devices.cpu import Cpu
 from samebit.scheduler._padding import padded_sizes
 from samebit.scheduler._runner import ModelRunner
+from samebit.scheduler._step import Forward, Questions
 from samebit.tokenizer_manager._grammar import Format, Grammar
 from samebit.tokenizer_manager._request import Request
 
@@ -130,4 +132,14 @@ def test_a_real_model_gives_the_same_bits(tmp_path, make, off):
     answers, device = traffic(tmp_path, QueueingCpu, **{off: True} if off else {})
     assert answers == expected and len(answers) == 12
     if off != "disable_cuda_graph":
-        assert {(8, 8), (64, 64)} < set(device.sizes) <= {(size, size) for size in padded_sizes(256)}
+        assert {(8, 8), (64, 64)} < set(device.sizes) <= {(size, size) for size in padded_sizes(256 + 40)}
+
+
+def test_all_running_choices_and_a_prefill_beside_them_are_one_recorded_pass(tmp_path):
+    settings = Settings(model_path=str(save(tiny_gpt2(), tmp_path)), max_total_tokens=256)
+    config = prepare_model(settings)
+    runner = ModelRunner(config, settings, device := QueueingCpu(settings, config))
+    device.sizes.clear()
+    decodes = [Span([0], 0, [0], stored=1)] * settings.max_running_requests
+    runner.submit(Questions(), Forward([], [*decodes, Span([0] * 250, 0, [*range(16)])], wanted=[0]))
+    assert device.sizes == [(512, 512)]

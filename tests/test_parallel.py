@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
-from shapes import write_shape
+from shapes import TINY, write_shape
 
 from samebit import LLM, SamplingParams
 from samebit._engine import prepare_model
@@ -26,10 +26,9 @@ from samebit.scheduler._parallel import distributed
 from samebit.scheduler._parallel.orders import OutOfStep
 from samebit.scheduler._parallel.shares import head_shares
 from samebit.scheduler._runner import ModelRunner
-from samebit.scheduler._shard import NoRoomForPool
+from samebit.scheduler._shard import NoRoom
 
 from support.client import PROBES, answers, ending, until_metric, whole
-from support.gpu import TINY
 from support.link import linked
 from support.models import FILE, PASSAGE, SMOL, load, run, save, tiny_gpt2, tiny_llama, tiny_qwen2, tiny_qwen3, trained
 from support.requests import tokens
@@ -136,7 +135,7 @@ def test_a_pool_that_fits_on_just_some_ranks_is_refused_on_all(tmp_path, on_rank
 
     def work(scheduler, runner, rank):
         runner.release_pool()
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(NoRoomForPool):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(NoRoom):
             if rank == 1:
                 patch.setattr(runner.shard, "_make_pool", no_room)
             runner.restore_pool()

@@ -9,20 +9,23 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from samebit._actions import ReleasePool, RestorePool, UpdateFromDisk
-from samebit._messages import Command, Done
+from samebit._actions import ReleaseMemory, ResumeMemory, UpdateFromDisk
 from samebit.scheduler._checkpoint import SafetensorsCheckpoint
 
-from support.models import BUILDS, FILE, load, run, save, tiny_gpt2, tiny_llama, tiny_qwen2, tiny_qwen3, trained
+from support.models import (
+    BUILDS,
+    FILE,
+    carry_out,
+    load,
+    run,
+    save,
+    tiny_gpt2,
+    tiny_llama,
+    tiny_qwen2,
+    tiny_qwen3,
+    trained,
+)
 from support.requests import tokens
-
-
-def carry_out(scheduler, action):
-    messages = scheduler.step([Command(0, action)])
-    while not scheduler.idle:
-        messages += scheduler.step([])
-    [done] = [message for message in messages if isinstance(message, Done)]
-    return done
 
 
 def sample(scheduler):
@@ -51,11 +54,12 @@ def test_every_tensor_reaches_its_place(tmp_path, monkeypatch, family, kernels, 
     new = trained(old, tmp_path / "new", 1)
     settings = {"kernels": kernels, "dtype": dtype, "max_running_requests": 1, "chunked_prefill_size": 32}
     scheduler, expected = load(old, **settings, context_length=32), sample(load(new, **settings, context_length=32))
-    assert sample(scheduler) != expected
+    assert (before := sample(scheduler)) != expected
     assert carry_out(scheduler, UpdateFromDisk(str(new))).ok
     assert sample(scheduler) == expected
-    assert carry_out(scheduler, ReleasePool()).ok and carry_out(scheduler, RestorePool()).ok
-    assert sample(scheduler) == expected
+    for action in ReleaseMemory(), UpdateFromDisk(str(old)), ResumeMemory():
+        assert carry_out(scheduler, action).ok
+    assert sample(scheduler) == before
 
 
 def edit_tensors(change):

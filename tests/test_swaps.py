@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from samebit._actions import Continue, Pause, ReleasePool, RestorePool
+from samebit._actions import Continue, Pause, ReleaseMemory, ResumeMemory
 from samebit._errors import InvalidRequest, Unavailable
 from samebit._versions import VersionRange
 
@@ -138,7 +138,7 @@ async def test_an_aborted_choice_names_the_weights_of_its_own_tokens(ring):
     [
         (Pause("retract"), Continue(), False),
         (Pause("in_place"), Continue(), True),
-        (ReleasePool(), RestorePool(), False),
+        (ReleaseMemory(), ResumeMemory(), False),
     ],
 )
 async def test_a_halt_stops_old_and_new_requests_and_changes_no_bit(overlap, halt, resume, holds_pages):
@@ -159,16 +159,24 @@ async def test_a_halt_stops_old_and_new_requests_and_changes_no_bit(overlap, hal
     ring.assert_empty()
 
 
-async def test_a_pool_that_does_not_fit_can_be_asked_for_again(ring, monkeypatch):
-    def no_memory():
+@pytest.mark.parametrize(
+    "step, action, cause",
+    [
+        ("restore_pool", ResumeMemory(), "free memory for the KV pool"),
+        ("move_weights", ResumeMemory(), "free memory for the weights"),
+        ("move_weights", ReleaseMemory(), "host memory for the weights"),
+    ],
+)
+async def test_memory_that_does_not_fit_can_be_asked_for_again(ring, monkeypatch, step, action, cause):
+    def no_memory(**_):
         raise MemoryError
 
-    await command(ring, ReleasePool())
-    with monkeypatch.context() as patch, pytest.raises(InvalidRequest, match="not enough free memory"):
-        patch.setattr(ring.runner, "restore_pool", no_memory)
-        await command(ring, RestorePool())
+    await command(ring, ReleaseMemory())
+    with monkeypatch.context() as patch, pytest.raises(InvalidRequest, match=f"not enough {cause}"):
+        patch.setattr(ring.runner, step, no_memory)
+        await command(ring, action)
     assert ring.manager.commands.state.released
-    await command(ring, RestorePool())
+    await command(ring, ResumeMemory())
     await run_checked(ring, request(tokens(5)))
 
 
@@ -208,12 +216,12 @@ async def test_any_mix_of_commands_and_requests(seed):
                 **guessable,
             )
             streams.append((sent, await stack.enter_async_context(ring.manager.generate(sent))))
-            halts = [Pause("retract"), Pause("in_place"), Pause("in_place"), ReleasePool()]
-            actions = [rng.choice(halts), weights(number), RestorePool(), Continue()]
+            halts = [Pause("retract"), Pause("in_place"), Pause("in_place"), ReleaseMemory()]
+            actions = [rng.choice(halts), weights(number), ResumeMemory(), Continue()]
             for action in (action for action in actions if rng.random() < 0.8):
                 await command(ring, action)
                 ring.step(rng.randrange(6))
-        for action in Continue(), RestorePool():
+        for action in Continue(), ResumeMemory():
             await command(ring, action)
         for sent, stream in streams:
             for choice, chunk in zip(stream.choices, await finish(ring, stream), strict=True):
@@ -309,11 +317,15 @@ async def test_a_halted_server_is_probed_without_a_request(ring, client, monkeyp
 
 async def test_memory_is_released_and_resumed_by_tag(ring, client):
     for route, tags, released in [
-        ("release", ["weights"], False),
-        ("release", None, True),
-        ("resume", ["weights"], True),
-        ("resume", ["kv_cache", "cuda_graph"], False),
+        ("release", ["weights"], []),
+        ("release", None, ["pool", "weights"]),
+        ("resume", ["cuda_graph"], ["pool", "weights"]),
+        ("resume", ["weights"], ["pool"]),
+        ("resume", ["kv_cache", "cuda_graph"], []),
+        ("release", ["kv_cache"], ["pool"]),
+        ("release", ["weights"], ["pool", "weights"]),
+        ("resume", ["kv_cache"], []),
     ]:
         await whole(client, f"/{route}_memory_occupation", tags=tags)
-        assert (ring.runner._pages is None) == released
+        assert ["pool"] * (ring.runner._pages is None) + ["weights"] * ring.runner.weights_on_host == released
     assert (await client.post("/release_memory_occupation", json={"tags": ["kv"]})).status == 400

@@ -5,8 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_speed import matrices
-from shapes import SHAPES, write_shape
+from shapes import SHAPES, matrices, write_shape
 
 from samebit._messages import GenerationParams
 from samebit._model_config import read_model_config

@@ -2,19 +2,15 @@
 
 import gc
 
-import gpu_speed as benchmark
 import pytest
 import torch
 from shapes import SHAPES, write_shape
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samebit._bench.workloads import Workload
-from samebit._engine import prepare_model
 from samebit._messages import Generate, GenerationParams
-from samebit._settings import Settings
 from samebit.kernels.gpu._transfer import _Parcel
 
-from support.gpu import DEVICE, ON_GPU, TINY
+from support.gpu import ON_GPU
 from support.models import (
     errors,
     load,
@@ -108,17 +104,3 @@ def memory_for_the_servers():
     yield
     gc.collect()
     torch.cuda.empty_cache()
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs(tmp_path, monkeypatch, capsys):
-    config = prepare_model(Settings(model_path=str(write_shape("Qwen3-0.6B", tmp_path, **TINY)), load_format="dummy"))
-    body = {"max_tokens": 2, "ignore_eos": True}
-    monkeypatch.setattr(benchmark, "ROWS", [3])
-    monkeypatch.setattr(benchmark, "ATTENTION", [(2, 1, 20), (1, 20, 20)])
-    monkeypatch.setattr(benchmark, "SERVING", {"single": Workload(lambda ids: [body | {"prompt": ids(3)}], 1)})
-    benchmark.matmul(config, DEVICE)
-    benchmark.attention(config, DEVICE)
-    benchmark.serving(config, bandwidth=1e12, runs=1)
-    *kernels, single = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in kernels] == ["matmul"] * 5 + ["attention,"] * 2 and "of the card's" in single

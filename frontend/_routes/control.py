@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from aiohttp import web
 
-from samebit._actions import Continue, Pause, ReleasePool, RestorePool
+from samebit._actions import Continue, Pause, ReleaseMemory, ResumeMemory
 from samebit._errors import InvalidRequest
 from samebit.frontend._service import Service
 from samebit.frontend._wire import json_response
@@ -63,18 +63,17 @@ async def continue_generation(http: web.Request, service: Service) -> web.Respon
 
 
 async def release_memory_occupation(http: web.Request, service: Service) -> web.Response:
-    return await _act_on_pool(service, ReleasePool())
+    return await _act_on_memory(service, ReleaseMemory)
 
 
 async def resume_memory_occupation(http: web.Request, service: Service) -> web.Response:
-    return await _act_on_pool(service, RestorePool())
+    return await _act_on_memory(service, ResumeMemory)
 
 
-async def _act_on_pool(service: Service, action: ReleasePool | RestorePool) -> web.Response:
-    body = await service.read(_Memory)
-    if body.tags and "kv_cache" not in body.tags:
-        return _ok("Nothing to do: the weights always stay, and the graphs go with kv_cache.")
-    return _ok(await service.manager.commands.run(action))
+async def _act_on_memory(service: Service, action: type[ReleaseMemory | ResumeMemory]) -> web.Response:
+    """The graphs go and come with the pool, whose address they hold."""
+    tags = (await service.read(_Memory)).tags or ["kv_cache", "weights"]
+    return _ok(await service.manager.commands.run(action(pool="kv_cache" in tags, weights="weights" in tags)))
 
 
 def _ok(message: str) -> web.Response:

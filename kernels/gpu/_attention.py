@@ -8,6 +8,7 @@ multiplies its sums by one and adds zero, so it does not matter which tokens sha
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,6 +18,7 @@ from samebit.kernels import _interface
 from samebit.kernels._interface import PAGE_SIZE, Span
 from samebit.kernels.gpu import UNFUSED, _batch
 from samebit.kernels.gpu._batch import Batch, Job, Merge
+from samebit.kernels.gpu._card import Card
 from samebit.kernels.gpu._rope import rotate_and_store
 from samebit.kernels.gpu._transfer import Uploader
 
@@ -24,6 +26,19 @@ _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _JOB, _MERGE = tl.constexpr(len(Job._fields)), tl.constexpr(len(Merge._fields))
 _UNSEEN = tl.constexpr(-1e30)  # the top score before there is one. It is finite, so that it cancels itself
 _NO_WINDOW = 2**30
+
+
+class _Tile(NamedTuple):
+    lines: int
+    keys: int
+    warps: int
+    stages: int  # reading the page table takes two, and with five the keys are loaded ahead
+
+
+# For each kind of tensor core, the largest that spills no registers at a head size of 128.
+_TILES = {9: _Tile(64, 64, warps=4, stages=5), 10: _Tile(64, 64, warps=8, stages=5)}
+_USUAL_TILE = _Tile(64, 32, warps=4, stages=5)
+_SMALL_TILE = _Tile(16, 32, warps=4, stages=3)  # for float32 and for larger heads
 
 
 @triton.jit
@@ -53,46 +68,53 @@ def _attend(
     """A tile's lines are a job's tokens, each with the GROUP query heads that share one KV head."""
     kv_head = tl.program_id(1)
     lines, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
-    heads = kv_head * GROUP + lines % GROUP
+    offsets = (lines // GROUP * KV_HEADS * GROUP + lines % GROUP)[:, None] * SIZE + columns
+    at = tl.arange(0, BLOCK)
+    in_page = at[:, None] % _PAGE_SIZE * SIZE + columns
     tables_ptr = jobs_ptr + tl.load(counts_ptr + 2)
     for number in range(tl.program_id(0), tl.load(counts_ptr), tl.num_programs(0)):
         job = jobs_ptr + number * _JOB
         row, tokens, position, table = tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
         first_key, end_key, part = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
         first_key = tl.maximum(first_key, tl.maximum(position - window + 1, 0) // BLOCK * BLOCK)
-        positions = position + lines // GROUP
-        offsets = ((row + lines // GROUP).to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * SIZE + columns
+        start = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP * SIZE
         inside = (lines < tokens * GROUP)[:, None] & (columns < SIZE)
-        queries = tl.load(queries_ptr + offsets, mask=inside, other=0.0)
+        queries = tl.load(queries_ptr + start + offsets, mask=inside, other=0.0)
 
         all_top, all_weight, all_sums = _fresh(HEIGHT, WIDTH)
-        # Two loops: with one, and the merge in a branch, Triton reads the sums on sm_90 before they are ready.
-        for segment in range(first_key // SEGMENT * SEGMENT, end_key, SEGMENT):
-            top, weight, sums = _fresh(HEIGHT, WIDTH)
-            for first in range(tl.maximum(segment, first_key), tl.minimum(segment + SEGMENT, end_key), BLOCK):
-                at = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
-                pages = tl.load(tables_ptr + table + at // _PAGE_SIZE, mask=at < end_key, other=0).to(tl.int64)
-                sources = ((pages * KV_HEADS + kv_head) * _PAGE_SIZE + at % _PAGE_SIZE)[:, None] * SIZE + columns
-                written = (at < end_key)[:, None] & (columns < SIZE)
-                keys = tl.load(keys_ptr + sources, mask=written, other=0.0)
-                values = tl.load(values_ptr + sources, mask=written, other=0.0)
+        top, weight, sums = _fresh(HEIGHT, WIDTH)
+        for first in range(first_key, end_key, BLOCK):
+            # One loop, since a loop for each segment spills registers, and stops loading ahead at each segment's end.
+            if first % SEGMENT == 0:
+                all_top, all_weight, all_sums = _merged(all_top, all_weight, all_sums, top, weight, sums)
+                top, weight, sums = _fresh(HEIGHT, WIDTH)
 
-                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-                behind = (positions[:, None] - at[None, :]).to(tl.uint32)  # a later key wraps round, past any window
-                scores = tl.where(behind < window.to(tl.uint32), scores, -float("inf"))
-                new_top = tl.maximum(top, tl.max(scores, 1))
-                shrink, shares = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
-                top, weight = new_top, weight * shrink + tl.sum(shares, 1)
-                sums = tl.dot(shares.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee")
-            all_top, all_weight, all_sums = _merged(all_top, all_weight, all_sums, top, weight, sums)
+            page = tl.minimum(first // _PAGE_SIZE + at // _PAGE_SIZE, (end_key - 1) // _PAGE_SIZE)
+            pages = tl.load(tables_ptr + table + page).to(tl.int64)
+            sources = (pages * KV_HEADS + kv_head)[:, None] * (_PAGE_SIZE * SIZE) + in_page
+            written = (at < end_key - first)[:, None] & (columns < SIZE)
+            keys = tl.load(keys_ptr + sources, mask=written, other=0.0)
+            values = tl.load(values_ptr + sources, mask=written, other=0.0)
+
+            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if (first + BLOCK > position + 1) | (position + tokens - first > window):  # few blocks hide any key
+                behind = (position - first + lines // GROUP)[:, None] - at[None, :]
+                seen = behind.to(tl.uint32) < window.to(tl.uint32)  # a later key wraps round, past any window
+                scores = tl.where(seen, scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+            shrink = tl.exp2(top - new_top)
+            shares = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
+            top, weight = new_top, weight * shrink + tl.sum(shares, 1)
+            sums = tl.dot(shares.to(values.dtype), values, sums * shrink[:, None], input_precision="ieee")
+        all_top, all_weight, all_sums = _merged(all_top, all_weight, all_sums, top, weight, sums)
 
         if part < 0:
-            tl.store(y_ptr + offsets, (all_sums / all_weight[:, None]).to(y_ptr.dtype.element_ty), mask=inside)
+            tl.store(y_ptr + start + offsets, (all_sums / all_weight[:, None]).to(y_ptr.dtype.element_ty), mask=inside)
         else:
-            places = part * KV_HEADS * GROUP + heads
-            tl.store(part_sums_ptr + places[:, None] * SIZE + columns, all_sums, mask=inside)
-            tl.store(part_scales_ptr + 2 * places, all_top, mask=lines < GROUP)
-            tl.store(part_scales_ptr + 2 * places + 1, all_weight, mask=lines < GROUP)
+            place = (part * KV_HEADS + kv_head) * GROUP
+            tl.store(part_sums_ptr + place * SIZE + offsets, all_sums, mask=inside)
+            tl.store(part_scales_ptr + 2 * place + 2 * lines, all_top, mask=lines < GROUP)
+            tl.store(part_scales_ptr + 2 * place + 2 * lines + 1, all_weight, mask=lines < GROUP)
 
 
 @triton.jit
@@ -129,18 +151,17 @@ def _copy_page(
 
 
 class Attention:
-    def __init__(self, pool: torch.Tensor, heads: int, uploader: Uploader, processors: int) -> None:
+    def __init__(self, pool: torch.Tensor, heads: int, uploader: Uploader, card: Card) -> None:
         """`pool` is [layers, 2, pages, kv_heads, PAGE_SIZE, head_size], and may hold anything to begin with."""
         self._pool, self._uploader = pool, uploader
         self._layers = [(keys, values) for keys, values in pool]
         _, _, self._pages, self._kv_heads, _, self._size = pool.shape
         self._group = heads // self._kv_heads
         self._width = max(16, triton.next_power_of_2(self._size))
-        small = pool.dtype == torch.float32 or self._width > 128  # larger tiles would not fit in registers
-        self._height = max(16 if small else 64, triton.next_power_of_2(self._group))
-        self._block = 32 if small else 64
-        self._stages = 3 if small else 5  # reading the page table takes two, and with five the keys are loaded ahead
-        self._programs_for_parts = -(-2 * processors // self._kv_heads)
+        small = pool.dtype == torch.float32 or self._width > 128
+        self._tile = _SMALL_TILE if small else _TILES.get(card.generation, _USUAL_TILE)
+        self._height = max(self._tile.lines, triton.next_power_of_2(self._group))
+        self._programs_for_parts = -(-2 * card.processors // self._kv_heads)
         self._part_sums = pool.new_empty((_batch.PARTS, heads, self._size), dtype=torch.float32)
         self._part_scales = pool.new_empty((_batch.PARTS, heads, 2), dtype=torch.float32)
 
@@ -166,8 +187,8 @@ class Attention:
         # Programs take jobs in turn, so a grid that was recorded for one batch does for any other.
         _attend[batch.independent_jobs + self._programs_for_parts, self._kv_heads](
             queries, keys, values, y, inputs.counts, inputs.jobs, *parts, scale * math.log2(math.e),
-            min(window or _NO_WINDOW, _NO_WINDOW), *shape, self._height, self._width, self._block, _batch.SEGMENT,
-            num_warps=4, num_stages=self._stages, **UNFUSED,
+            min(window or _NO_WINDOW, _NO_WINDOW), *shape, self._height, self._width, self._tile.keys, _batch.SEGMENT,
+            num_warps=self._tile.warps, num_stages=self._tile.stages, **UNFUSED,
         )  # fmt: skip
         _merge_parts[min(batch.independent_jobs, self._programs_for_parts), self._kv_heads](
             y, inputs.counts, inputs.merges, *parts, *shape, triton.next_power_of_2(self._group), self._width, **UNFUSED

@@ -6,18 +6,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import torch
 
 from samebit.kernels._interface import PAGE_SIZE, Activation, Answers, Array, Draw, Score, Weights
 from samebit.kernels.gpu._attention import Attention
+from samebit.kernels.gpu._card import card_of
 from samebit.kernels.gpu._interpreter import INTERPRETED, correct_interpreter
 from samebit.kernels.gpu._linear import Linear
 from samebit.kernels.gpu._norm import Norm
 from samebit.kernels.gpu._rope import rotations
 from samebit.kernels.gpu._sampling import Questions
-from samebit.kernels.gpu._transfer import Uploader
+from samebit.kernels.gpu._transfer import Uploader, pinned, upload
 
 if INTERPRETED:
     correct_interpreter()
@@ -51,24 +50,24 @@ class TritonKernels:
         return Norm(self._tensor(weight)[None], self._tensor(bias), epsilon, self._dtype)
 
     def write_weight(self, layer: Any, first: int, weight: Weights) -> None:
-        layer.write_weight(first, self._tensor(weight, torch.float32 if isinstance(layer, Norm) else self._dtype))
+        layer.write_weight(first, upload(weight, layer.weight.device, layer.weight.dtype))
 
     def write_bias(self, layer: Any, first: int, bias: Weights) -> None:
         layer.write_bias(first, self._tensor(bias))
+
+    def move_weight(self, layer: Any, to_host: bool) -> None:
+        if isinstance(layer, Linear):  # the rest is too small to matter
+            layer.weight = pinned(layer.weight) if to_host else layer.weight.to(self._device, non_blocking=True)
 
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         return functools.partial(rotations, frequencies=self._tensor(frequencies), scale=float(scale))
 
     def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention:
         pool = torch.empty((layers, 2, pages, kv_heads, PAGE_SIZE, head_size), dtype=self._dtype, device=self._device)
-        processors = torch.cuda.get_device_properties(self._device).multi_processor_count if pool.is_cuda else 1
-        return Attention(pool, heads, self._uploader, processors)
+        return Attention(pool, heads, self._uploader, card_of(self._device))
 
     def ask(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], Answers]:
         return Questions(scores, draws, self._vocab_size, self._uploader)
 
     def _tensor(self, weights: Weights, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        array = np.require(weights, requirements=["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
-        is_bfloat16 = array.dtype == ml_dtypes.bfloat16
-        host = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
-        return host.to(self._device).to(dtype)
+        return upload(weights, self._device, dtype)

@@ -81,26 +81,22 @@ def _multiply(
     inputs = tl.program_id(1) * SEGMENT * STEP + tl.arange(0, STEP)
     x_ptrs = x_ptr + rows.to(tl.int64)[:, None] * INPUTS + inputs[None, :]
     weight_ptrs = weight_ptr + tl.minimum(columns, COLUMNS - 1).to(tl.int64)[None, :] * INPUTS + inputs[:, None]
-    sums = tl.full((HEIGHT, WIDTH), 0, tl.float32)
     total = tl.full((HEIGHT, WIDTH), 0, tl.float32)
-    for step in range(SEGMENT if SPREAD else STEPS):
-        inside = (inputs + step * STEP < INPUTS) | (INPUTS % (SEGMENT * STEP) == 0)
-        x = tl.load(x_ptrs, mask=(rows < count)[:, None] & inside[None, :], other=0.0)
-        weights = tl.load(weight_ptrs, mask=inside[:, None], other=0.0)
-        sums = tl.dot(x, weights, sums, input_precision="ieee")
-        x_ptrs += STEP
-        weight_ptrs += STEP
-        if not SPREAD and SEGMENT < STEPS:  # noqa: SIM102 (the first test is the compiler's, the second the GPU's)
-            if (step % SEGMENT == SEGMENT - 1) | (step == STEPS - 1):
-                total += sums
-                sums = tl.full((HEIGHT, WIDTH), 0, tl.float32)
+    # Two loops: with one, and the addition in a branch, Triton reads the sums on sm_90 before they are ready.
+    for first in range(0, SEGMENT if SPREAD else STEPS, SEGMENT):
+        sums = tl.full((HEIGHT, WIDTH), 0, tl.float32)
+        for step in range(first, first + SEGMENT):
+            inside = (inputs + step * STEP < INPUTS) | (INPUTS % (SEGMENT * STEP) == 0)
+            x = tl.load(x_ptrs + step * STEP, mask=(rows < count)[:, None] & inside[None, :], other=0.0)
+            weights = tl.load(weight_ptrs + step * STEP, mask=inside[:, None], other=0.0)
+            sums = tl.dot(x, weights, sums, input_precision="ieee")
+        total += sums
 
     if SPREAD:
         offsets = (tl.program_id(1) * count + rows).to(tl.int64)[:, None] * COLUMNS + columns[None, :]
-        tl.store(y_ptr + offsets, sums, mask=(rows < count)[:, None] & (columns < COLUMNS)[None, :])
+        tl.store(y_ptr + offsets, total, mask=(rows < count)[:, None] & (columns < COLUMNS)[None, :])
     else:
-        result = total if SEGMENT < STEPS else sums
-        _finish(result, rows, first_column, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, ACTIVATION)
+        _finish(total, rows, first_column, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -129,7 +125,7 @@ class Linear:
         if activation == "gated_silu":  # each gate beside its up projection, where one thread gets both
             weight, bias = _interleaved(weight), None if bias is None else _interleaved(bias)
             self._outputs //= 2
-        self._weight, self._bias, self._activation = weight.contiguous(), bias, activation
+        self.weight, self._bias, self._activation = weight.contiguous(), bias, activation
         self._tile = tile = _FLOAT_TILE if weight.dtype == torch.float32 else _HALF_TILE
         self._column_tiles = -(-self._columns // tile.columns)
         # By the whole matrix, so that a rank's part of it is added up in the same order.
@@ -141,14 +137,14 @@ class Linear:
         count, tile = len(x), self._tile
         if x.shape[1] != self._inputs or not (residual is None or residual.shape == (count, self._outputs)):
             raise ValueError("x or the residual does not match the weight")
-        x = x.to(self._weight.dtype)
+        x = x.to(self.weight.dtype)
         feeds_a_matmul = self._activation != "none" and residual is None
         y = x.new_empty((count, self._outputs), dtype=x.dtype if feeds_a_matmul else torch.float32)
         tiles = -(-count // tile.rows) * self._column_tiles
         spread = self._segments > 1 and 2 * tiles <= _PROGRAMS
         sums = x.new_empty((self._segments, count, self._columns), dtype=torch.float32) if spread else y
         _multiply[tiles, self._segments if spread else 1](
-            x, self._weight, self._bias, residual, sums, count, self._inputs, self._columns, self._activation,
+            x, self.weight, self._bias, residual, sums, count, self._inputs, self._columns, self._activation,
             tile.rows, tile.columns, tile.step, self._segment, spread, num_warps=8, num_stages=tile.stages, **UNFUSED,
         )  # fmt: skip
         if spread:
@@ -160,10 +156,10 @@ class Linear:
         return y
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
-        return self._weight.index_select(0, ids).float()
+        return self.weight.index_select(0, ids).float()
 
     def write_weight(self, first: int, weight: torch.Tensor) -> None:
-        self._weight[self._places(first, len(weight))] = weight
+        self.weight[self._places(first, len(weight))] = weight
 
     def write_bias(self, first: int, bias: torch.Tensor) -> None:
         assert self._bias is not None
@@ -173,7 +169,7 @@ class Linear:
         """Where these rows lie, which differs once they are interleaved."""
         if not 0 <= first <= self._columns - count:
             raise ValueError("the values do not fit the layer")
-        rows = torch.arange(first, first + count, device=self._weight.device)
+        rows = torch.arange(first, first + count, device=self.weight.device)
         return rows % self._outputs * (self._columns // self._outputs) + rows // self._outputs
 
 

@@ -1,8 +1,9 @@
-"""Moves a step's inputs to the device, and its results back, without making the host wait."""
+"""Moves weights and a step's inputs to the device, and results back, through pinned memory."""
 
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -47,6 +48,18 @@ class Uploader:
         parcel.parts.append((offset, words))
         parcel.size += aligned(len(words))
         return lambda: parcel.send()[offset : offset + len(words)]
+
+
+def upload(weights: NDArray[Any], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    array = np.require(weights, requirements=["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
+    is_bfloat16 = array.dtype == ml_dtypes.bfloat16
+    host = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
+    return host.to(device).to(dtype)
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """A GPU's tensor, copied to page-locked host memory. Any other is returned as it is."""
+    return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor) if tensor.is_cuda else tensor
 
 
 def download(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Self
 
-from samebit._actions import ReleasePool, RestorePool
+from samebit._actions import ReleaseMemory, ResumeMemory
 from samebit._errors import Unavailable
 from samebit._python.arguments import AsyncEngineArgs
 from samebit._python.background import Remote
@@ -63,11 +63,11 @@ class AsyncLLM(EngineClient):
 
     async def sleep(self, level: int = 1) -> None:
         """As LLM's. Requests wait until `wake_up`."""
-        await asyncio.wrap_future(self._command(ReleasePool()))
+        await asyncio.wrap_future(self._command(ReleaseMemory(weights=level != 0)))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        if not tags or "kv_cache" in tags:
-            await asyncio.wrap_future(self._command(RestorePool()))
+        tags = tags or ["kv_cache"]
+        await asyncio.wrap_future(self._command(ResumeMemory(pool="kv_cache" in tags, weights="weights" in tags)))
 
     async def check_health(self) -> None:
         """Raises RuntimeError if the engine has ended."""

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tqdm.auto import tqdm
 
-from samebit._actions import ReleasePool, RestorePool
+from samebit._actions import ReleaseMemory, ResumeMemory
 from samebit._errors import InvalidRequest, Unavailable
 from samebit._model_files import read_chat_template
 from samebit._python.arguments import AsyncEngineArgs
@@ -109,12 +109,12 @@ class LLM(EngineClient):
         return self.weight_version
 
     def sleep(self, level: int = 1) -> None:
-        """Frees the KV pool's memory until `wake_up`. The weights stay, at any level."""
-        self._command(ReleasePool()).result()
+        """Frees the KV pool until `wake_up`. From level 1, a GPU's weights wait in host memory. None are lost."""
+        self._command(ReleaseMemory(weights=level != 0)).result()
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        if not tags or "kv_cache" in tags:
-            self._command(RestorePool()).result()
+        tags = tags or ["kv_cache"]
+        self._command(ResumeMemory(pool="kv_cache" in tags, weights="weights" in tags)).result()
 
     def _calls(
         self, prompts: Sequence[Prompt], sampling: _Sampling, priority: Sequence[int] | None, add_special_tokens: bool

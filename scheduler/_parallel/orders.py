@@ -7,10 +7,10 @@ from typing import NoReturn
 import msgspec
 import numpy as np
 
-from samebit._actions import Ping, ReleasePool, RestorePool, Tensor
+from samebit._actions import Ping, Tensor
 from samebit._ring import Link
 from samebit.kernels._interface import Array, Span, Weights
-from samebit.scheduler._shard import NoRoomForPool, Pass, Shard
+from samebit.scheduler._shard import NoRoom, Pass, Shard
 
 
 class _Order(msgspec.Struct, frozen=True, tag=True):
@@ -35,7 +35,19 @@ class Write(_Order, frozen=True):
     part: Tensor
 
 
-Order = Ping | CopyPages | Forward | Logits | Write | ReleasePool | RestorePool
+class ReleasePool(_Order, frozen=True):
+    pass
+
+
+class RestorePool(_Order, frozen=True):
+    pass
+
+
+class MoveWeights(_Order, frozen=True):
+    to_host: bool
+
+
+Order = Ping | CopyPages | Forward | Logits | Write | ReleasePool | RestorePool | MoveWeights
 
 
 class OutOfStep(BaseException):
@@ -81,13 +93,17 @@ class Leader:
         with self._together(RestorePool()):
             self._shard.restore_pool()
 
+    def move_weights(self, to_host: bool) -> None:
+        with self._together(MoveWeights(to_host)):
+            self._shard.move_weights(to_host)
+
     @contextlib.contextmanager
     def _together(self, order: Order) -> Iterator[None]:
         try:
             for send in self._followers:
                 send([order])
             yield
-        except NoRoomForPool:
+        except NoRoom:
             raise
         except Exception as error:
             raise OutOfStep from error
@@ -110,8 +126,11 @@ def follow(shard: Shard, link: Link[Order]) -> NoReturn:
                 case ReleasePool():
                     shard.release_pool()
                 case RestorePool():
-                    with contextlib.suppress(NoRoomForPool):  # rank 0 answers for all
+                    with contextlib.suppress(NoRoom):  # rank 0 answers for all
                         shard.restore_pool()
+                case MoveWeights():
+                    with contextlib.suppress(NoRoom):
+                        shard.move_weights(order.to_host)
 
 
 def inbox_of(rank: int) -> str:

@@ -9,9 +9,6 @@ from samebit.kernels.gpu._kernels import TritonKernels
 ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPES = ["bfloat16", "float16", "float32"]
-# Changes to a real shape that make it small enough for the interpreter.
-TINY = {"vocab_size": 1100, "num_hidden_layers": 2, "hidden_size": 48, "intermediate_size": 60, "head_dim": 16}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def triton_kernels(dtype, vocab_size=0):

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from samebit._engine import prepare_model
-from samebit._messages import Generate, GenerationParams, Prefilled, Sampled
+from samebit._messages import Command, Done, Generate, GenerationParams, Prefilled, Sampled
 from samebit._settings import Settings
 from samebit.kernels._cpu import runnable_builds
 from samebit.scheduler._core import Scheduler
@@ -114,6 +114,14 @@ def run(scheduler, tokens, **params):
         messages += scheduler.step([])
     [scores] = [message.scores for message in messages if isinstance(message, Prefilled)]
     return list(scores), [message.pick for message in messages if isinstance(message, Sampled)]
+
+
+def carry_out(scheduler, action):
+    messages = scheduler.step([Command(0, action)])
+    while not scheduler.idle:
+        messages += scheduler.step([])
+    [done] = [message for message in messages if isinstance(message, Done)]
+    return done
 
 
 def reference_logprobs(model, tokens):

@@ -57,6 +57,7 @@ class ScriptedRunner:
             CONFIG, "float32", dict.fromkeys(["embed.weight", "a", "b"], (2,)), {"lm_head.weight": "embed.weight"}
         )
         self.weights = dict.fromkeys(self.layout.shapes, 0)  # each tensor's first value
+        self.weights_on_host = False
         self._wanted = []  # the context of each
         self.restore_pool()
         self._kernels = CpuKernels("auto", "float32", 1)
@@ -70,7 +71,12 @@ class ScriptedRunner:
     def release_pool(self):
         self._pages = None
 
+    def move_weights(self, to_host):
+        assert self._pages is None
+        self.weights_on_host = to_host
+
     def restore_pool(self):
+        assert not self.weights_on_host
         self._pages = np.full((self.kv_pages, PAGE_SIZE), -1)
 
     def script(self, seed, *outputs):
