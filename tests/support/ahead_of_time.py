@@ -55,12 +55,6 @@ def serve_assorted_steps(runner):
             runner.submit(Questions([Score(row, 0, 0) for row in range(wanted)], draws), Forward())()
 
 
-def reads_too_early(ir):
-    """Whether arithmetic takes the result of one of Hopper's asynchronous multiplications with no wait between."""
-    results = re.findall(r"(%\w+) = ttng\.warp_group_dot .*isAsync = true", ir)
-    return any(re.search(rf"= (arith|math|tt)\.\w+ .*{result}\b", ir) for result in results)
-
-
 def facts(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -71,9 +65,9 @@ def facts(kernel):
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "tensor_cores": sorted(set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\S*?\.(bf16|f16|tf32)\b", ptx))),
+        "tensor_cores": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\b", ptx))),
         "prefetches": bool(re.search(r"async_wait .*num = [1-9]", kernel.asm["ttgir"])),
-        "reads_too_early": reads_too_early(kernel.asm["ttgir"]),
+        "ir": kernel.asm["ttgir"],
     }
 
 
