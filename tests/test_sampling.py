@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from scipy import stats
 
 from samebit._messages import Generate, GenerationParams, Pick
 from samebit.kernels._cpu import CpuKernels
@@ -51,6 +50,12 @@ def draw_after_output(params, size):
             sampler.accept(token)
         [draw] = sampler.draws(0, [0])
     return draw
+
+
+def goodness_of_fit(observed, expected):
+    """The p-value of Pearson's test. SciPy is too large for the GPU bundle."""
+    statistic = ((observed - expected) ** 2 / expected).sum()
+    return torch.special.gammaincc(*torch.tensor([len(observed) - 1, statistic]) / 2).item()
 
 
 def sample_one(kernels, logits, seed=0, **params):
@@ -106,7 +111,7 @@ def test_draws_fit_their_distribution(kernels, settings, varying):
     assert not observed[expected == 0].any()
     bins = np.where(expected < 10, size, np.arange(size))  # rare tokens count together
     observed, expected = np.bincount(bins, observed), np.bincount(bins, expected)
-    assert stats.chisquare(observed[expected > 0], expected[expected > 0]).pvalue > 1e-3
+    assert goodness_of_fit(observed[expected > 0], expected[expected > 0]) > 1e-3
 
 
 @pytest.mark.triton
@@ -139,12 +144,26 @@ def test_equal_values_far_apart_are_cut_by_id(kernels):
     assert pick.alternatives[-1][1] == -math.inf
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_top_k_and_top_p_cut_rows_full_of_ties_as_a_sort_does(kernels, seed):
+    generator = np.random.default_rng(seed)
+    logits = np.float32(generator.integers(-(4**seed), 4**seed, 2500) * 10.0 ** (1 - 2 * seed))
+    logits[generator.random(2500) < 0.1] = -math.inf
+    for cut in {"top_k": 2}, {"top_k": 1234}, {"top_k": 2499}, {"top_p": 0.3007}, {"top_k": 701, "top_p": 0.7007}:
+        params = GenerationParams(logprobs=2500, logprobs_mode="processed", **cut)
+        [pick] = kernels.sample(logits[None], [Draw(0, params, 0, 0)])
+        expected = reference.processed_logprobs(torch.tensor(logits), params, (), [])
+        np.testing.assert_allclose([value for _, value in sorted(pick.alternatives)], expected, atol=1e-5)
+
+
 def test_a_mask_that_leaves_nothing_fails_the_draw(kernels):
     draws = [Draw(0, GenerationParams(logprobs=1), 0, 0, allowed=np.uint8([bits])) for bits in (0, 4)]
     assert [pick and pick.token for pick in kernels.sample(random_logits(5).numpy(), draws)] == [None, 2]
 
 
 def test_a_long_tail_of_rare_tokens_gets_its_share():
+    from scipy import stats
+
     logits = np.zeros((1, 49152), np.float32)
     logits[0, 0] = math.log(49151)  # half of the mass
     draws = [Draw(0, GenerationParams(), seed, 0) for seed in range(8000)]
@@ -161,7 +180,7 @@ def test_successive_draws_and_sibling_choices_are_independent():
         sampler.accept(tokens[-1][0])
     first, second = np.array(tokens).T
     for pairs in 8 * first[:-1:2] + first[1::2], 8 * first + second:
-        assert stats.chisquare(np.bincount(pairs, minlength=64)).pvalue > 1e-3
+        assert goodness_of_fit(np.bincount(pairs, minlength=64), len(pairs) / 64) > 1e-3
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("raw", -0.2231), ("tempered", -0.0308), ("processed", 0)])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from samebit.kernels.gpu._distribution import find_cut, highest, make_the_cut, tempered
+from samebit.kernels.gpu._distribution import STAGES, find_cut, highest, order, tempered
 from samebit.kernels.gpu._draw import load_float
 
 
@@ -24,8 +24,9 @@ class Record(NamedTuple):
 _RECORD = tl.constexpr(len(Record._fields))
 _ROW, _PLACE, _TOKEN, _ALTERNATIVES, _LISTED, _LISTED_LENGTH, _TEMPERATURE = map(tl.constexpr, range(7))
 
-HEAD = 3
-"""A row of results: rank, value, log of the total; then the alternatives' ids, their values, and the listed values."""
+HEAD = 4
+"""A row of results: rank, value, log of the total, a counter; then the alternatives' ids, their values, and the listed
+values. All begin as -1."""
 _HEAD = tl.constexpr(HEAD)
 
 
@@ -34,38 +35,32 @@ def describe(
     logits_ptr: tl.tensor, records_ptr: tl.tensor, lists_ptr: tl.tensor, tokens_ptr: tl.tensor, results_ptr: tl.tensor,
     most_alternatives: tl.tensor, width: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes nothing for a row that is not finite. The alternatives are in order of id."""
+    """Writes nothing for a row that is not finite. The alternatives are in no order."""
     record = records_ptr + tl.program_id(0) * _RECORD
     row_ptr = logits_ptr + tl.load(record + _ROW).to(tl.int64) * SIZE
     place, token, temperature = tl.load(record + _PLACE), tl.load(record + _TOKEN), load_float(record + _TEMPERATURE)
     if token < 0:
         token = tl.load(tokens_ptr + place)
-    top = highest(row_ptr, SIZE, BLOCK)
+    top, best = highest(row_ptr, SIZE, BLOCK)
     if (tl.abs(top) < float("inf")) & (token >= 0):
+        out, wanted = results_ptr + place.to(tl.int64) * width, tl.load(record + _ALTERNATIVES)
+        cut = tl.full((), -1, tl.int64)
+        if wanted > 0:
+            cut = find_cut(row_ptr, top, best, temperature, wanted.to(tl.float32), False, SIZE, BLOCK)
         own = tempered(row_ptr, token, top, temperature, SIZE)
         masses, ahead = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), 0, tl.int32)
-        for first in range(0, SIZE, BLOCK):
+        for first in tl.range(0, SIZE, BLOCK, num_stages=STAGES):
             tokens = first + tl.arange(0, BLOCK)
             values = tempered(row_ptr, tokens, top, temperature, SIZE)
             masses += tl.exp(values)
-            ahead += ((values > own) | ((values == own) & (tokens < token))).to(tl.int32)
-        out = results_ptr + place.to(tl.int64) * width
+            ahead += (order(values, tokens) < order(own, token)).to(tl.int32)
+            kept = (order(values, tokens) <= cut) & (tokens < SIZE)
+            places = out + _HEAD + 1 + tl.atomic_add(out + 3 + 0 * tokens, 1, mask=kept, sem="relaxed")
+            tl.store(places, tokens, mask=kept)
+            tl.store(places + most_alternatives, values.to(tl.int32, bitcast=True), mask=kept)
         tl.store(out, 1 + tl.sum(ahead, 0))
         tl.store(out + 1, own.to(tl.int32, bitcast=True))
         tl.store(out + 2, tl.log(tl.sum(masses, 0)).to(tl.int32, bitcast=True))
-
-        wanted = tl.load(record + _ALTERNATIVES)
-        if wanted > 0:
-            cut, ties = find_cut(row_ptr, top, temperature, wanted.to(tl.float32), False, SIZE, BLOCK)
-            found = tl.full((), 0, tl.int32)
-            for first in range(0, SIZE, BLOCK):
-                tokens = first + tl.arange(0, BLOCK)
-                values = tempered(row_ptr, tokens, top, temperature, SIZE)
-                kept, ties = make_the_cut(values, cut, ties)
-                places = out + _HEAD + found + tl.cumsum(kept.to(tl.int32), 0) - 1
-                tl.store(places, tokens, mask=kept)
-                tl.store(places + most_alternatives, values.to(tl.int32, bitcast=True), mask=kept)
-                found += tl.sum(kept.to(tl.int32), 0)
 
         length = tl.load(record + _LISTED_LENGTH)
         for first in range(0, length, BLOCK):

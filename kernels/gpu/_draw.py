@@ -5,7 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from samebit.kernels.gpu._distribution import LARGEST, find_cut, highest, make_the_cut, tempered, total_mass
+from samebit.kernels.gpu._distribution import STAGES, find_cut, highest, mass_up_to, order, tempered
+
+_LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
 class Record(NamedTuple):
@@ -20,6 +22,7 @@ class Record(NamedTuple):
     bias_length: int
     history: int
     history_length: int
+    reported: int  # whether to leave the distribution that it drew from in its row of `processed`
     temperature: float
     lowest: float  # the logarithm of min_p
     top_p: float
@@ -30,7 +33,7 @@ class Record(NamedTuple):
 
 _RECORD = tl.constexpr(len(Record._fields))
 _ROW, _KEY_LOW, _KEY_HIGH, _TOP_K, _MASK, _BIAS, _BIAS_LENGTH, _HISTORY, _HISTORY_LENGTH = map(tl.constexpr, range(9))
-_TEMPERATURE, _LOWEST, _TOP_P, _REPETITION, _FREQUENCY, _PRESENCE = map(tl.constexpr, range(9, 15))
+_REPORTED, _TEMPERATURE, _LOWEST, _TOP_P, _REPETITION, _FREQUENCY, _PRESENCE = map(tl.constexpr, range(9, 16))
 
 
 @triton.jit
@@ -76,21 +79,22 @@ def _bias_and_penalise(row_ptr: tl.tensor, record: tl.tensor, lists_ptr: tl.tens
         lowered = tl.where(logits > 0, tl.div_rn(logits, repetition), logits * repetition)
         lowered -= tl.where(counts > 0, load_float(record + _FREQUENCY) * counts + load_float(record + _PRESENCE), 0.0)
         finite = tl.abs(logits) < float("inf")
-        tl.store(ptrs, tl.minimum(tl.maximum(lowered, -LARGEST), LARGEST), mask=(places < length) & finite)
+        tl.store(ptrs, tl.minimum(tl.maximum(lowered, -_LARGEST), _LARGEST), mask=(places < length) & finite)
 
 
 @triton.jit
-def _keep_leading(
-    row_ptr: tl.tensor, target: tl.tensor, BY_MASS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> None:  # fmt: skip
-    zero, one = tl.full((), 0, tl.float32), tl.full((), 1, tl.float32)
-    cut, ties = find_cut(row_ptr, zero, one, target, BY_MASS, SIZE, BLOCK)
-    for first in range(0, SIZE, BLOCK):
-        tokens = first + tl.arange(0, BLOCK)
-        values = tl.load(row_ptr + tokens, mask=tokens < SIZE, other=-float("inf"))
-        kept, ties = make_the_cut(values, cut, ties)
-        tl.store(row_ptr + tokens, tl.where(kept, values, -float("inf")), mask=tokens < SIZE)
-    tl.debug_barrier()
+def _truncation(
+    row_ptr: tl.tensor, record: tl.tensor, top: tl.tensor, best: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The cut that min_p, top_k and top_p come to."""
+    temperature, top_k, top_p = load_float(record + _TEMPERATURE), tl.load(record + _TOP_K), load_float(record + _TOP_P)
+    cut = order(load_float(record + _LOWEST), SIZE)
+    if (top_k > 0) & (top_k < SIZE):
+        cut = tl.minimum(cut, find_cut(row_ptr, top, best, temperature, top_k.to(tl.float32), False, SIZE, BLOCK))
+    if top_p < 1:
+        mass = top_p * mass_up_to(cut, row_ptr, top, temperature, SIZE, BLOCK)
+        cut = tl.minimum(cut, find_cut(row_ptr, top, best, temperature, mass, True, SIZE, BLOCK))
+    return cut
 
 
 @triton.jit
@@ -102,20 +106,31 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel_argmax(row_ptr: tl.tensor, record: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _gumbel_argmax(
+    row_ptr: tl.tensor, record: tl.tensor, top: tl.tensor, cut: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     key_low = tl.load(record + _KEY_LOW).to(tl.uint32, bitcast=True)
     key_high = tl.load(record + _KEY_HIGH).to(tl.uint32, bitcast=True)
+    temperature = load_float(record + _TEMPERATURE)
     best, winners = tl.full((BLOCK,), -float("inf"), tl.float32), tl.full((BLOCK,), 0, tl.int32)
-    for first in range(0, SIZE, BLOCK):
+    for first in tl.range(0, SIZE, BLOCK, num_stages=STAGES):
         tokens = first + tl.arange(0, BLOCK)
         bits = _mix(_mix(tokens.to(tl.uint32) ^ key_low) + key_high)
         u, rest = (bits.to(tl.float32) + 0.5) * 2.0**-32, ((~bits).to(tl.float32) + 0.5) * 2.0**-32
         # Winners have a small u, for which 1 - u would lose most digits. So -ln(1 - u) comes from its series there.
         wait = tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4)))), -tl.log(rest))
-        noisy = tl.load(row_ptr + tokens, mask=tokens < SIZE, other=-float("inf")) - tl.log(wait)
+        noisy = _processed(row_ptr, tokens, top, temperature, cut, SIZE) - tl.log(wait)
         winners = tl.where(noisy > best, tokens, winners)
         best = tl.maximum(best, noisy)
     return tl.min(tl.where(best == tl.max(best, 0), winners, SIZE), 0)
+
+
+@triton.jit
+def _processed(
+    row_ptr: tl.tensor, tokens: tl.tensor, top: tl.tensor, temperature: tl.tensor, cut: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    values = tempered(row_ptr, tokens, top, temperature, SIZE)
+    return tl.where(order(values, tokens) <= cut, values, -float("inf"))
 
 
 @triton.jit(do_not_specialize=["first_draw"])
@@ -123,27 +138,28 @@ def draw(
     logits_ptr: tl.tensor, processed_ptr: tl.tensor, records_ptr: tl.tensor, lists_ptr: tl.tensor,
     tokens_ptr: tl.tensor, first_draw: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Leaves the distribution that it drew from in its row of `processed`. The token is -1 if there is none."""
+    """The token is -1 if there is none. A draw that edits its logits does so in its row of `processed`."""
     record = records_ptr + (first_draw + tl.program_id(0)) * _RECORD
-    row_ptr = processed_ptr + tl.program_id(0).to(tl.int64) * SIZE
-    source_ptr = logits_ptr + tl.load(record + _ROW).to(tl.int64) * SIZE
-    # One thread reads what another wrote, so a barrier follows each pass that writes.
-    _copy_masked(source_ptr, row_ptr, lists_ptr, tl.load(record + _MASK), SIZE, BLOCK)
-    tl.debug_barrier()
-    _bias_and_penalise(row_ptr, record, lists_ptr, BLOCK)
-    tl.debug_barrier()
-    top, token = highest(row_ptr, SIZE, BLOCK), tl.full((), -1, tl.int32)
-    if tl.abs(top) < float("inf"):
-        temperature, lowest = load_float(record + _TEMPERATURE), load_float(record + _LOWEST)
-        for first in range(0, SIZE, BLOCK):
-            tokens = first + tl.arange(0, BLOCK)
-            values = tempered(row_ptr, tokens, top, temperature, SIZE)
-            tl.store(row_ptr + tokens, tl.where(values >= lowest, values, -float("inf")), mask=tokens < SIZE)
+    own_ptr = processed_ptr + tl.program_id(0).to(tl.int64) * SIZE
+    row_ptr = logits_ptr + tl.load(record + _ROW).to(tl.int64) * SIZE
+    mask = tl.load(record + _MASK)
+    if (mask >= 0) | (tl.load(record + _BIAS_LENGTH) + tl.load(record + _HISTORY_LENGTH) > 0):
+        # One thread reads what another wrote, so a barrier follows each pass that writes.
+        _copy_masked(row_ptr, own_ptr, lists_ptr, mask, SIZE, BLOCK)
         tl.debug_barrier()
-        top_k, top_p = tl.load(record + _TOP_K), load_float(record + _TOP_P)
-        if (top_k > 0) & (top_k < SIZE):
-            _keep_leading(row_ptr, top_k.to(tl.float32), False, SIZE, BLOCK)
-        if top_p < 1:
-            _keep_leading(row_ptr, top_p * total_mass(row_ptr, SIZE, BLOCK), True, SIZE, BLOCK)
-        token = _gumbel_argmax(row_ptr, record, SIZE, BLOCK)
+        _bias_and_penalise(own_ptr, record, lists_ptr, BLOCK)
+        tl.debug_barrier()
+        row_ptr = own_ptr
+    top, token = highest(row_ptr, SIZE, BLOCK)
+    if tl.abs(top) < float("inf"):
+        cut = _truncation(row_ptr, record, top, token, SIZE, BLOCK)
+        if cut != token:  # which would keep the best token alone
+            token = _gumbel_argmax(row_ptr, record, top, cut, SIZE, BLOCK)
+        if tl.load(record + _REPORTED):
+            temperature = load_float(record + _TEMPERATURE)
+            for first in range(0, SIZE, BLOCK):
+                tokens = first + tl.arange(0, BLOCK)
+                tl.store(own_ptr + tokens, _processed(row_ptr, tokens, top, temperature, cut, SIZE), mask=tokens < SIZE)
+    else:
+        token = -1
     tl.store(tokens_ptr + first_draw + tl.program_id(0), token)

@@ -18,7 +18,7 @@ from samebit.kernels.gpu._describe import HEAD
 from samebit.kernels.gpu._transfer import Uploader, Words, download
 
 DRAWS_AT_ONCE = 512  # each takes a row as long as the vocabulary, and many may come from one row of logits
-_BLOCK = 4096
+_BLOCK, _WARPS = 2048, 16
 _UNSET = -1  # as a float it is NaN, which sorts last
 
 
@@ -64,7 +64,7 @@ class Answers:
         results = output[len(output) - len(reports) * width :].reshape(len(reports), width)
         values = results.view(np.float32)
         # By value and not by logprob, which may round two values into one: that is the order that ranks follow.
-        order = np.argsort(-values[:, HEAD + most : HEAD + 2 * most], kind="stable")
+        order = np.lexsort((results[:, HEAD : HEAD + most], -values[:, HEAD + most : HEAD + 2 * most]))
         with np.errstate(all="ignore"):  # a token's id may read as a signalling NaN
             logprobs = values - values[:, 2:3]
         ids, best = (
@@ -120,7 +120,7 @@ class Questions:
     def __call__(self, logits: torch.Tensor) -> Answers:
         size, lists, (most, width) = logits.shape[1], self._lists(), _widths(self._reports)
         block = min(_BLOCK, triton.next_power_of_2(max(size, 512)))
-        options = {"SIZE": size, "BLOCK": block, "num_warps": 16, **UNFUSED}
+        options = {"SIZE": size, "BLOCK": block, "num_warps": _WARPS, **UNFUSED}
         drawn = -(-self._draws // 4) * 4  # keeps the results aligned
         output = torch.full((drawn + len(self._reports) * width,), _UNSET, dtype=torch.int32, device=logits.device)
 
@@ -157,6 +157,7 @@ def _record(draw: Draw, lists: _Lists) -> _draw.Record:
         len(draw.bias[0]) if draw.bias else 0,
         lists.add(draw.history),
         len(draw.history[0]) if draw.history else 0,
+        params.logprobs is not None and params.logprobs_mode == "processed",
         1 if greedy else params.temperature,
         math.log(params.min_p) if params.min_p > 0 else -math.inf,
         1 if greedy else params.top_p,
