@@ -16,7 +16,7 @@ ON_EACH_BUILD := tests/test_accuracy.py tests/test_exactness.py tests/test_specu
 OF_DEPLOY := tests/test_deploy.py tests/test_alerts.py
 
 .PHONY: serve test test-slow test-other-kernels test-integration test-deploy test-older-tritons test-sanitized
-.PHONY: test-gpu soak lint fmt check bench bench-parts bench-gpu clean
+.PHONY: test-bundle test-gpu gpu-bundle soak lint fmt check bench bench-parts bench-gpu clean
 
 serve: .venv/installed
 	@exec $(BIN)/launch_server --model-path "$(MODEL)" --port $(PORT) $(FLAGS)
@@ -24,20 +24,24 @@ serve: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -m "not slow" --numprocesses $(WORKERS) --dist loadfile $(FLAGS)
 
-test-slow: test-other-kernels test-integration test-deploy
+test-slow: test-other-kernels test-bundle test-integration test-deploy
 
 test-other-kernels: .venv/installed-dev
-	$(BIN)/pytest -m slow $(ON_EACH_BUILD) $(FLAGS)
+	$(BIN)/pytest -m slow -k "not interpreter" $(ON_EACH_BUILD) $(FLAGS)
+
+# It has the interpreter's turn at the exactness suite.
+test-bundle: .venv/installed-dev
+	$(BIN)/pytest tests/test_bundle.py $(FLAGS)
 
 test-integration: .venv/installed-clients
-	$(BIN)/pytest -m slow $(addprefix --ignore ,$(ON_EACH_BUILD) $(OF_DEPLOY)) $(FLAGS)
+	$(BIN)/pytest -m slow $(addprefix --ignore ,$(ON_EACH_BUILD) $(OF_DEPLOY) tests/test_bundle.py) $(FLAGS)
 
 test-deploy: .venv/installed-dev build/cluster
 	$(BIN)/pytest $(OF_DEPLOY) $(FLAGS)
 
 # The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
 test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
-	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest tests/test_triton_*.py tests/test_sampling.py -k triton
+	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest tests/test_triton_compilation.py
 	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest tests/test_triton_compilation.py -k bfloat16
 
 # Python itself is not built with ASan, so its library is loaded first, with the C++ one whose exceptions it follows.
@@ -50,8 +54,11 @@ soak: .venv/installed-dev
 	$(BIN)/pytest -s tests/test_soak.py --soak-requests 10000
 
 test-gpu: $(SET_UP)
-	$(BIN)/python -m pytest --gpu tests/test_triton_kernels.py tests/test_sampling.py tests/test_triton_models.py \
-		tests/test_reloading.py tests/test_parallel.py tests/test_exactness.py $(FLAGS)
+	$(BIN)/python -m pytest --gpu tests/test_triton_*.py tests/test_sampling.py tests/test_reloading.py \
+		tests/test_parallel.py tests/test_exactness.py $(FLAGS)
+
+gpu-bundle:
+	$(PYTHON) tests/bundle/build.py dist
 
 # mypy can't follow the wheel's folder mapping, so it reads a tree of links laid out like the wheel.
 lint: .venv/installed-dev
@@ -81,6 +88,7 @@ bench-parts: .venv/installed-dev
 
 bench-gpu: $(SET_UP)
 	$(BIN)/python benchmarks/gpu_speed.py $(FLAGS)
+	$(BIN)/python benchmarks/gpu_profile.py $(FLAGS)
 
 clean:
 	rm -rf .venv build dist

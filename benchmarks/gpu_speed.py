@@ -1,127 +1,161 @@
 """A GPU's figures, on random weights: the kernels beside torch's, and then a whole server."""
 
-import argparse
 import asyncio
+import contextlib
 import functools
+import math
 import statistics
-import tempfile
+import subprocess
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import triton.testing
-from shapes import SHAPES, write_shape
+from gpu_models import each_model
+from shapes import matrices
 
 from samebit._bench.client import Server, measure
 from samebit._bench.launched import launched
 from samebit._bench.workloads import WORKLOADS, Workload, random_ids
-from samebit._model_config import ModelConfig, read_model_config
-from samebit._settings import Settings
-from samebit.kernels._interface import PAGE_SIZE, Span
+from samebit._messages import GenerationParams
+from samebit._model_config import ModelConfig
+from samebit.kernels._interface import PAGE_SIZE, Draw, Span
+from samebit.kernels.gpu._interpreter import INTERPRETED
 from samebit.kernels.gpu._kernels import TritonKernels
+from samebit.kernels.gpu._linear import Linear
 
-ROWS = 1, 16, 256, 4096
-ATTENTION = (1, 1, 1024), (1, 1, 32768), (64, 1, 2048), (1, 4096, 4096)  # sequences, new tokens, all tokens
+DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+ROWS = [1, 16, 64, 256, 1024, 4096]
+ATTENTION = [(1, 1, 1024), (1, 1, 32768), (64, 1, 2048), (256, 1, 384), (8, 512, 512), (1, 4096, 4096)]
+"""Sequences, their new tokens, and all their tokens."""
+SAMPLING = {
+    "greedy": GenerationParams(temperature=0),
+    "logprobs 1": GenerationParams(logprobs=1),
+    "top-p 0.9": GenerationParams(top_p=0.9),
+}
 WIDE = {"max_tokens": 256, "ignore_eos": True, "temperature": 1, "logprobs": 1, "n": 8}
 SERVING = WORKLOADS | {"wide": Workload(lambda ids: [WIDE | {"prompt": ids(250)} for _ in range(32)], concurrency=32)}
+DRAWS, RUNS = [1, 256], 3
+BEYOND_THE_CACHE = 2e8  # bytes. Calls take turns on so many copies of what they read, as a model's layers do
+if INTERPRETED:
+    ROWS, ATTENTION, DRAWS, RUNS, BEYOND_THE_CACHE = [3], [(2, 1, 20), (1, 20, 20)], [2], 1, 1
+    SERVING = {"single": Workload(lambda ids: [{"prompt": ids(3), "max_tokens": 2, "ignore_eos": True}], 1)}
 
 
-def matrices(config: ModelConfig) -> dict[str, tuple[int, int]]:
-    """Outputs and inputs."""
-    hidden, attended = config.hidden_size, config.heads * config.head_size
-    return {
-        "qkv": (attended + 2 * config.kv_heads * config.head_size, hidden),
-        "out": (hidden, attended),
-        "gate_up": (2 * config.mlp_size, hidden),
-        "down": (hidden, config.mlp_size),
-        "head": (config.vocab_size, hidden),
-    }
+def copies(size: int) -> range:
+    return range(math.ceil(BEYOND_THE_CACHE / size))
 
 
-def seconds(call: Callable[[], object], device: torch.device) -> float:
-    """As a graph, so that launching does not count, and with a cold L2 cache."""
-    start = time.perf_counter()
-    call()
-    if device.type != "cuda":  # the interpreter, in the test of this file
-        return time.perf_counter() - start
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return float(triton.testing.do_bench(graph.replay, warmup=10, rep=50, return_mode="median")) / 1000
+def seconds(*rivals: Sequence[Callable[[], object]]) -> list[float]:
+    """Of one call of each rival's list: the median of alternating replays of a graph, so launching does not count."""
+    graphs, times = [], []
+    for calls in rivals:
+        start = time.perf_counter()
+        calls[0]()
+        times.append([time.perf_counter() - start] if INTERPRETED else [])
+        if not INTERPRETED:
+            graphs.append(torch.cuda.CUDAGraph())
+            with torch.cuda.graph(graphs[-1]):
+                for call in calls:
+                    call()
+    for _ in range(9):
+        for graph, calls, own in zip(graphs, rivals, times, strict=False):
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
+            for event in events:  # the first replay keeps the card busy while the second is queued
+                graph.replay()
+                event.record()
+            torch.cuda.synchronize()
+            own.append(events[0].elapsed_time(events[1]) / 1000 / len(calls))
+    return [statistics.median(own) for own in times]
 
 
-def report(name: str, ours: float, theirs: float, read: int, operations: int) -> None:
+def report(name: str, times: list[float], read: int, operations: int) -> None:
+    ours, theirs = times
     rates = f"{read / ours / 1e9:7.0f} GB/s{operations / ours / 1e12:7.1f} TFLOP/s"
     print(f"  {name:<34}{1e6 * ours:9.1f} µs{rates}   torch{1e6 * theirs:9.1f} µs {theirs / ours:5.2f}x", flush=True)
 
 
-def matmul(config: ModelConfig, device: torch.device) -> None:
+def matmul(config: ModelConfig) -> None:
+    """Ours also applies gate_up's activation, and writes the others' results in float32."""
     for name, (outputs, inputs) in matrices(config).items():
-        weight = torch.randn(outputs, inputs, device=device).bfloat16()
-        values = weight.float().cpu().numpy()
-        linear = TritonKernels(device, "bfloat16", 0).linear(
-            values, None, "gated_silu" if name == "gate_up" else "none"
-        )
+        size = 2 * outputs * inputs
+        weights = [torch.randn(outputs, inputs, device=DEVICE, dtype=torch.bfloat16) for _ in copies(size)]
+        layers = [Linear(weight, None, "gated_silu" if name == "gate_up" else "none") for weight in weights]
         for rows in ROWS:
-            x = torch.randn(rows, inputs, device=device).bfloat16()
-            ours = seconds(functools.partial(linear, x), device)
-            theirs = seconds(functools.partial(torch.matmul, x, weight.T), device)
-            report(f"matmul {name}, {rows} rows", ours, theirs, 2 * weight.numel(), 2 * rows * weight.numel())
+            x = torch.randn(rows, inputs, device=DEVICE, dtype=torch.bfloat16)
+            ours = [functools.partial(layer, x) for layer in layers]
+            theirs = [functools.partial(torch.matmul, x, weight.T) for weight in weights]
+            report(f"matmul {name}, {rows} rows", seconds(ours, theirs), size, rows * size)
 
 
-def attention(config: ModelConfig, device: torch.device) -> None:
+def attention(config: ModelConfig) -> None:
     """Ours also stores the new keys and values, and reads scattered pages. torch's gets them in one piece."""
     heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
     for sequences, new, length in ATTENTION:
-        pages = sequences * -(-length // PAGE_SIZE)
-        pool = TritonKernels(device, "bfloat16", 0).attention(1, heads, kv_heads, size, pages)
+        pages, read = sequences * -(-length // PAGE_SIZE), 4 * sequences * length * kv_heads * size
+        layers = copies(read)
+        pool = TritonKernels(DEVICE, "bfloat16", 0).attention(len(layers), heads, kv_heads, size, pages)
+        pool._pool.normal_()
         tables = np.random.default_rng(0).permutation(pages).reshape(sequences, -1).tolist()
-        qkv = torch.randn(sequences * length, (heads + 2 * kv_heads) * size, device=device)
-        pool(0, qkv, pool.batch([Span([0] * length, 0, table) for table in tables]), 1.0, window=1)  # fills the pages
         batch = pool.batch([Span([0] * new, length - new, table) for table in tables])
-        ours = seconds(functools.partial(pool, 0, qkv[: sequences * new], batch, size**-0.5), device)
+        qkv = torch.randn(sequences * new, (heads + 2 * kv_heads) * size, device=DEVICE)
+        ours = [functools.partial(pool, layer, qkv, batch, size**-0.5) for layer in layers]
 
-        q = torch.randn(sequences, heads, new, size, device=device).bfloat16()
-        k, v = torch.randn(2, sequences, kv_heads, length, size, device=device).bfloat16()
-        plain = functools.partial(F.scaled_dot_product_attention, q, k, v, is_causal=new > 1, enable_gqa=True)
+        q = torch.randn(sequences, heads, new, size, device=DEVICE, dtype=torch.bfloat16)
+        caches = q.new_empty(len(layers), 2, sequences, kv_heads, length, size).normal_()
+        plain = functools.partial(F.scaled_dot_product_attention, q, is_causal=new > 1, enable_gqa=True)
+        theirs = [functools.partial(plain, k, v) for k, v in caches]
         operations = 4 * heads * size * sequences * sum(range(length - new + 1, length + 1))
-        report(f"attention, {sequences} x {new} of {length}", ours, seconds(plain, device), 4 * k.numel(), operations)
+        report(f"attention, {sequences} x {new} of {length}", seconds(ours, theirs), read, operations)
 
 
-def serving(config: ModelConfig, bandwidth: float, runs: int = 3) -> None:
+def sampling(config: ModelConfig) -> None:
+    """On nearly flat logits, which are the slowest for top-p. The time includes the results' way to the host."""
+    kernels = TritonKernels(DEVICE, "bfloat16", config.vocab_size)
+    for rows in DRAWS:
+        logits = torch.randn(rows, config.vocab_size, device=DEVICE)
+        for name, params in SAMPLING.items():
+            ask = functools.partial(kernels.ask([], [Draw(row, params, row, 0) for row in range(rows)]), logits)
+            taken = seconds([ask])[0] if INTERPRETED else triton.testing.do_bench(ask, return_mode="median") / 1000
+            print(f"  {f'sampling {name}, {rows} rows':<34}{1e6 * taken:9.1f} µs", flush=True)
+
+
+@contextlib.contextmanager
+def utilization() -> Iterator[list[int]]:
+    """Afterwards the list has the driver's readings: for how many percent of the time a kernel ran."""
+    readings: list[int] = []
+    card = f"GPU-{torch.cuda.get_device_properties(DEVICE).uuid}"
+    command = "nvidia-smi", "--id", card, "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-lms", "100"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield readings
+        finally:
+            process.terminate()
+        readings += [int(word) for word in process.communicate()[0].split() if word.isdecimal()]
+
+
+def serving(config: ModelConfig) -> None:
     *layer, head = (outputs * inputs for outputs, inputs in matrices(config).values())
     weight_bytes = 2 * (config.layers * sum(layer) + head)  # what one decode step reads, keys and values aside
+    bandwidth = math.inf if INTERPRETED else 1e9 * triton.testing.get_dram_gbps(0)
     flags = ["--model-path", config.folder, "--load-format", "dummy", "--kernels", "triton", "--disable-speculation"]
     with launched(flags) as (url, _):
         for name, workload in SERVING.items():
-            batches = (workload.requests(random_ids(config.vocab_size - 1)) for _ in range(1 + runs))
-            _, *warm = [asyncio.run(measure(Server("samebit", url), workload, bodies)) for bodies in batches]
+            batches = (workload.requests(random_ids(config.vocab_size - 1)) for _ in range(1 + RUNS))
+            with contextlib.ExitStack() as stack:
+                readings = stack.enter_context(utilization()) if name == "wide" else []
+                _, *warm = [asyncio.run(measure(Server("samebit", url), workload, bodies)) for bodies in batches]
             rate = statistics.median(run.tokens_per_second for run in warm)
-            reading = f"; {rate * weight_bytes / 1e9:.0f} GB/s, {rate * weight_bytes / bandwidth:.0%} of the card's"
-            print(f"  {name:<10}{rate:9.0f} tokens/s{reading if name == 'single' else ''}", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, action="append", help="default: all")
-    shapes = parser.parse_args().shape or SHAPES
-    if not torch.cuda.is_available():
-        parser.exit(1, f"torch {torch.__version__} finds no GPU\n")
-    device, bandwidth = torch.device("cuda"), 1e9 * triton.testing.get_dram_gbps(0)
-    versions = f"torch {torch.__version__}, Triton {triton.__version__}"
-    print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e9:.0f} GB/s; {versions}")
-    for shape in shapes:
-        print(f"{shape}, bfloat16")
-        with tempfile.TemporaryDirectory() as folder:
-            config = read_model_config(write_shape(shape, Path(folder)), Settings(model_path=folder))
-            matmul(config, device)
-            attention(config, device)
-            torch.cuda.empty_cache()
-            serving(config, bandwidth)
+            note = f"; the card is busy for {statistics.median(readings):.0f}% (median)" if readings else ""
+            if name == "single":
+                note = f"; {rate * weight_bytes / bandwidth:.0%} of the card's {bandwidth / 1e9:.0f} GB/s"
+            print(f"  {name:<10}{rate:9.0f} tokens/s{note}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    for _, model in each_model(__doc__):
+        for part in matmul, attention, sampling, serving:
+            part(model)
+            torch.cuda.empty_cache()

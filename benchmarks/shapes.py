@@ -6,6 +6,8 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from samebit._model_config import ModelConfig
+
 _COMMON = {"dtype": "bfloat16", "head_dim": 128, "num_key_value_heads": 8}
 SHAPES: dict[str, dict[str, Any]] = {
     "Qwen3-0.6B": _COMMON
@@ -17,6 +19,21 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"intermediate_size": 14336, "num_attention_heads": 32, "max_position_embeddings": 131072, "rope_theta": 5e5}
     | {"rope_scaling": {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 8192}},
 }
+# Changes to a real shape that make it small enough for the interpreter.
+TINY = {"vocab_size": 1100, "num_hidden_layers": 2, "hidden_size": 48, "intermediate_size": 60, "head_dim": 16}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def matrices(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """Outputs and inputs."""
+    hidden, attended = config.hidden_size, config.heads * config.head_size
+    return {
+        "qkv": (attended + 2 * config.kv_heads * config.head_size, hidden),
+        "out": (hidden, attended),
+        "gate_up": (2 * config.mlp_size, hidden),
+        "down": (hidden, config.mlp_size),
+        "head": (config.vocab_size, hidden),
+    }
 
 
 def write_shape(name: str, folder: Path, **overrides: Any) -> Path:

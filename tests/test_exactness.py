@@ -10,10 +10,9 @@ import random
 from dataclasses import dataclass
 
 import pytest
-from shapes import write_shape
+from shapes import TINY, write_shape
 
 from support.client import metrics, streamed, until_metric, whole
-from support.gpu import TINY
 from support.models import BUILDS, PASSAGE, SLOW_BUILDS, SMOL
 from support.server import launch
 

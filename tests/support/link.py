@@ -18,11 +18,11 @@ class Link:
     def __init__(self, client, trainer):
         self.client, self.trainer, self.group = client, trainer, None
 
-    async def join(self, name, port_as=int, world_size=2, **more):
+    async def join(self, name, port_as=int, world_size=2, backend="gloo", **more):
         self.group, port = name, await self.trainer.ask("listen")
         body = {"master_address": "127.0.0.1", "master_port": port_as(port), "rank_offset": 1, "world_size": world_size}
-        joining = whole(self.client, "/init_weights_update_group", **body, group_name=name, backend="gloo", **more)
-        await asyncio.gather(joining, self.trainer.ask("join", name, world_size))
+        joining = whole(self.client, "/init_weights_update_group", **body, group_name=name, backend=backend, **more)
+        await asyncio.gather(joining, self.trainer.ask("join", name, world_size, backend))
 
     async def push(self, folder, buckets=3, **more):
         tensors = load_file(folder / FILE)

@@ -35,6 +35,8 @@ async def trainer_process():
 
 def serve_orders(answers):
     os.dup2(2, 1)  # gloo greets on stdout
+    # NCCL refuses two members on one card, unless it takes them for two hosts.
+    os.environ.update(NCCL_CUMEM_ENABLE="0", NCCL_NVLS_ENABLE="0", NCCL_HOSTID="trainer")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     for line in sys.stdin:
         answer = None
@@ -42,18 +44,19 @@ def serve_orders(answers):
             case ["listen"]:
                 listener = socket.create_server(("127.0.0.1", 0))
                 answer = listener.getsockname()[1]
-            case ["join", name, size]:
+            case ["join", name, size, backend]:
+                device = "cuda" if backend == "nccl" else "cpu"
                 port, handle = listener.getsockname()[1], listener.detach()
                 store = c10d.PrefixStore(
                     name, torch.distributed.TCPStore("127.0.0.1", port, size, True, master_listen_fd=handle)
                 )
                 timeout = c10d.default_pg_timeout
                 group, _ = c10d._new_process_group_helper(
-                    size, 0, [], c10d.Backend("gloo"), store, name, timeout=timeout
+                    size, 0, [], c10d.Backend(backend), store, name, timeout=timeout
                 )
                 c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
             case ["broadcast", path, names]:
-                tensors = load_file(path)
+                tensors = load_file(path, device)
                 for work in [torch.distributed.broadcast(tensors[name], 0, group, async_op=True) for name in names]:
                     with contextlib.suppress(RuntimeError):  # the server has left
                         work.wait()
