@@ -36,7 +36,7 @@ class _Tile(NamedTuple):
 
 
 # For each kind of tensor core, the largest that spills no registers at a head size of 128.
-_TILES = {9: _Tile(64, 64, warps=4, stages=5), 10: _Tile(64, 64, warps=8, stages=5)}
+_TILES = {9: _Tile(64, 64, warps=4, stages=5), 10: _Tile(64, 64, warps=8, stages=5), 12: _Tile(64, 32, 8, 5)}
 _USUAL_TILE = _Tile(64, 32, warps=4, stages=5)
 _SMALL_TILE = _Tile(16, 32, warps=4, stages=3)  # for float32 and for larger heads
 
@@ -68,11 +68,12 @@ def _attend(
     """A tile's lines are a job's tokens, each with the GROUP query heads that share one KV head."""
     kv_head = tl.program_id(1)
     lines, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
-    offsets = (lines // GROUP * KV_HEADS * GROUP + lines % GROUP)[:, None] * SIZE + columns
     at = tl.arange(0, BLOCK)
     in_page = at[:, None] % _PAGE_SIZE * SIZE + columns
     tables_ptr = jobs_ptr + tl.load(counts_ptr + 2)
-    for number in range(tl.program_id(0), tl.load(counts_ptr), tl.num_programs(0)):
+    # What the compiler would hoist out of this loop takes registers that the inner one needs.
+    for number in tl.range(tl.program_id(0), tl.load(counts_ptr), tl.num_programs(0), disable_licm=True):
+        offsets = (lines // GROUP * KV_HEADS * GROUP + lines % GROUP)[:, None] * SIZE + columns
         job = jobs_ptr + number * _JOB
         row, tokens, position, table = tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
         first_key, end_key, part = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)

@@ -27,12 +27,20 @@ def record(forward: _Forward, blanks: list[_interface.Batch], context_length: in
         load(batch)
         return replay()
 
+    output: list[torch.Tensor] = []  # all write to the largest's, since a graph would keep its own for good
+
+    def compute(blank: Batch) -> torch.Tensor:
+        hidden = forward(blank)
+        if not output:
+            output.append(torch.empty_like(hidden))
+        return output[0][: len(hidden)].copy_(hidden)
+
     replays: list[_Forward] = []
     for blank in reversed(batches):  # the smaller ones then fit in the memory of the largest
         load(blank)
         blank.move_to(buffer)
         # Like a graph, this launches what the blank called for, whatever the buffer holds.
-        work: _Work = functools.partial(forward, blank)
+        work: _Work = functools.partial(compute, blank)
         replays.insert(0, functools.partial(load_and, work if memory is None else _captured(work, memory)))
     return replays
 

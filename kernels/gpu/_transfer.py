@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Words = NDArray[np.int32]
 ALIGNMENT = 4  # in words. Triton would compile a kernel anew for a pointer that is not a multiple of 16 bytes
+_PIECE = 1 << 22  # of a weight, in elements
 
 
 def aligned(words: int) -> int:
@@ -54,7 +55,12 @@ def upload(weights: NDArray[Any], device: torch.device, dtype: torch.dtype) -> t
     array = np.require(weights, requirements=["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
     is_bfloat16 = array.dtype == ml_dtypes.bfloat16
     host = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
-    return host.to(device).to(dtype)
+    if device.type != "cuda":
+        return host.to(dtype)
+    sent = torch.empty(host.shape, dtype=dtype, device=device)
+    for target, piece in zip(sent.view(-1).split(_PIECE), host.view(-1).split(_PIECE), strict=True):
+        target.copy_(piece.pin_memory().to(device, non_blocking=True))  # the next is pinned while this one travels
+    return sent
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:

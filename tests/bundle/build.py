@@ -1,4 +1,4 @@
-"""Makes the GPU bundle: an archive with all that `run.py` needs beside an installed torch.
+"""Makes the GPU bundle: an archive with all that `run.py` needs beside an installed torch and NumPy.
 
 Its wheels are for the Python that runs this.
 """
@@ -23,6 +23,7 @@ def fill(bundle):
     served = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
     requirements = [name for name in served if not name.startswith("torch")] + FOR_THE_TESTS
     pip("download", "--only-binary", ":all:", "--dest", bundle / "wheels", "pip", *requirements)
+    next((bundle / "wheels").glob("numpy-*")).unlink()  # a quarter of the size, and torch is seldom without it
     pip("wheel", "--no-deps", "--wheel-dir", bundle / "wheels", CHECKOUT)
     (bundle / "requirements.txt").write_text("\n".join(requirements))
     # The source stays behind, so that the tests can import nothing but the wheel.
