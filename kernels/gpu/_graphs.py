@@ -17,7 +17,7 @@ def record(forward: _Forward, blanks: list[_interface.Batch], context_length: in
     """`blanks` are in ascending order of size."""
     batches = cast(list[Batch], blanks)
     buffer = batches[-1].words().new_empty(batches[-1].most_words(context_length))
-    memory = torch.cuda.graph_pool_handle() if buffer.is_cuda else None
+    capture = _Capture() if buffer.is_cuda else None
 
     def load(batch: _interface.Batch) -> None:
         words = cast(Batch, batch).words()
@@ -27,33 +27,33 @@ def record(forward: _Forward, blanks: list[_interface.Batch], context_length: in
         load(batch)
         return replay()
 
-    output: list[torch.Tensor] = []  # all write to the largest's, since a graph would keep its own for good
-
-    def compute(blank: Batch) -> torch.Tensor:
-        hidden = forward(blank)
-        if not output:
-            output.append(torch.empty_like(hidden))
-        return output[0][: len(hidden)].copy_(hidden)
-
     replays: list[_Forward] = []
     for blank in reversed(batches):  # the smaller ones then fit in the memory of the largest
         load(blank)
         blank.move_to(buffer)
         # Like a graph, this launches what the blank called for, whatever the buffer holds.
-        work: _Work = functools.partial(compute, blank)
-        replays.insert(0, functools.partial(load_and, work if memory is None else _captured(work, memory)))
+        work: _Work = functools.partial(forward, blank)
+        replays.insert(0, functools.partial(load_and, capture(work) if capture else work))
     return replays
 
 
-def _captured(work: _Work, memory: "torch.cuda._POOL_HANDLE") -> _Work:
-    work()  # no kernel can be compiled or loaded during a capture
-    graph = torch.cuda.CUDAGraph()
-    # NCCL's watchdog thread asks about its events meanwhile, which the usual mode would count as an error.
-    with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):
-        output = work()
+class _Capture:
+    """Makes graphs that share their memory and their output. The largest must come first."""
 
-    def replay() -> torch.Tensor:
-        graph.replay()
-        return output
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+        self._output: torch.Tensor | None = None
 
-    return replay
+    def __call__(self, work: _Work) -> _Work:
+        hidden = work()  # no kernel can be compiled or loaded during a capture
+        self._output = hidden if self._output is None else self._output
+        graph, output = torch.cuda.CUDAGraph(), self._output[: len(hidden)]
+        # NCCL's watchdog thread asks about its events meanwhile, which the usual mode would count as an error.
+        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
+            output.copy_(work())
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return output
+
+        return replay
