@@ -18,6 +18,7 @@ from samebit._actions import JoinGroup, Tensor
 from samebit._child import signal_when_orphaned
 
 _PATIENCE = datetime.timedelta(days=1)  # the scheduler keeps the time
+_PIECE = 1 << 22  # elements that leave a GPU at once, through pinned memory
 
 
 def main(number: int) -> None:
@@ -63,12 +64,14 @@ class _Member:
             return
         memory = torch.from_numpy(np.frombuffer(mmap.mmap(file, 0), np.uint8))
         os.close(file)
-        memory.fill_(0xFF)  # a NaN in every float type, so that a broadcast which is too short shows
         for tensor, offset in tensors:
             target = memory[offset:].view(getattr(torch, tensor.dtype))[: torch.Size(tensor.shape).numel()]
-            landing = target.to(self._device)
+            landing = target if self._device == "cpu" else torch.empty_like(target, device=self._device)
+            landing.view(torch.uint8).fill_(0xFF)  # a NaN in every float type, so that too short a broadcast shows
             self._group.broadcast(landing, 0).wait()
-            target.copy_(landing)
+            if landing is not target:
+                for part, piece in zip(target.split(_PIECE), landing.split(_PIECE), strict=True):
+                    part.copy_(torch.empty_like(part, pin_memory=True).copy_(piece))
 
 
 if __name__ == "__main__":
