@@ -12,8 +12,8 @@ FOLDERS := frontend tokenizer_manager scheduler detokenizer kernels
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable
 WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
-ON_EACH_BUILD := tests/test_accuracy.py tests/test_exactness.py tests/test_speculation.py
-OF_DEPLOY := tests/test_deploy.py tests/test_alerts.py
+ON_EACH_BUILD := tests/scheduler/models/test_accuracy.py tests/e2e/test_exactness.py tests/scheduler/test_speculation.py
+OF_DEPLOY := tests/deploy/test_deploy.py tests/deploy/test_alerts.py
 
 .PHONY: serve test test-slow test-other-kernels test-integration test-deploy test-older-tritons test-sanitized
 .PHONY: test-bundle test-gpu gpu-bundle soak lint fmt check bench bench-parts bench-gpu clean
@@ -31,43 +31,44 @@ test-other-kernels: .venv/installed-dev
 
 # It has the interpreter's turn at the exactness suite.
 test-bundle: .venv/installed-dev
-	$(BIN)/pytest tests/test_bundle.py $(FLAGS)
+	$(BIN)/pytest tests/gpu/test_bundle.py $(FLAGS)
 
 test-integration: .venv/installed-clients
-	$(BIN)/pytest -m slow $(addprefix --ignore ,$(ON_EACH_BUILD) $(OF_DEPLOY) tests/test_bundle.py) $(FLAGS)
+	$(BIN)/pytest -m slow $(addprefix --ignore ,$(ON_EACH_BUILD) $(OF_DEPLOY) tests/gpu/test_bundle.py) $(FLAGS)
 
 test-deploy: .venv/installed-dev build/cluster
 	$(BIN)/pytest $(OF_DEPLOY) $(FLAGS)
 
 # The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
 test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
-	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest tests/test_triton_compilation.py
-	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest tests/test_triton_compilation.py -k bfloat16
+	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest tests/gpu/test_triton_compilation.py
+	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest tests/gpu/test_triton_compilation.py -k bfloat16
 
 # Python itself is not built with ASan, so its library is loaded first, with the C++ one whose exceptions it follows.
 test-sanitized: build/sanitized/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		$(BIN)/pytest --kernels-from build/sanitized/samebit/kernels --capture=sys -m "not triton" \
-		tests/test_kernels.py tests/test_sampling.py tests/test_models.py $(FLAGS)
+		tests/kernels/test_cpu_kernels.py tests/kernels/test_sampling.py tests/scheduler/models/test_models.py $(FLAGS)
 
 soak: .venv/installed-dev
-	$(BIN)/pytest -s tests/test_soak.py --soak-requests 10000
+	$(BIN)/pytest -s tests/e2e/test_soak.py --soak-requests 10000
 
 test-gpu: $(SET_UP)
-	$(BIN)/python -m pytest --gpu tests/test_triton_*.py tests/test_sampling.py tests/test_reloading.py \
-		tests/test_parallel.py tests/test_exactness.py $(FLAGS)
+	$(BIN)/python -m pytest --gpu tests/gpu/test_triton_*.py tests/kernels/test_sampling.py tests/scheduler/updates/test_reloading.py \
+		tests/scheduler/test_parallel.py tests/e2e/test_exactness.py $(FLAGS)
 
 gpu-bundle:
 	$(PYTHON) tests/bundle/build.py dist
 
-# mypy can't follow the wheel's folder mapping, so it reads a tree of links laid out like the wheel.
+# mypy and import-linter can't follow the wheel's folder mapping, so they read a tree of links laid out like the wheel.
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
-	rm -rf build/typed && mkdir -p build/typed/samebit
-	cd build/typed/samebit && ln -s ../../../samebit/*.py $(addprefix ../../../samebit/,_python _bench _verify _roles) $(addprefix ../../../,$(FOLDERS)) .
-	cd build/typed && ln -s ../../benchmarks/*.py ../../examples/*.py .
+	rm -rf build/typed && mkdir -p build/typed
+	cp -rs "$$PWD"/samebit "$$PWD"/benchmarks/*.py "$$PWD"/examples/*.py build/typed
+	cp -rs $(addprefix "$$PWD"/,$(FOLDERS)) build/typed/samebit && touch build/typed/samebit/kernels/__init__.py
+	cd build/typed && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy samebit *.py
 
 fmt: .venv/installed-dev

@@ -10,10 +10,10 @@ import torch
 import triton
 from shapes import SHAPES, TINY, write_shape
 
-from samebit._engine import prepare_model
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
-from samebit.kernels.gpu._interpreter import INTERPRETED
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
+from samebit.kernels.gpu.interpreter import INTERPRETED
 
 
 def each_model(description: str | None) -> Iterator[tuple[Settings, ModelConfig]]:

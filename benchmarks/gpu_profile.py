@@ -9,13 +9,14 @@ import torch
 from gpu_models import each_model
 from torch.profiler import ProfilerActivity, profile
 
-from samebit._messages import Abort, Generate, GenerationParams
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
-from samebit.kernels.gpu._interpreter import INTERPRETED
-from samebit.scheduler._core import Scheduler
-from samebit.scheduler._devices import open_device
-from samebit.scheduler._runner import ModelRunner
+from samebit.base.generation import GenerationParams
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.kernels.gpu.interpreter import INTERPRETED
+from samebit.protocol.messages import Abort, Generate
+from samebit.scheduler.devices import open_device
+from samebit.scheduler.runner.runner import ModelRunner
+from samebit.scheduler.scheduler import Scheduler
 
 # The streams, the length of their prompts, and how they sample.
 LOADS = [

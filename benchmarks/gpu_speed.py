@@ -16,15 +16,15 @@ import triton.testing
 from gpu_models import each_model
 from shapes import matrices
 
-from samebit._bench.client import Server, measure
-from samebit._bench.launched import launched
-from samebit._bench.workloads import WORKLOADS, Workload, random_ids
-from samebit._messages import GenerationParams
-from samebit._model_config import ModelConfig
-from samebit.kernels._interface import PAGE_SIZE, Draw, Span
-from samebit.kernels.gpu._interpreter import INTERPRETED
-from samebit.kernels.gpu._kernels import TritonKernels
-from samebit.kernels.gpu._linear import Linear
+from samebit.base.generation import GenerationParams
+from samebit.cli.bench.client import Server, measure
+from samebit.cli.bench.launched import launched
+from samebit.cli.bench.workloads import WORKLOADS, Workload, random_ids
+from samebit.config.model_config import ModelConfig
+from samebit.kernels.gpu.backend import TritonKernels
+from samebit.kernels.gpu.interpreter import INTERPRETED
+from samebit.kernels.gpu.linear import Linear
+from samebit.kernels.interface import PAGE_SIZE, Draw, Span
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 ROWS = [1, 16, 64, 256, 1024, 4096]

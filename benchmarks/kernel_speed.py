@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from samebit.kernels._cpu import CpuKernels, runnable_builds
-from samebit.kernels._interface import ELEMENT_BYTES, PAGE_SIZE, Activation, Span
-from samebit.scheduler._host import usable_cores
+from samebit.kernels.cpu.backend import CpuKernels, runnable_builds
+from samebit.kernels.interface import ELEMENT_BYTES, PAGE_SIZE, Activation, Span
+from samebit.scheduler.devices.host import usable_cores
 
 LAYERS, HIDDEN, INNER, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE = 30, 576, 1536, 49152, 9, 3, 64
 QKV = (HEADS + 2 * KV_HEADS) * HEAD_SIZE

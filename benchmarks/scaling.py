@@ -9,10 +9,10 @@ from pathlib import Path
 
 from processes import cpu_seconds, family, megabytes
 
-from samebit._bench.client import Server, measure
-from samebit._bench.launched import launched
-from samebit._bench.workloads import Body, Workload, random_ids
-from samebit._model_files import find_model
+from samebit.cli.bench.client import Server, measure
+from samebit.cli.bench.launched import launched
+from samebit.cli.bench.workloads import Body, Workload, random_ids
+from samebit.config.model_files import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KV_BYTES_PER_TOKEN = 2 * 30 * 3 * 64 * 2

@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from samebit._model_config import ModelConfig
+from samebit.config.model_config import ModelConfig
 
 _COMMON = {"dtype": "bfloat16", "head_dim": 128, "num_key_value_heads": 8}
 SHAPES: dict[str, dict[str, Any]] = {

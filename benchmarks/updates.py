@@ -10,8 +10,8 @@ from processes import megabytes
 from safetensors.torch import load_file
 
 from samebit import LLM
-from samebit._bench.launched import launched
-from samebit._model_files import find_model
+from samebit.cli.bench.launched import launched
+from samebit.config.model_files import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = ["--model-path", MODEL, "--max-total-tokens", "16384"]

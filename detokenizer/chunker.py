@@ -3,10 +3,11 @@
 from collections import deque
 from dataclasses import dataclass
 
-from samebit._messages import Chunk, FinishReason, GenerationParams, Sampled
-from samebit._versions import VersionRange, joined
-from samebit.detokenizer._decoders import Decoder
-from samebit.detokenizer._stop_strings import StopMatcher
+from samebit.base.generation import FinishReason, GenerationParams
+from samebit.detokenizer.stop_strings import StopMatcher
+from samebit.protocol.messages import Chunk, Sampled
+from samebit.protocol.weight_versions import VersionRange, joined
+from samebit.text.decoders import Decoder
 
 
 @dataclass(slots=True)

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from samebit._faults import log_fault
-from samebit._messages import (
+from samebit.base.faults import log_fault
+from samebit.base.generation import GenerationParams
+from samebit.detokenizer.chunker import ChoiceCutter
+from samebit.protocol.messages import (
     Abort,
     Chunk,
     Failed,
-    GenerationParams,
     Goodbye,
     Hello,
     Opened,
@@ -17,8 +18,7 @@ from samebit._messages import (
     ToDetokenizer,
     ToManager,
 )
-from samebit.detokenizer._choice import ChoiceCutter
-from samebit.detokenizer._vocabulary import Vocabulary
+from samebit.text.vocabulary import Vocabulary
 
 
 @dataclass(slots=True)

@@ -3,11 +3,11 @@
 import signal
 from pathlib import Path
 
-from samebit._child import join_parent
-from samebit._heartbeat import BEAT_SECONDS, Heartbeat
-from samebit._messages import ToDetokenizer
-from samebit._ring import Link
-from samebit.detokenizer._core import Detokenizer
+from samebit.detokenizer.detokenizer import Detokenizer
+from samebit.processes.child import join_parent
+from samebit.processes.heartbeat import BEAT_SECONDS, Heartbeat
+from samebit.processes.ipc import Link
+from samebit.protocol.messages import ToDetokenizer
 
 
 def main() -> None:

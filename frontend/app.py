@@ -9,17 +9,17 @@ from typing import Literal
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from samebit._errors import Unavailable
-from samebit._settings import Settings
-from samebit.frontend._access import Access
-from samebit.frontend._connection import read_body
-from samebit.frontend._gate import Gate
-from samebit.frontend._record import record_of, recording, send_id
-from samebit.frontend._routes import chat, completions, control, generate, metrics, status, tokenize, tokens, weights
-from samebit.frontend._service import Route, Service
-from samebit.frontend._wire import CLIENT_TIMEOUT, error_response
-from samebit.tokenizer_manager._manager import TokenizerManager
-from samebit.tokenizer_manager._meter import Meter
+from samebit.base.errors import Unavailable
+from samebit.config.settings import Settings
+from samebit.frontend.routes import chat, completions, control, generate, metrics, status, tokenize, tokens, weights
+from samebit.frontend.transport.auth import Access
+from samebit.frontend.transport.connection import read_body
+from samebit.frontend.transport.context import Route, Service
+from samebit.frontend.transport.load_limit import Gate
+from samebit.frontend.transport.request_log import record_of, recording, send_id
+from samebit.frontend.transport.responses import CLIENT_TIMEOUT, error_response
+from samebit.tokenizer_manager.manager import TokenizerManager
+from samebit.tokenizer_manager.metrics import Meter
 
 # A probe needs no key. Work alone goes through the gate, so that a full server can still be watched and told to abort.
 _Kind = Literal["probe", "facts", "work", "admin"]

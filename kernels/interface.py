@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
-from samebit._messages import GenerationParams, Pick
+from samebit.base.generation import GenerationParams, Pick
 
 if TYPE_CHECKING:
     import numpy as np

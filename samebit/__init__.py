@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from samebit._python import (
+    from samebit.llm import (
         LLM,
         AsyncEngineArgs,
         AsyncLLM,
@@ -45,4 +45,4 @@ else:
         """On first use, since the child processes import this package too."""
         if name not in __all__:
             raise AttributeError(f"module 'samebit' has no attribute {name!r}")
-        return getattr(importlib.import_module("samebit._python"), name)
+        return getattr(importlib.import_module("samebit.llm"), name)

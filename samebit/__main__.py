@@ -3,10 +3,10 @@
 import signal
 import sys
 
-from samebit._arguments import Parser
-from samebit._bench import command as bench
-from samebit._errors import StartupError
-from samebit._verify import command as verify
+from samebit.base.errors import StartupError
+from samebit.cli.bench import command as bench
+from samebit.cli.parsing import Parser
+from samebit.cli.verify import command as verify
 
 __all__: list[str] = []
 

@@ -6,17 +6,17 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
-from samebit._children import Children, until_one_fails
-from samebit._errors import RingBroken, StartupError, Unavailable
-from samebit._messages import Facts, Goodbye, Hello, Ready
-from samebit._model_config import ModelConfig, read_model_config
-from samebit._model_files import fetch_weights, find_model
-from samebit._roles.link import TcpLink
-from samebit._settings import Settings
-from samebit.kernels._cpu import choose_build
-from samebit.tokenizer_manager._manager import TokenizerManager
-from samebit.tokenizer_manager._meter import Meter
-from samebit.tokenizer_manager._tokenizer import Tokenizer
+from samebit.base.errors import RingBroken, StartupError, Unavailable
+from samebit.config.model_config import ModelConfig, read_model_config
+from samebit.config.model_files import fetch_weights, find_model
+from samebit.config.settings import Settings
+from samebit.kernels.cpu.backend import choose_build
+from samebit.multihost.tcp_link import TcpLink
+from samebit.processes.supervisor import Children, until_one_fails
+from samebit.protocol.messages import Facts, Goodbye, Hello, Ready
+from samebit.tokenizer_manager.manager import TokenizerManager
+from samebit.tokenizer_manager.metrics import Meter
+from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 

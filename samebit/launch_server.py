@@ -6,9 +6,9 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
-from samebit._errors import StartupError
-from samebit._flags import parse_flags
-from samebit._log import log_to_stderr
+from samebit.base.errors import StartupError
+from samebit.cli.flags import parse_flags
+from samebit.processes.log import log_to_stderr
 
 __all__ = ["main"]
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
             signal.signal(number, lambda number, _: os._exit(128 + number))
     settings, keys = parse_flags(argv)
     log = log_to_stderr(settings, in_background=True)
-    from samebit.frontend._server import serve  # here, so that --help and a bad flag answer at once
+    from samebit.cli.serve import serve  # here, so that --help and a bad flag answer at once
 
     status = 0
     try:

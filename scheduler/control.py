@@ -5,18 +5,18 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from samebit._actions import Action, Continue, Pause, Ping, ReleaseMemory, ResumeMemory
-from samebit._errors import InvalidRequest
-from samebit._messages import Command, Done, State
-from samebit._settings import Settings
-from samebit.kernels._interface import Weights
-from samebit.scheduler._host import fits
-from samebit.scheduler._memory import KVMemory
-from samebit.scheduler._pipeline import Pipeline
-from samebit.scheduler._policy import BatchPolicy
-from samebit.scheduler._step import Runner
-from samebit.scheduler._updates.job import Job
-from samebit.scheduler._updates.updater import Updater
+from samebit.base.errors import InvalidRequest
+from samebit.config.settings import Settings
+from samebit.kernels.interface import Weights
+from samebit.protocol.commands import Action, Continue, Pause, Ping, ReleaseMemory, ResumeMemory
+from samebit.protocol.messages import Command, Done, State
+from samebit.scheduler.batching.kv_manager import KVMemory
+from samebit.scheduler.batching.pipeline import Pipeline
+from samebit.scheduler.batching.policy import BatchPolicy
+from samebit.scheduler.devices.host import fits
+from samebit.scheduler.runner.interface import Runner
+from samebit.scheduler.updates.job import Job
+from samebit.scheduler.updates.updater import Updater
 
 
 class Control:

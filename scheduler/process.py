@@ -4,15 +4,15 @@ import gc
 import signal
 from pathlib import Path
 
-from samebit._child import join_parent
-from samebit._deep_stack import DeepStackPool
-from samebit._heartbeat import BEAT_SECONDS, Heartbeat
-from samebit._messages import ToScheduler
-from samebit._ring import Link
-from samebit.scheduler._core import Scheduler
-from samebit.scheduler._grammar import GrammarCompiler
-from samebit.scheduler._parallel.orders import OutOfStep, inbox_of
-from samebit.scheduler._startup import reporting_rank, reporting_startup, start_runner
+from samebit.base.deep_stack import DeepStackPool
+from samebit.processes.child import join_parent
+from samebit.processes.heartbeat import BEAT_SECONDS, Heartbeat
+from samebit.processes.ipc import Link
+from samebit.protocol.messages import ToScheduler
+from samebit.scheduler.runner.rank_sync import OutOfStep, inbox_of
+from samebit.scheduler.sampling.grammar import GrammarCompiler
+from samebit.scheduler.scheduler import Scheduler
+from samebit.scheduler.startup import reporting_rank, reporting_startup, start_runner
 
 _THREAD_POLL = 0.002  # seconds
 

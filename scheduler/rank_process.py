@@ -5,10 +5,10 @@ import signal
 import sys
 from pathlib import Path
 
-from samebit._child import join_parent
-from samebit._ring import NEXT, Link
-from samebit.scheduler._parallel.orders import Order, follow, inbox_of
-from samebit.scheduler._startup import reporting_rank, reporting_startup, start_runner
+from samebit.processes.child import join_parent
+from samebit.processes.ipc import NEXT, Link
+from samebit.scheduler.runner.rank_sync import Order, follow, inbox_of
+from samebit.scheduler.startup import reporting_rank, reporting_startup, start_runner
 
 
 def main(rank: int) -> None:

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeGuard
 
-from samebit._faults import log_fault
-from samebit._messages import (
+from samebit.base.faults import log_fault
+from samebit.base.generation import Pick
+from samebit.config.settings import Settings
+from samebit.kernels.interface import Picks
+from samebit.protocol.messages import (
     Abort,
     Command,
     Failed,
@@ -16,7 +19,6 @@ from samebit._messages import (
     Hello,
     Load,
     Opened,
-    Pick,
     Prefilled,
     Ready,
     Sampled,
@@ -24,19 +26,17 @@ from samebit._messages import (
     ToDetokenizer,
     ToScheduler,
 )
-from samebit._settings import Settings
-from samebit.kernels._interface import Picks
-from samebit.scheduler._control import Control
-from samebit.scheduler._flight import Flight, Work
-from samebit.scheduler._grammar import GrammarCompiler, Matcher
-from samebit.scheduler._memory import KVMemory
-from samebit.scheduler._pipeline import Pipeline
-from samebit.scheduler._policy import BatchPolicy
-from samebit.scheduler._ranking import Ranking
-from samebit.scheduler._sampler import SamplingRules
-from samebit.scheduler._sequence import Sequence
-from samebit.scheduler._speculation import Speculator
-from samebit.scheduler._step import Runner
+from samebit.scheduler.batching.kv_manager import KVMemory
+from samebit.scheduler.batching.pipeline import Pipeline
+from samebit.scheduler.batching.policy import BatchPolicy
+from samebit.scheduler.batching.priority import Ranking
+from samebit.scheduler.batching.sequence import Sequence
+from samebit.scheduler.batching.speculation import Speculator
+from samebit.scheduler.batching.step import Flight, Work
+from samebit.scheduler.control import Control
+from samebit.scheduler.runner.interface import Runner
+from samebit.scheduler.sampling.grammar import GrammarCompiler, Matcher
+from samebit.scheduler.sampling.sampler import SamplingRules
 
 _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer gets
 

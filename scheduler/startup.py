@@ -7,14 +7,14 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from samebit._child import Assignment
-from samebit._errors import StartupError
-from samebit._messages import Fatal
-from samebit._settings import Settings
-from samebit.scheduler._devices import open_device
-from samebit.scheduler._host import is_out_of_memory
-from samebit.scheduler._parallel.orders import OutOfStep
-from samebit.scheduler._runner import ModelRunner
+from samebit.base.errors import StartupError
+from samebit.config.settings import Settings
+from samebit.processes.child import Assignment
+from samebit.protocol.messages import Fatal
+from samebit.scheduler.devices import open_device
+from samebit.scheduler.devices.host import is_out_of_memory
+from samebit.scheduler.runner.rank_sync import OutOfStep
+from samebit.scheduler.runner.runner import ModelRunner
 
 _BLAME_SECONDS = 2
 _Send = Callable[[list[Fatal]], None]
@@ -26,7 +26,7 @@ def start_runner(assignment: Assignment, rank: int) -> ModelRunner:
     device = open_device(settings, config, rank)
     if settings.tp_size == 1:
         return ModelRunner(config, settings, device)
-    from samebit.scheduler._parallel.distributed import DistributedRanks  # here, since one CPU has no need of torch
+    from samebit.scheduler.parallel.distributed import DistributedRanks  # here, since one CPU has no need of torch
 
     ranks = DistributedRanks(rank, settings.tp_size, device.name, Path(assignment.socket_folder))
     return ModelRunner(config, settings, device, ranks)

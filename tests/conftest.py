@@ -61,9 +61,9 @@ def pytest_collection_modifyitems(config, items):
 def no_hidden_fault(request):
     """The server gets over many a fault with the right answer. Only a test that looks at the log may cause one."""
     logged = logging.handlers.BufferingHandler(capacity=10**6)
-    logging.getLogger("samebit._faults").addHandler(logged)
+    logging.getLogger("samebit.base.faults").addHandler(logged)
     yield
-    logging.getLogger("samebit._faults").removeHandler(logged)
+    logging.getLogger("samebit.base.faults").removeHandler(logged)
     assert "caplog" in request.fixturenames or not logged.buffer, logged.buffer[0].getMessage()
 
 

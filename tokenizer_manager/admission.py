@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from samebit._errors import InvalidRequest
-from samebit._limits import Limits
-from samebit._messages import Generate, GenerationParams
-from samebit._model_config import ModelConfig
-from samebit.tokenizer_manager._request import Request, check_token_ids, checked_params
-from samebit.tokenizer_manager._seeds import choice_seeds
-from samebit.tokenizer_manager._stream import Choice
-from samebit.tokenizer_manager._tokenizer import Prompt, Tokenizer
+from samebit.base.errors import InvalidRequest
+from samebit.base.generation import GenerationParams
+from samebit.config.limits import Limits
+from samebit.config.model_config import ModelConfig
+from samebit.protocol.messages import Generate
+from samebit.tokenizer_manager.request import Request, check_token_ids, checked_params
+from samebit.tokenizer_manager.seeds import choice_seeds
+from samebit.tokenizer_manager.stream import Choice
+from samebit.tokenizer_manager.tokenizer import Prompt, Tokenizer
 
 RESPONSE_ENTRIES = "the number of tokens and alternatives in the response, with each choice's prompt,"
 _QUICK_SIZE = 4096  # characters or ids; less than this is prepared sooner than a thread is woken

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from samebit._errors import InvalidRequest
-from samebit._nulls import without_nulls
+from samebit.base.errors import InvalidRequest
+from samebit.base.nulls import without_nulls
 
 # The arguments of transformers' renderer, which a template's variables would collide with.
 _RESERVED = {"messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask", "self"}

@@ -4,9 +4,9 @@ import asyncio
 import secrets
 from collections.abc import Callable
 
-from samebit._actions import Action
-from samebit._errors import InvalidRequest, Unavailable
-from samebit._messages import Command, Done, State, ToScheduler
+from samebit.base.errors import InvalidRequest, Unavailable
+from samebit.protocol.commands import Action
+from samebit.protocol.messages import Command, Done, State, ToScheduler
 
 
 class Commands:

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from samebit._deep_stack import DeepStackPool
-from samebit._errors import InvalidRequest, RequestError, Unavailable
-from samebit._faults import log_fault
-from samebit._messages import (
+from samebit.base.deep_stack import DeepStackPool
+from samebit.base.errors import InvalidRequest, RequestError, Unavailable
+from samebit.base.faults import log_fault
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.protocol.messages import (
     Abort,
     Chunk,
     Done,
@@ -26,9 +28,7 @@ from samebit._messages import (
     ToManager,
     ToScheduler,
 )
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
-from samebit.tokenizer_manager._admission import (
+from samebit.tokenizer_manager.admission import (
     RESPONSE_ENTRIES,
     Admission,
     Admitted,
@@ -36,11 +36,11 @@ from samebit.tokenizer_manager._admission import (
     output_entries,
     prompt_entries,
 )
-from samebit.tokenizer_manager._commands import Commands
-from samebit.tokenizer_manager._meter import Meter
-from samebit.tokenizer_manager._request import Request
-from samebit.tokenizer_manager._stream import OutputStream
-from samebit.tokenizer_manager._tokenizer import Tokenizer
+from samebit.tokenizer_manager.commands import Commands
+from samebit.tokenizer_manager.metrics import Meter
+from samebit.tokenizer_manager.request import Request
+from samebit.tokenizer_manager.stream import OutputStream
+from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 
 @dataclass(slots=True)

@@ -7,8 +7,9 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from samebit._messages import Chunk, FinishReason, Prefilled
-from samebit.tokenizer_manager._stream import OutputStream
+from samebit.base.generation import FinishReason
+from samebit.protocol.messages import Chunk, Prefilled
+from samebit.tokenizer_manager.stream import OutputStream
 
 # From a token on a GPU to a long rollout on a CPU.
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]

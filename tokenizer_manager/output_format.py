@@ -7,8 +7,8 @@ import msgspec
 from llguidance import LLMatcher, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from samebit._errors import InvalidRequest
-from samebit._limits import Limits
+from samebit.base.errors import InvalidRequest
+from samebit.config.limits import Limits
 
 # Room to indent, but an end to it: a model that is unsure what to write would otherwise write blanks for ever.
 DEFAULT_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"

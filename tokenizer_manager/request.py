@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import msgspec
 
-from samebit._errors import InvalidRequest
-from samebit._limits import Limits
-from samebit._messages import GenerationParams
-from samebit.tokenizer_manager._grammar import Grammar
+from samebit.base.errors import InvalidRequest
+from samebit.base.generation import GenerationParams
+from samebit.config.limits import Limits
+from samebit.tokenizer_manager.output_format import Grammar
 
 _LONGEST_SALT = 1024
 _FLOAT32_MAX = 3.4e38

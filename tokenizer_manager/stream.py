@@ -5,10 +5,11 @@ import itertools
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from samebit._errors import RequestError
-from samebit._messages import Chunk, FinishReason, Generate, GenerationParams, Pick, Prefilled
-from samebit._versions import joined
-from samebit.tokenizer_manager._tokenizer import Prompt
+from samebit.base.errors import RequestError
+from samebit.base.generation import FinishReason, GenerationParams, Pick
+from samebit.protocol.messages import Chunk, Generate, Prefilled
+from samebit.protocol.weight_versions import joined
+from samebit.tokenizer_manager.tokenizer import Prompt
 
 
 @dataclass(slots=True)

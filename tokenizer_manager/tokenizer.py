@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from samebit._errors import StartupError
-from samebit._model_files import without_byte_order_marks
-from samebit.detokenizer._vocabulary import Vocabulary
-from samebit.tokenizer_manager._chat_template import ChatTemplate
+from samebit.base.errors import StartupError
+from samebit.config.model_files import without_byte_order_marks
+from samebit.text.vocabulary import Vocabulary
+from samebit.tokenizer_manager.chat_template import ChatTemplate
 
 
 class Prompt(msgspec.Struct, frozen=True):

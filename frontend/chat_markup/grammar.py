@@ -1,9 +1,9 @@
 """The grammar of a whole reply: a free thought, then tool calls or an answer in the format that was asked for."""
 
-from samebit.frontend._replies.plan import Calls, Function, ReplyPlan, Thought
-from samebit.frontend._replies.style import END_THINK, THINK
-from samebit.frontend._sampling import ANY_OBJECT
-from samebit.tokenizer_manager._grammar import Format, Grammar, lark_text
+from samebit.frontend.chat_markup.plan import Calls, Function, ReplyPlan, Thought
+from samebit.frontend.chat_markup.style import END_THINK, THINK
+from samebit.frontend.dialects.sampling import ANY_OBJECT
+from samebit.tokenizer_manager.output_format import Format, Grammar, lark_text
 
 _ANYTHING = "/(?s:.*)/"
 _THOUGHTS = {"none": "", "optional": f"({lark_text(THINK)} thought)?", "open": "thought"}

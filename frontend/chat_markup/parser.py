@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from samebit.frontend._replies.plan import Calls, ReplyPlan
-from samebit.frontend._replies.reader import Reader, Reading
-from samebit.frontend._replies.style import END_THINK, THINK
+from samebit.frontend.chat_markup.plan import Calls, ReplyPlan
+from samebit.frontend.chat_markup.reader import Reader, Reading
+from samebit.frontend.chat_markup.style import END_THINK, THINK
 
 _SPACE = " \t\r\n"
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call; it shows if special tokens are not skipped

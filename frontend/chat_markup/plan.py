@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from samebit._errors import InvalidRequest
-from samebit.frontend._replies.style import END_THINK, LLAMA3, PLAIN, THINK, CallStyle
-from samebit.tokenizer_manager._chat_template import Conversation
-from samebit.tokenizer_manager._grammar import Format
+from samebit.base.errors import InvalidRequest
+from samebit.frontend.chat_markup.style import END_THINK, LLAMA3, PLAIN, THINK, CallStyle
+from samebit.tokenizer_manager.chat_template import Conversation
+from samebit.tokenizer_manager.output_format import Format
 
 Thought = Literal["none", "optional", "open"]
 """`open`: the prompt ends inside a thought. `optional`: the reply may begin with one."""

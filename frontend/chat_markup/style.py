@@ -5,9 +5,9 @@ import functools
 import re
 from dataclasses import dataclass
 
-from samebit._errors import InvalidRequest
-from samebit._settings import Settings
-from samebit.tokenizer_manager._chat_template import ChatTemplate, Conversation
+from samebit.base.errors import InvalidRequest
+from samebit.config.settings import Settings
+from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
 
 THINK, END_THINK = "<think>", "</think>"
 

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 import msgspec
 from aiohttp import web
 
-from samebit._errors import InvalidRequest
-from samebit._messages import Chunk, Pick
-from samebit.frontend._logprobs import ranked
-from samebit.frontend._provenance import provenance
-from samebit.frontend._wire import (
+from samebit.base.errors import InvalidRequest
+from samebit.base.generation import Pick
+from samebit.frontend.dialects.logprobs import ranked
+from samebit.frontend.dialects.provenance import provenance
+from samebit.frontend.transport.responses import (
     Json,
     encode_each,
     floored,
@@ -20,7 +20,8 @@ from samebit.frontend._wire import (
     send_events,
     send_json,
 )
-from samebit.tokenizer_manager._stream import OutputStream
+from samebit.protocol.messages import Chunk
+from samebit.tokenizer_manager.stream import OutputStream
 
 Label = Callable[[int], str]
 id_label: Label = "token_id:{}".format

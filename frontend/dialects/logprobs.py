@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from samebit._messages import Pick
+from samebit.base.generation import Pick
 
 
 def ranked(pick: Pick, alternatives: int | None = None) -> Iterator[tuple[int, float, int]]:

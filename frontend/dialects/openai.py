@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import msgspec
 
-from samebit._errors import InvalidRequest
-from samebit._nulls import without_nulls
-from samebit.frontend._answer import Label, StreamOptions, id_label
-from samebit.frontend._sampling import ANY_OBJECT, SamplingFields, formats, only_format
-from samebit.frontend._service import Service
-from samebit.frontend._wire import Json
-from samebit.tokenizer_manager._chat_template import ChatTemplate, Conversation, plain_messages
-from samebit.tokenizer_manager._grammar import Format
+from samebit.base.errors import InvalidRequest
+from samebit.base.nulls import without_nulls
+from samebit.frontend.dialects.answer import Label, StreamOptions, id_label
+from samebit.frontend.dialects.sampling import ANY_OBJECT, SamplingFields, formats, only_format
+from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.responses import Json
+from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation, plain_messages
+from samebit.tokenizer_manager.output_format import Format
 
 
 class _NamedSchema(msgspec.Struct):

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from samebit._errors import InvalidRequest
-from samebit._limits import Limits
+from samebit.base.errors import InvalidRequest
+from samebit.config.limits import Limits
 
 
 def is_batch(value: str | list[Any]) -> bool:

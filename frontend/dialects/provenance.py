@@ -1,7 +1,8 @@
 """What every dialect says of where a choice's numbers came from, so that a saved response can be verified."""
 
-from samebit._messages import Chunk, GenerationParams
-from samebit.frontend._wire import Json
+from samebit.base.generation import GenerationParams
+from samebit.frontend.transport.responses import Json
+from samebit.protocol.messages import Chunk
 
 
 def provenance(chunk: Chunk, params: GenerationParams) -> Json:

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from samebit._errors import InvalidRequest
-from samebit._messages import GenerationParams, LogprobsMode
-from samebit.tokenizer_manager._grammar import DEFAULT_WHITESPACE, Format, Grammar
-from samebit.tokenizer_manager._request import Request
+from samebit.base.errors import InvalidRequest
+from samebit.base.generation import GenerationParams, LogprobsMode
+from samebit.tokenizer_manager.output_format import DEFAULT_WHITESPACE, Format, Grammar
+from samebit.tokenizer_manager.request import Request
 
 ANY_OBJECT = {"type": "object"}
 

@@ -8,19 +8,20 @@ from dataclasses import dataclass, field
 import msgspec
 from aiohttp import web
 
-from samebit._errors import InvalidRequest
-from samebit._messages import Chunk, GenerationParams, Pick
-from samebit.frontend._answer import Answer, prompt_logprobs
-from samebit.frontend._openai import ChatBody
-from samebit.frontend._replies.grammar import reply_grammar
-from samebit.frontend._replies.parser import ReplyParser, ToolCall
-from samebit.frontend._replies.plan import ReplyPlan, plan_calls, thought_after
-from samebit.frontend._replies.style import call_style, thinks
-from samebit.frontend._sampling import to_params, to_request
-from samebit.frontend._service import Service
-from samebit.frontend._wire import Json, floored
-from samebit.tokenizer_manager._chat_template import Conversation
-from samebit.tokenizer_manager._stream import OutputStream, merge
+from samebit.base.errors import InvalidRequest
+from samebit.base.generation import GenerationParams, Pick
+from samebit.frontend.chat_markup.grammar import reply_grammar
+from samebit.frontend.chat_markup.parser import ReplyParser, ToolCall
+from samebit.frontend.chat_markup.plan import ReplyPlan, plan_calls, thought_after
+from samebit.frontend.chat_markup.style import call_style, thinks
+from samebit.frontend.dialects.answer import Answer, prompt_logprobs
+from samebit.frontend.dialects.openai import ChatBody
+from samebit.frontend.dialects.sampling import to_params, to_request
+from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.responses import Json, floored
+from samebit.protocol.messages import Chunk
+from samebit.tokenizer_manager.chat_template import Conversation
+from samebit.tokenizer_manager.stream import OutputStream, merge
 
 
 async def chat(http: web.Request, service: Service) -> web.StreamResponse:

@@ -5,15 +5,16 @@ from typing import Any
 
 from aiohttp import web
 
-from samebit._messages import Chunk, Pick
-from samebit.frontend._answer import Answer, Label, prompt_logprobs
-from samebit.frontend._logprobs import ranked
-from samebit.frontend._openai import OpenAIBody
-from samebit.frontend._prompts import as_prompts
-from samebit.frontend._sampling import grammar_for, to_params, to_request
-from samebit.frontend._service import Service
-from samebit.frontend._wire import Json, floored, off_loop_if
-from samebit.tokenizer_manager._stream import OutputStream
+from samebit.base.generation import Pick
+from samebit.frontend.dialects.answer import Answer, Label, prompt_logprobs
+from samebit.frontend.dialects.logprobs import ranked
+from samebit.frontend.dialects.openai import OpenAIBody
+from samebit.frontend.dialects.prompts import as_prompts
+from samebit.frontend.dialects.sampling import grammar_for, to_params, to_request
+from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.responses import Json, floored, off_loop_if
+from samebit.protocol.messages import Chunk
+from samebit.tokenizer_manager.stream import OutputStream
 
 
 class _Body(OpenAIBody, kw_only=True):

@@ -8,10 +8,10 @@ from typing import Literal
 import msgspec
 from aiohttp import web
 
-from samebit._actions import Continue, Pause, ReleaseMemory, ResumeMemory
-from samebit._errors import InvalidRequest
-from samebit.frontend._service import Service
-from samebit.frontend._wire import json_response
+from samebit.base.errors import InvalidRequest
+from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.responses import json_response
+from samebit.protocol.commands import Continue, Pause, ReleaseMemory, ResumeMemory
 
 _FLUSH_POLL_SECONDS = 0.01
 

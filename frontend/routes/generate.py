@@ -9,16 +9,15 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from samebit._errors import InvalidRequest
-from samebit._limits import Limits
-from samebit._messages import Chunk, GenerationParams, Logprobs, LogprobsMode, Pick
-from samebit._nulls import without_nulls
-from samebit._versions import VersionRange, joined
-from samebit.frontend._prompts import as_prompts, is_batch
-from samebit.frontend._provenance import provenance
-from samebit.frontend._sampling import grammar_for, only_format, stop_strings
-from samebit.frontend._service import Service
-from samebit.frontend._wire import (
+from samebit.base.errors import InvalidRequest
+from samebit.base.generation import GenerationParams, Logprobs, LogprobsMode, Pick
+from samebit.base.nulls import without_nulls
+from samebit.config.limits import Limits
+from samebit.frontend.dialects.prompts import as_prompts, is_batch
+from samebit.frontend.dialects.provenance import provenance
+from samebit.frontend.dialects.sampling import grammar_for, only_format, stop_strings
+from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.responses import (
     GrowingList,
     Json,
     encode_each,
@@ -28,9 +27,11 @@ from samebit.frontend._wire import (
     send_events,
     send_json,
 )
-from samebit.tokenizer_manager._grammar import Format
-from samebit.tokenizer_manager._request import Request, check_batch
-from samebit.tokenizer_manager._stream import Choice
+from samebit.protocol.messages import Chunk
+from samebit.protocol.weight_versions import VersionRange, joined
+from samebit.tokenizer_manager.output_format import Format
+from samebit.tokenizer_manager.request import Request, check_batch
+from samebit.tokenizer_manager.stream import Choice
 
 
 class _Sampling(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -7,10 +7,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from samebit._errors import Unavailable
-from samebit._messages import Load
-from samebit.frontend._service import Service
-from samebit.tokenizer_manager._manager import TokenizerManager
+from samebit.base.errors import Unavailable
+from samebit.frontend.transport.context import Service
+from samebit.protocol.messages import Load
+from samebit.tokenizer_manager.manager import TokenizerManager
 
 
 class _Snapshot(Collector):

@@ -5,12 +5,12 @@ import asyncio
 import msgspec
 from aiohttp import web
 
-from samebit._actions import Ping
-from samebit._errors import Unavailable
-from samebit._messages import GenerationParams
-from samebit.frontend._service import Service
-from samebit.frontend._wire import Json, json_response
-from samebit.tokenizer_manager._request import Request
+from samebit.base.errors import Unavailable
+from samebit.base.generation import GenerationParams
+from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.responses import Json, json_response
+from samebit.protocol.commands import Ping
+from samebit.tokenizer_manager.request import Request
 
 _PROBE = Request(prompts=((0,),), params=GenerationParams(max_tokens=1, temperature=0))
 _PROBE_SECONDS = 60

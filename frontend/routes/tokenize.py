@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from samebit._errors import InvalidRequest
-from samebit.frontend._openai import ChatBody
-from samebit.frontend._service import Service
-from samebit.frontend._wire import Json, encode, json_response, send_json
-from samebit.tokenizer_manager._request import check_token_ids
+from samebit.base.errors import InvalidRequest
+from samebit.frontend.dialects.openai import ChatBody
+from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.responses import Json, encode, json_response, send_json
+from samebit.tokenizer_manager.request import check_token_ids
 
 
 class _Text(msgspec.Struct, kw_only=True):

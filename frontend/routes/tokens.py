@@ -7,14 +7,15 @@ from typing import Literal
 import msgspec
 from aiohttp import web
 
-from samebit._messages import Chunk, Pick
-from samebit.frontend._answer import Answer, StreamOptions, id_label, prompt_logprobs
-from samebit.frontend._logprobs import ranked
-from samebit.frontend._sampling import SamplingFields, to_params, to_request
-from samebit.frontend._service import Service
-from samebit.frontend._wire import Json, floored
-from samebit.tokenizer_manager._manager import TokenizerManager
-from samebit.tokenizer_manager._stream import OutputStream
+from samebit.base.generation import Pick
+from samebit.frontend.dialects.answer import Answer, StreamOptions, id_label, prompt_logprobs
+from samebit.frontend.dialects.logprobs import ranked
+from samebit.frontend.dialects.sampling import SamplingFields, to_params, to_request
+from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.responses import Json, floored
+from samebit.protocol.messages import Chunk
+from samebit.tokenizer_manager.manager import TokenizerManager
+from samebit.tokenizer_manager.stream import OutputStream
 
 
 class _Sampling(SamplingFields, kw_only=True):

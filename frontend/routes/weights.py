@@ -6,7 +6,10 @@ from typing import Annotated, Literal
 import msgspec
 from aiohttp import web
 
-from samebit._actions import (
+from samebit.base.errors import InvalidRequest
+from samebit.frontend.transport.context import Route, Service
+from samebit.frontend.transport.responses import json_response
+from samebit.protocol.commands import (
     Action,
     BeginUpdate,
     EndUpdate,
@@ -17,10 +20,7 @@ from samebit._actions import (
     UpdateFromDisk,
     UpdateFromGroup,
 )
-from samebit._errors import InvalidRequest
-from samebit._versions import checked_version
-from samebit.frontend._service import Route, Service
-from samebit.frontend._wire import json_response
+from samebit.protocol.weight_versions import checked_version
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from samebit._errors import Forbidden, Unauthorized
-from samebit._keys import Key, Keys
+from samebit.base.errors import Forbidden, Unauthorized
+from samebit.config.keys import Key, Keys
 
 
 @dataclass(frozen=True)

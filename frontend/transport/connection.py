@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator, Callable
 from aiohttp import HttpVersion11, web
 from aiohttp.http import StreamWriter
 
-from samebit._errors import BodyTooLarge, InvalidRequest, SlowClient
-from samebit._settings import Settings
-from samebit.frontend._record import DISCONNECTED, record_of
+from samebit.base.errors import BodyTooLarge, InvalidRequest, SlowClient
+from samebit.config.settings import Settings
+from samebit.frontend.transport.request_log import DISCONNECTED, record_of
 
 _PIECE_BYTES = 1 << 16
 

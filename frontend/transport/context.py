@@ -10,17 +10,17 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from samebit._errors import UnknownModel
-from samebit._settings import Settings
-from samebit.frontend._fields import parse_fields
-from samebit.frontend._gate import Gate
-from samebit.frontend._json import decode_body
-from samebit.frontend._record import Record
-from samebit.frontend._wire import Json, off_loop_if
-from samebit.tokenizer_manager._manager import TokenizerManager
-from samebit.tokenizer_manager._meter import Meter
-from samebit.tokenizer_manager._request import Request
-from samebit.tokenizer_manager._stream import OutputStream
+from samebit.base.errors import UnknownModel
+from samebit.config.settings import Settings
+from samebit.frontend.transport.fields import parse_fields
+from samebit.frontend.transport.json_body import decode_body
+from samebit.frontend.transport.load_limit import Gate
+from samebit.frontend.transport.request_log import Record
+from samebit.frontend.transport.responses import Json, off_loop_if
+from samebit.tokenizer_manager.manager import TokenizerManager
+from samebit.tokenizer_manager.metrics import Meter
+from samebit.tokenizer_manager.request import Request
+from samebit.tokenizer_manager.stream import OutputStream
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
 _Result = TypeVar("_Result")

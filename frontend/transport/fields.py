@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from samebit._errors import InvalidRequest
-from samebit.frontend._known_fields import HARMLESS, NEUTRAL
+from samebit.base.errors import InvalidRequest
+from samebit.frontend.transport.known_fields import HARMLESS, NEUTRAL
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
 _log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from samebit._errors import InvalidRequest
-from samebit._limits import Limits
+from samebit.base.errors import InvalidRequest
+from samebit.config.limits import Limits
 
 
 def decode_body(data: bytes | bytearray, limits: Limits) -> dict[str, Any]:

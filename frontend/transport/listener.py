@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from aiohttp import web
 
-from samebit._errors import StartupError
-from samebit._settings import Settings
+from samebit.base.errors import StartupError
+from samebit.config.settings import Settings
 
 _BACKLOG = 2048  # a trainer opens its connections all at once
 _FAREWELL_SECONDS = 0.5  # how long open requests have to send their error

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
-from samebit._errors import Overloaded, Unavailable
-from samebit._limits import flag
-from samebit._settings import Settings
+from samebit.base.errors import Overloaded, Unavailable
+from samebit.config.limits import flag
+from samebit.config.settings import Settings
 
 _BYTES_PER_CHOICE = 16  # a choice takes about as much memory as so many bytes of a prompt come to
 

@@ -11,9 +11,9 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from samebit._log import FIELDS
-from samebit.tokenizer_manager._meter import CAUSES, Meter
-from samebit.tokenizer_manager._stream import OutputStream
+from samebit.processes.log import FIELDS
+from samebit.tokenizer_manager.metrics import CAUSES, Meter
+from samebit.tokenizer_manager.stream import OutputStream
 
 DISCONNECTED = 499  # nginx's status for it; it is never sent
 _HEADER = "X-Request-Id"

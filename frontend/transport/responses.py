@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from samebit._errors import RequestError
-from samebit._faults import log_fault
-from samebit._messages import Chunk
-from samebit.frontend._connection import send
-from samebit.frontend._record import record_of
-from samebit.tokenizer_manager._stream import OutputStream
+from samebit.base.errors import RequestError
+from samebit.base.faults import log_fault
+from samebit.frontend.transport.connection import send
+from samebit.frontend.transport.request_log import record_of
+from samebit.protocol.messages import Chunk
+from samebit.tokenizer_manager.stream import OutputStream
 
 Json = dict[str, Any]
 LOGPROB_FLOOR = -9999.0

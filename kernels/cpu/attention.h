@@ -13,7 +13,7 @@
 
 namespace ISA {
 
-constexpr int PAGE_SIZE_TOKENS = 16;  // PAGE_SIZE in kernels/_interface.py
+constexpr int PAGE_SIZE_TOKENS = 16;  // PAGE_SIZE in kernels/interface.py
 
 // The rows of one step.
 struct Batch {

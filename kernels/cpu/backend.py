@@ -12,9 +12,9 @@ from typing import Any, cast
 import ml_dtypes
 import numpy as np
 
-from samebit._errors import StartupError
-from samebit._messages import Pick
-from samebit.kernels._interface import (
+from samebit.base.errors import StartupError
+from samebit.base.generation import Pick
+from samebit.kernels.interface import (
     Activation,
     Answers,
     Array,

@@ -11,7 +11,7 @@ namespace ISA {
 
 enum class LogprobsMode { raw, tempered, processed };
 
-// The fields of Score and Draw are described in kernels/_interface.py.
+// The fields of Score and Draw are described in kernels/interface.py.
 struct Report {
   int alternatives;
   std::vector<int> listed;

@@ -1,4 +1,4 @@
-"""The GPU back end: Triton kernels over torch tensors. `_kernels.py` puts them behind the kernel interface.
+"""The GPU back end: Triton kernels over torch tensors. `backend.py` puts them behind the kernel interface.
 
 Three habits keep a row's bits apart from its batch:
 - A tile's shape comes from the model, the dtype and the kind of card alone.

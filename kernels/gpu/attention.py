@@ -14,13 +14,13 @@ import torch
 import triton
 import triton.language as tl
 
-from samebit.kernels import _interface
-from samebit.kernels._interface import PAGE_SIZE, Span
-from samebit.kernels.gpu import UNFUSED, _batch
-from samebit.kernels.gpu._batch import Batch, Job, Merge
-from samebit.kernels.gpu._card import Card
-from samebit.kernels.gpu._rope import rotate_and_store
-from samebit.kernels.gpu._transfer import Uploader
+from samebit.kernels import interface
+from samebit.kernels.gpu import UNFUSED
+from samebit.kernels.gpu.batch import PARTS, Batch, Job, Merge
+from samebit.kernels.gpu.card import Card
+from samebit.kernels.gpu.rope import rotate_and_store
+from samebit.kernels.gpu.transfer import Uploader
+from samebit.kernels.interface import PAGE_SIZE, Span
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _JOB, _MERGE = tl.constexpr(len(Job._fields)), tl.constexpr(len(Merge._fields))
@@ -163,8 +163,8 @@ class Attention:
         self._tile = _SMALL_TILE if small else _TILES.get(card.generation, _USUAL_TILE)
         self._height = max(self._tile.lines, triton.next_power_of_2(self._group))
         self._programs_for_parts = -(-2 * card.processors // self._kv_heads)
-        self._part_sums = pool.new_empty((_batch.PARTS, heads, self._size), dtype=torch.float32)
-        self._part_scales = pool.new_empty((_batch.PARTS, heads, 2), dtype=torch.float32)
+        self._part_sums = pool.new_empty((PARTS, heads, self._size), dtype=torch.float32)
+        self._part_scales = pool.new_empty((PARTS, heads, 2), dtype=torch.float32)
 
     def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch:
         return Batch(spans, wanted, self._height // self._group, self._pages, self._uploader)
@@ -173,7 +173,7 @@ class Attention:
         self,
         layer: int,
         qkv: torch.Tensor,
-        batch: _interface.Batch,
+        batch: interface.Batch,
         scale: float,
         rotations: torch.Tensor | None = None,
         window: int | None = None,
@@ -188,7 +188,7 @@ class Attention:
         # Programs take jobs in turn, so a grid that was recorded for one batch does for any other.
         _attend[batch.independent_jobs + self._programs_for_parts, self._kv_heads](
             queries, keys, values, y, inputs.counts, inputs.jobs, *parts, scale * math.log2(math.e),
-            min(window or _NO_WINDOW, _NO_WINDOW), *shape, self._height, self._width, self._tile.keys, _batch.SEGMENT,
+            min(window or _NO_WINDOW, _NO_WINDOW), *shape, self._height, self._width, self._tile.keys, batch.segment,
             num_warps=self._tile.warps, num_stages=self._tile.stages, **UNFUSED,
         )  # fmt: skip
         _merge_parts[min(batch.independent_jobs, self._programs_for_parts), self._kv_heads](

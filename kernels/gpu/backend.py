@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from samebit.kernels._interface import PAGE_SIZE, Activation, Answers, Array, Draw, Score, Weights
-from samebit.kernels.gpu._attention import Attention
-from samebit.kernels.gpu._card import card_of
-from samebit.kernels.gpu._interpreter import INTERPRETED, correct_interpreter
-from samebit.kernels.gpu._linear import Linear
-from samebit.kernels.gpu._norm import Norm
-from samebit.kernels.gpu._rope import rotations
-from samebit.kernels.gpu._sampling import Questions
-from samebit.kernels.gpu._transfer import Uploader, pinned, upload
+from samebit.kernels.gpu.attention import Attention
+from samebit.kernels.gpu.card import card_of
+from samebit.kernels.gpu.interpreter import INTERPRETED, correct_interpreter
+from samebit.kernels.gpu.linear import Linear
+from samebit.kernels.gpu.norm import Norm
+from samebit.kernels.gpu.rope import rotations
+from samebit.kernels.gpu.sampling import Questions
+from samebit.kernels.gpu.transfer import Uploader, pinned, upload
+from samebit.kernels.interface import PAGE_SIZE, Activation, Answers, Array, Draw, Score, Weights
 
 if INTERPRETED:
     correct_interpreter()

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from samebit.kernels._interface import PAGE_SIZE, Answers, Span
-from samebit.kernels.gpu._transfer import Uploader, aligned
+from samebit.kernels.gpu.transfer import Uploader, aligned
+from samebit.kernels.interface import PAGE_SIZE, Answers, Span
 
 SEGMENT = 512
 """Attention adds up each run of so many positions by itself, counted from position 0."""
@@ -82,7 +82,7 @@ class Batch:
         if not 0 <= np.min(pages) <= np.max(pages) < pool_pages:
             raise ValueError("a page is outside the pool")
 
-        self.rows = len(tokens)
+        self.rows, self.segment = len(tokens), SEGMENT
         self.independent_jobs = len(jobs) + len(merges)
         jobs = sorted(jobs, key=lambda job: -job.end_key) + parts  # the longest start first
         counts = [len(jobs), len(merges), len(jobs) * len(Job._fields)]

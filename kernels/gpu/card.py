@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from samebit.kernels.gpu._interpreter import INTERPRETED
+from samebit.kernels.gpu.interpreter import INTERPRETED
 
 
 class Card(NamedTuple):

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from samebit.kernels.gpu._distribution import STAGES, find_cut, highest, mass_up_to, order, tempered
+from samebit.kernels.gpu.distribution import STAGES, find_cut, highest, mass_up_to, order, tempered
 
 _LARGEST = tl.constexpr(3.4028234663852886e38)
 
 
-class Record(NamedTuple):
+class DrawRecord(NamedTuple):
     """One draw, as the kernel reads it: a word for each field. A list is its tokens and then as many values."""
 
     row: int
@@ -31,7 +31,7 @@ class Record(NamedTuple):
     presence_penalty: float
 
 
-_RECORD = tl.constexpr(len(Record._fields))
+_RECORD = tl.constexpr(len(DrawRecord._fields))
 _ROW, _KEY_LOW, _KEY_HIGH, _TOP_K, _MASK, _BIAS, _BIAS_LENGTH, _HISTORY, _HISTORY_LENGTH = map(tl.constexpr, range(9))
 _REPORTED, _TEMPERATURE, _LOWEST, _TOP_P, _REPETITION, _FREQUENCY, _PRESENCE = map(tl.constexpr, range(9, 16))
 
@@ -134,7 +134,7 @@ def _processed(
 
 
 @triton.jit(do_not_specialize=["first_draw"])
-def draw(
+def draw_tokens(
     logits_ptr: tl.tensor, processed_ptr: tl.tensor, records_ptr: tl.tensor, lists_ptr: tl.tensor,
     tokens_ptr: tl.tensor, first_draw: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -6,24 +6,24 @@ from typing import cast
 
 import torch
 
-from samebit.kernels import _interface
-from samebit.kernels.gpu._batch import Batch
+from samebit.kernels import interface
+from samebit.kernels.gpu.batch import Batch
 
-_Forward = Callable[[_interface.Batch], torch.Tensor]
+_Forward = Callable[[interface.Batch], torch.Tensor]
 _Work = Callable[[], torch.Tensor]
 
 
-def record(forward: _Forward, blanks: list[_interface.Batch], context_length: int) -> list[_Forward]:
+def record(forward: _Forward, blanks: list[interface.Batch], context_length: int) -> list[_Forward]:
     """`blanks` are in ascending order of size."""
     batches = cast(list[Batch], blanks)
     buffer = batches[-1].words().new_empty(batches[-1].most_words(context_length))
     capture = _Capture() if buffer.is_cuda else None
 
-    def load(batch: _interface.Batch) -> None:
+    def load(batch: interface.Batch) -> None:
         words = cast(Batch, batch).words()
         buffer[: len(words)].copy_(words)
 
-    def load_and(replay: _Work, batch: _interface.Batch) -> torch.Tensor:
+    def load_and(replay: _Work, batch: interface.Batch) -> torch.Tensor:
         load(batch)
         return replay()
 

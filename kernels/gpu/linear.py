@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from samebit.kernels._interface import Activation
 from samebit.kernels.gpu import UNFUSED
+from samebit.kernels.interface import Activation
 
 _PROGRAMS = 128  # about as many as a large GPU runs at once
 _SHORTEST_SEGMENT = 8  # in steps

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from samebit.kernels.gpu._distribution import STAGES, find_cut, highest, order, tempered
-from samebit.kernels.gpu._draw import load_float
+from samebit.kernels.gpu.distribution import STAGES, find_cut, highest, order, tempered
+from samebit.kernels.gpu.draw import load_float
 
 
-class Record(NamedTuple):
+class LogprobRecord(NamedTuple):
     """One token to describe, as the kernel reads it: a word for each field."""
 
     row: int
@@ -21,7 +21,7 @@ class Record(NamedTuple):
     temperature: float
 
 
-_RECORD = tl.constexpr(len(Record._fields))
+_RECORD = tl.constexpr(len(LogprobRecord._fields))
 _ROW, _PLACE, _TOKEN, _ALTERNATIVES, _LISTED, _LISTED_LENGTH, _TEMPERATURE = map(tl.constexpr, range(7))
 
 HEAD = 4
@@ -31,7 +31,7 @@ _HEAD = tl.constexpr(HEAD)
 
 
 @triton.jit(do_not_specialize=["most_alternatives", "width"])
-def describe(
+def log_softmax(
     logits_ptr: tl.tensor, records_ptr: tl.tensor, lists_ptr: tl.tensor, tokens_ptr: tl.tensor, results_ptr: tl.tensor,
     most_alternatives: tl.tensor, width: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from samebit.kernels._interface import PAGE_SIZE
 from samebit.kernels.gpu import UNFUSED
+from samebit.kernels.interface import PAGE_SIZE
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _ANGLES, _HEADS_AT_ONCE = 256, 32  # per program

@@ -11,11 +11,12 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from samebit._messages import Pick
-from samebit.kernels._interface import Draw, PerToken, Picks, Score
-from samebit.kernels.gpu import UNFUSED, _describe, _draw
-from samebit.kernels.gpu._describe import HEAD
-from samebit.kernels.gpu._transfer import Uploader, Words, download
+from samebit.base.generation import Pick
+from samebit.kernels.gpu import UNFUSED
+from samebit.kernels.gpu.draw import DrawRecord, draw_tokens
+from samebit.kernels.gpu.logprobs import HEAD, LogprobRecord, log_softmax
+from samebit.kernels.gpu.transfer import Uploader, Words, download
+from samebit.kernels.interface import Draw, PerToken, Picks, Score
 
 DRAWS_AT_ONCE = 512  # each takes a row as long as the vocabulary, and many may come from one row of logits
 _BLOCK, _WARPS = 2048, 16
@@ -90,13 +91,13 @@ class Questions:
         lists = _Lists()
         self._scored, self._draws = [score.token for score in scores], len(draws)
         self._reports: list[_Report | None] = []
-        of_logits: list[_describe.Record] = []
-        of_processed: list[list[_describe.Record]] = [[] for _ in range(0, len(draws), DRAWS_AT_ONCE)]
+        of_logits: list[LogprobRecord] = []
+        of_processed: list[list[LogprobRecord]] = [[] for _ in range(0, len(draws), DRAWS_AT_ONCE)]
 
         def report(row: int, token: int, alternatives: int, listed: tuple[int, ...], temperature: float) -> Any:
             self._reports.append(_Report(min(alternatives, vocab_size), listed))
             place = len(self._reports) - 1
-            return _describe.Record(
+            return LogprobRecord(
                 row, place, token, min(alternatives, vocab_size), lists.add(listed), len(listed), temperature
             )
 
@@ -111,9 +112,9 @@ class Questions:
                 of_logits.append(report(draw.row, -1, params.logprobs, params.listed_tokens, temperature))
         of_logits += [report(q.row, q.token, q.alternatives, q.listed, q.temperature) for q in scores]
 
-        self._to_draw = uploader.add(_packed([_record(draw, lists) for draw in draws], _draw.Record))
+        self._to_draw = uploader.add(_packed([_record(draw, lists) for draw in draws], DrawRecord))
         self._to_describe = [
-            (len(part), uploader.add(_packed(part, _describe.Record))) for part in (*of_processed, of_logits)
+            (len(part), uploader.add(_packed(part, LogprobRecord))) for part in (*of_processed, of_logits)
         ]
         self._lists = uploader.add(np.concatenate(lists.parts))
 
@@ -124,17 +125,17 @@ class Questions:
         drawn = -(-self._draws // 4) * 4  # keeps the results aligned
         output = torch.full((drawn + len(self._reports) * width,), _UNSET, dtype=torch.int32, device=logits.device)
 
-        def describe(rows: torch.Tensor, group: int) -> None:
+        def report(rows: torch.Tensor, group: int) -> None:
             count, records = self._to_describe[group]
             if count:
-                _describe.describe[(count,)](rows, records(), lists, output, output[drawn:], most, width, **options)
+                log_softmax[(count,)](rows, records(), lists, output, output[drawn:], most, width, **options)
 
         processed = logits.new_empty((min(self._draws, DRAWS_AT_ONCE), size))
         for group, first in enumerate(range(0, self._draws, DRAWS_AT_ONCE)):
             count = min(self._draws - first, DRAWS_AT_ONCE)
-            _draw.draw[(count,)](logits, processed, self._to_draw(), lists, output, first, **options)
-            describe(processed, group)
-        describe(logits, -1)
+            draw_tokens[(count,)](logits, processed, self._to_draw(), lists, output, first, **options)
+            report(processed, group)
+        report(logits, -1)
         return Answers(output, self._draws, self._reports, self._scored)
 
 
@@ -144,10 +145,10 @@ def _widths(reports: list[_Report | None]) -> tuple[int, int]:
     return most, HEAD + 2 * most + max((len(report.listed) for report in reports if report), default=0)
 
 
-def _record(draw: Draw, lists: _Lists) -> _draw.Record:
+def _record(draw: Draw, lists: _Lists) -> DrawRecord:
     params, key = draw.params, _mix(_mix(draw.seed) ^ draw.context_hash)
     greedy = params.temperature == 0
-    return _draw.Record(
+    return DrawRecord(
         draw.row,
         key & 0xFFFFFFFF,
         key >> 32,

@@ -5,12 +5,12 @@ import os
 import typing
 from collections.abc import Sequence
 
-from samebit._arguments import Parser, number, whole_number
-from samebit._keys import Key, Keys
-from samebit._limits import Limits, flag
-from samebit._roles.address import Address
-from samebit._settings import DTYPE_ALIASES, Role, Settings
-from samebit._versions import checked_version
+from samebit.cli.parsing import Parser, number, whole_number
+from samebit.config.keys import Key, Keys
+from samebit.config.limits import Limits, flag
+from samebit.config.settings import DTYPE_ALIASES, Role, Settings
+from samebit.multihost.address import Address
+from samebit.protocol.weight_versions import checked_version
 
 _COUNT: dict[str, typing.Any] = {"type": whole_number(1), "metavar": "N"}
 _DAY = 86400

@@ -16,17 +16,17 @@ import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from samebit._engine import Engine, prepare_model
-from samebit._keys import Keys
-from samebit._model_config import ModelConfig
-from samebit._roles.link import TcpLink
-from samebit._roles.relay import Relay
-from samebit._settings import Settings
-from samebit.frontend._access import Access
-from samebit.frontend._app import make_app, make_probes
-from samebit.frontend._gate import Gate
-from samebit.frontend._housekeeping import keep_house, share_one_heap
-from samebit.frontend._listener import Listener
+from samebit.cli.heap_trim import keep_house, share_one_heap
+from samebit.config.keys import Keys
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.engine import Engine, prepare_model
+from samebit.frontend.app import make_app, make_probes
+from samebit.frontend.transport.auth import Access
+from samebit.frontend.transport.listener import Listener
+from samebit.frontend.transport.load_limit import Gate
+from samebit.multihost.relay import Relay
+from samebit.multihost.tcp_link import TcpLink
 
 
 def serve(settings: Settings, keys: Keys) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from samebit._errors import InvalidRequest
+from samebit.base.errors import InvalidRequest
 
 _MOST = 2**63 - 1
 

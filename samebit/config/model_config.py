@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from samebit._errors import StartupError
-from samebit._model_files import read_chat_template, read_json
-from samebit._nulls import without_nulls
-from samebit._settings import Settings
+from samebit.base.errors import StartupError
+from samebit.base.nulls import without_nulls
+from samebit.config.model_files import read_chat_template, read_json
+from samebit.config.settings import Settings
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _Window = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samebit._errors import StartupError
+from samebit.base.errors import StartupError
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from samebit._limits import Limits
+from samebit.config.limits import Limits
 
 Role = Literal["tokenizer-manager", "scheduler", "detokenizer"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}

@@ -1,13 +1,13 @@
 """The Python engine: vLLM's classes as one more dialect, over the same three processes."""
 
-from samebit._python.arguments import AsyncEngineArgs as AsyncEngineArgs
-from samebit._python.async_llm import AsyncLLM as AsyncLLM
-from samebit._python.inputs import RequestOutputKind as RequestOutputKind
-from samebit._python.inputs import SamplingParams as SamplingParams
-from samebit._python.inputs import TextPrompt as TextPrompt
-from samebit._python.inputs import TokensPrompt as TokensPrompt
-from samebit._python.llm import LLM as LLM
-from samebit._python.outputs import CompletionOutput as CompletionOutput
-from samebit._python.outputs import Logprob as Logprob
-from samebit._python.outputs import RequestOutput as RequestOutput
-from samebit.frontend._sampling import StructuredOutputsParams as StructuredOutputsParams
+from samebit.frontend.dialects.sampling import StructuredOutputsParams as StructuredOutputsParams
+from samebit.llm.arguments import AsyncEngineArgs as AsyncEngineArgs
+from samebit.llm.async_llm import AsyncLLM as AsyncLLM
+from samebit.llm.inputs import RequestOutputKind as RequestOutputKind
+from samebit.llm.inputs import SamplingParams as SamplingParams
+from samebit.llm.inputs import TextPrompt as TextPrompt
+from samebit.llm.inputs import TokensPrompt as TokensPrompt
+from samebit.llm.llm import LLM as LLM
+from samebit.llm.outputs import CompletionOutput as CompletionOutput
+from samebit.llm.outputs import Logprob as Logprob
+from samebit.llm.outputs import RequestOutput as RequestOutput

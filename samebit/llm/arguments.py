@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from samebit._messages import LogprobsMode
-from samebit._nulls import without_nulls
-from samebit._settings import DTYPE_ALIASES, Settings
-from samebit._versions import checked_version
+from samebit.base.generation import LogprobsMode
+from samebit.base.nulls import without_nulls
+from samebit.config.settings import DTYPE_ALIASES, Settings
+from samebit.protocol.weight_versions import checked_version
 
 _SETTING_OF = {
     "max_model_len": "context_length",

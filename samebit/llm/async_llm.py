@@ -5,15 +5,15 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Self
 
-from samebit._actions import ReleaseMemory, ResumeMemory
-from samebit._errors import Unavailable
-from samebit._python.arguments import AsyncEngineArgs
-from samebit._python.background import Remote
-from samebit._python.client import EngineClient
-from samebit._python.inputs import Call, Prompt, RequestOutputKind, SamplingParams, refuse_lora
-from samebit._python.outputs import Fold, RequestOutput
-from samebit._python.weights import NamedTensors, update
-from samebit.tokenizer_manager._manager import TokenizerManager
+from samebit.base.errors import Unavailable
+from samebit.llm.arguments import AsyncEngineArgs
+from samebit.llm.background import Remote
+from samebit.llm.client import EngineClient
+from samebit.llm.inputs import Call, Prompt, RequestOutputKind, SamplingParams, refuse_lora
+from samebit.llm.outputs import Fold, RequestOutput
+from samebit.llm.weights import NamedTensors, update
+from samebit.protocol.commands import ReleaseMemory, ResumeMemory
+from samebit.tokenizer_manager.manager import TokenizerManager
 
 
 class AsyncLLM(EngineClient):

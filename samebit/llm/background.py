@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
-from samebit._engine import Engine, prepare_model
-from samebit._errors import Unavailable
-from samebit._settings import Settings
-from samebit.tokenizer_manager._manager import TokenizerManager
+from samebit.base.errors import Unavailable
+from samebit.config.settings import Settings
+from samebit.engine import Engine, prepare_model
+from samebit.tokenizer_manager.manager import TokenizerManager
 
 _Result = TypeVar("_Result")
 

@@ -4,11 +4,11 @@ import weakref
 from concurrent.futures import Future
 from typing import Any, Self
 
-from samebit._actions import Action
-from samebit._python.arguments import AsyncEngineArgs, default_logprobs_mode, to_settings
-from samebit._python.background import BackgroundEngine
-from samebit._python.inputs import Translator
-from samebit.tokenizer_manager._tokenizer import auto_tokenizer
+from samebit.llm.arguments import AsyncEngineArgs, default_logprobs_mode, to_settings
+from samebit.llm.background import BackgroundEngine
+from samebit.llm.inputs import Translator
+from samebit.protocol.commands import Action
+from samebit.tokenizer_manager.tokenizer import auto_tokenizer
 
 
 class EngineClient:

@@ -8,11 +8,11 @@ from typing import Any, NotRequired, Self, TypedDict, TypeVar
 
 import msgspec
 
-from samebit._errors import InvalidRequest
-from samebit._messages import LogprobsMode
-from samebit._nulls import without_nulls
-from samebit.frontend._sampling import SamplingFields, to_params, to_request
-from samebit.tokenizer_manager._request import Request
+from samebit.base.errors import InvalidRequest
+from samebit.base.generation import LogprobsMode
+from samebit.base.nulls import without_nulls
+from samebit.frontend.dialects.sampling import SamplingFields, to_params, to_request
+from samebit.tokenizer_manager.request import Request
 
 Prompt = str | Mapping[str, Any] | Sequence[int]
 _Checked = TypeVar("_Checked")

@@ -8,17 +8,17 @@ from typing import Any, Literal
 
 from tqdm.auto import tqdm
 
-from samebit._actions import ReleaseMemory, ResumeMemory
-from samebit._errors import InvalidRequest, Unavailable
-from samebit._model_files import read_chat_template
-from samebit._python.arguments import AsyncEngineArgs
-from samebit._python.background import Remote
-from samebit._python.client import EngineClient
-from samebit._python.inputs import Call, Prompt, SamplingParams, refuse_lora
-from samebit._python.outputs import Fold, RequestOutput
-from samebit._python.weights import NamedTensors, update
-from samebit.tokenizer_manager._chat_template import ChatTemplate, Conversation, plain_messages
-from samebit.tokenizer_manager._manager import TokenizerManager
+from samebit.base.errors import InvalidRequest, Unavailable
+from samebit.config.model_files import read_chat_template
+from samebit.llm.arguments import AsyncEngineArgs
+from samebit.llm.background import Remote
+from samebit.llm.client import EngineClient
+from samebit.llm.inputs import Call, Prompt, SamplingParams, refuse_lora
+from samebit.llm.outputs import Fold, RequestOutput
+from samebit.llm.weights import NamedTensors, update
+from samebit.protocol.commands import ReleaseMemory, ResumeMemory
+from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation, plain_messages
+from samebit.tokenizer_manager.manager import TokenizerManager
 
 _Sampling = SamplingParams | Sequence[SamplingParams] | None
 _Progress = bool | Callable[..., Any]

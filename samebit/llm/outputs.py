@@ -7,11 +7,12 @@ from typing import Any, cast
 
 import msgspec
 
-from samebit._messages import Chunk, Pick
-from samebit._python.inputs import Call
-from samebit._versions import VersionRange, joined
-from samebit.frontend._logprobs import ranked
-from samebit.tokenizer_manager._stream import Choice
+from samebit.base.generation import Pick
+from samebit.frontend.dialects.logprobs import ranked
+from samebit.llm.inputs import Call
+from samebit.protocol.messages import Chunk
+from samebit.protocol.weight_versions import VersionRange, joined
+from samebit.tokenizer_manager.stream import Choice
 
 
 @dataclass(slots=True)

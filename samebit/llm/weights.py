@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from samebit._actions import Action, ForgetTensors, Tensor, UpdateFromTensors
-from samebit._errors import InvalidRequest, Unavailable
-from samebit._versions import checked_version
+from samebit.base.errors import InvalidRequest, Unavailable
+from samebit.protocol.commands import Action, ForgetTensors, Tensor, UpdateFromTensors
+from samebit.protocol.weight_versions import checked_version
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 _BUCKET_BYTES = 16 << 20  # a message is copied several times on its way

@@ -6,9 +6,9 @@ import zlib
 
 import msgspec
 
-from samebit import _actions, _messages, _versions
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.protocol import commands, messages, weight_versions
 
 Identity = dict[str, str]
 
@@ -18,7 +18,7 @@ _MAY_DIFFER = {"folder", "dtype", "sampling_defaults", "chat_template"}
 
 def identity_of(settings: Settings, config: ModelConfig) -> Identity:
     # Two checkouts may have one version number and other messages.
-    wire = zlib.crc32("".join(map(inspect.getsource, [_messages, _actions, _versions])).encode())
+    wire = zlib.crc32("".join(map(inspect.getsource, [messages, commands, weight_versions])).encode())
     model = {
         f"model's {name}": msgspec.json.encode(value).decode()
         for name, value in msgspec.structs.asdict(config).items()

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from samebit._heartbeat import BEAT_SECONDS
-from samebit._ring import NEXT
-from samebit._roles.identity import Identity, difference
-from samebit._settings import Role
+from samebit.config.settings import Role
+from samebit.multihost.identity import Identity, difference
+from samebit.processes.heartbeat import BEAT_SECONDS
+from samebit.processes.ipc import NEXT
 
 _log = logging.getLogger(__name__)
 

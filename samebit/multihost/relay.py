@@ -9,12 +9,12 @@ import contextlib
 import itertools
 from typing import NoReturn
 
-from samebit._children import Children, until_one_fails
-from samebit._errors import RingBroken
-from samebit._messages import Goodbye, Hello
-from samebit._model_config import ModelConfig
-from samebit._roles.link import TcpLink
-from samebit._settings import Settings
+from samebit.base.errors import RingBroken
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.multihost.tcp_link import TcpLink
+from samebit.processes.supervisor import Children, until_one_fails
+from samebit.protocol.messages import Goodbye, Hello
 
 
 class Relay:

@@ -13,16 +13,16 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from samebit._children import until_one_fails
-from samebit._errors import RingBroken, StartupError
-from samebit._heartbeat import BEAT_SECONDS
-from samebit._model_config import ModelConfig
-from samebit._ring import INCOMING
-from samebit._roles.address import Address
-from samebit._roles.identity import identity_of
-from samebit._roles.secret import RingSecret
-from samebit._roles.upstream import Header, Upstream
-from samebit._settings import Settings
+from samebit.base.errors import RingBroken, StartupError
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.multihost.address import Address
+from samebit.multihost.identity import identity_of
+from samebit.multihost.link_monitor import Header, Upstream
+from samebit.multihost.secret import RingSecret
+from samebit.processes.heartbeat import BEAT_SECONDS
+from samebit.processes.ipc import INCOMING
+from samebit.processes.supervisor import until_one_fails
 
 _CONNECT_MILLISECONDS = 2000  # left to the system, the tries would come ever more rarely
 _FAREWELL_MILLISECONDS = 1000

@@ -16,10 +16,10 @@ from typing import NoReturn
 
 import msgspec
 
-from samebit._errors import StartupError
-from samebit._log import log_to_stderr
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
+from samebit.base.errors import StartupError
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.processes.log import log_to_stderr
 
 _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 5  # one that is stuck in a driver may never end, and nothing else should hang with it

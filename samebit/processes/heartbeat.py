@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from samebit._errors import StartupError
-from samebit._messages import Alive
+from samebit.base.errors import StartupError
+from samebit.protocol.messages import Alive
 
 BEAT_SECONDS = 0.25
 

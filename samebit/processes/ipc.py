@@ -9,8 +9,8 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from samebit._messages import ToDetokenizer, ToManager, ToScheduler
-from samebit._settings import Role
+from samebit.config.settings import Role
+from samebit.protocol.messages import ToDetokenizer, ToManager, ToScheduler
 
 _In = TypeVar("_In")
 

@@ -7,7 +7,7 @@ import logging
 import queue
 import threading
 
-from samebit._settings import Settings
+from samebit.config.settings import Settings
 
 _MOST_WAITING = 10000  # lines
 _CLOSING_SECONDS = 1

@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from samebit._child import Assignment, child
-from samebit._errors import StartupError
-from samebit._heartbeat import Watchdog
-from samebit._messages import Alive, Fatal, Ready
-from samebit._model_config import ModelConfig
-from samebit._ring import INCOMING, NEXT, Link
-from samebit._settings import Role, Settings
+from samebit.base.errors import StartupError
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Role, Settings
+from samebit.processes.child import Assignment, child
+from samebit.processes.heartbeat import Watchdog
+from samebit.processes.ipc import INCOMING, NEXT, Link
+from samebit.protocol.messages import Alive, Fatal, Ready
 
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path has to fit in about 100 bytes
 
@@ -82,6 +82,6 @@ async def _outcome(end: asyncio.Future[NoReturn]) -> NoReturn:
 
 def _processes(roles: Sequence[Role], settings: Settings) -> Iterator[tuple[str, list[str]]]:
     for role in roles:
-        yield role, [f"samebit.{role}._process"]
+        yield role, [f"samebit.{role}.process"]
     for rank in range(1, settings.tp_size if "scheduler" in roles else 0):
-        yield f"rank {rank}", ["samebit.scheduler._parallel.follower", str(rank)]
+        yield f"rank {rank}", ["samebit.scheduler.rank_process", str(rank)]

@@ -5,57 +5,11 @@ Messages are frozen and hold only tuples, so one that waits in a queue shares no
 + prompt number * n + sample number.
 """
 
-from typing import Literal
-
 import msgspec
 
-from samebit._actions import Action, PauseMode
-from samebit._versions import VersionRange
-
-LogprobsMode = Literal["raw", "tempered", "processed"]
-FinishReason = Literal["stop", "length", "abort"]
-Logprobs = tuple[tuple[int, float], ...]
-"""(token, logprob) pairs."""
-
-
-class Pick(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A token, and what was asked about its position. Only the token is set where nothing was, or nothing exists."""
-
-    token: int
-    logprob: float | None = None
-    rank: int = 0  # from 1, in the order of the alternatives
-    alternatives: Logprobs = ()  # best first; equal ones by id
-    listed: Logprobs = ()  # of the request's `listed_tokens`
-
-
-class GenerationParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What to generate from a prompt, in no dialect's words. Only None means "not asked for"."""
-
-    n: int = 1
-    seed: int | None = None
-    max_tokens: int | None = 16  # None is the rest of the context, which the tokenizer manager fills in
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    allowed_token_ids: tuple[int, ...] | None = None
-    stop: tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
-    keep_markup: bool = False  # the tags of thoughts and tool calls are text, even where they are special tokens
-    logprobs: int | None = None  # how many alternatives go with each output token's logprob
-    logprobs_mode: LogprobsMode = "raw"
-    prompt_logprobs: int | None = None  # the same for the prompt's tokens
-    prompt_logprobs_start: int = 0  # the position of the first entry, which has no logprob
-    prompt_logprobs_temperature: float = 1.0
-    listed_tokens: tuple[int, ...] = ()  # their logprobs go with each other logprob
+from samebit.base.generation import FinishReason, GenerationParams, Pick
+from samebit.protocol.commands import Action, PauseMode
+from samebit.protocol.weight_versions import VersionRange
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True, gc=False):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from samebit._errors import InvalidRequest
+from samebit.base.errors import InvalidRequest
 
 _LONGEST = 256  # it goes out with every event
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from samebit.detokenizer._decoders import ByteDecoder, Decoder, WindowDecoder
+from samebit.text.decoders import ByteDecoder, Decoder, WindowDecoder
 
 _MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

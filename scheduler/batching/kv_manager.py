@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from samebit.kernels._interface import PAGE_SIZE
-from samebit.scheduler._pages import PagePool
-from samebit.scheduler._radix_cache import RadixCache
-from samebit.scheduler._sequence import Sequence
+from samebit.kernels.interface import PAGE_SIZE
+from samebit.scheduler.batching.sequence import Sequence
+from samebit.scheduler.kv_cache.pages import PagePool
+from samebit.scheduler.kv_cache.radix_cache import RadixCache
 
 
 class KVMemory:

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable, Container
 from typing import Protocol
 
-from samebit._faults import log_fault
-from samebit.kernels._interface import Picks
-from samebit.scheduler._flight import Flight, Work
-from samebit.scheduler._sequence import Sequence
-from samebit.scheduler._step import Forward, Pending, Questions, Runner
-from samebit.scheduler._trials import run_blank_step
+from samebit.base.faults import log_fault
+from samebit.kernels.interface import Picks
+from samebit.scheduler.batching.sequence import Sequence
+from samebit.scheduler.batching.step import Flight, Work
+from samebit.scheduler.runner.interface import Forward, Pending, Questions, Runner
+from samebit.scheduler.runner.self_check import run_blank_step
 
 
 class Planner(Protocol):

@@ -8,9 +8,9 @@ from operator import attrgetter
 
 from sortedcontainers import SortedSet
 
-from samebit.kernels._interface import PAGE_SIZE
-from samebit.scheduler._memory import KVMemory
-from samebit.scheduler._sequence import Sequence
+from samebit.kernels.interface import PAGE_SIZE
+from samebit.scheduler.batching.kv_manager import KVMemory
+from samebit.scheduler.batching.sequence import Sequence
 
 _LOOKAHEAD = 64  # how many waiting sequences one step may pass over
 _by_rank = attrgetter("rank")

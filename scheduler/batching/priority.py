@@ -8,7 +8,7 @@ large one, and a large one advances however many small ones follow.
 from collections import Counter
 from typing import NamedTuple
 
-from samebit._messages import Generate
+from samebit.protocol.messages import Generate
 
 _MOST_PER_TURN = 16  # choices. A group of rollouts on one prompt mostly stays together
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from samebit._messages import Generate, Pick
-from samebit.kernels._interface import PAGE_SIZE
-from samebit.scheduler._radix_cache import Node
-from samebit.scheduler._ranking import Rank, Ranking
-from samebit.scheduler._sampler import Sampler, SamplingRules
+from samebit.base.generation import Pick
+from samebit.kernels.interface import PAGE_SIZE
+from samebit.protocol.messages import Generate
+from samebit.scheduler.batching.priority import Rank, Ranking
+from samebit.scheduler.kv_cache.radix_cache import Node
+from samebit.scheduler.sampling.sampler import Sampler, SamplingRules
 
 
 @dataclass(eq=False, slots=True)

@@ -6,8 +6,8 @@ before it gave the draft's tokens. So speculation changes no bit, at any tempera
 
 import sys
 
-from samebit.scheduler._memory import KVMemory
-from samebit.scheduler._sequence import Sequence
+from samebit.scheduler.batching.kv_manager import KVMemory
+from samebit.scheduler.batching.sequence import Sequence
 
 _SPARE_ROWS = 12  # up to about so many rows, a step mostly waits for the weights, and one more costs little
 _MATCH_LENGTHS = (3, 6, 12)  # a draft is as long as the match that it rests on

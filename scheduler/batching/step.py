@@ -7,9 +7,9 @@ each sampler to know the last token, so they are asked later. That is why overla
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
-from samebit.kernels._interface import Picks, Score, Span
-from samebit.scheduler._sequence import Sequence
-from samebit.scheduler._step import Forward, Questions
+from samebit.kernels.interface import Picks, Score, Span
+from samebit.scheduler.batching.sequence import Sequence
+from samebit.scheduler.runner.interface import Forward, Questions
 
 
 @dataclass(slots=True)

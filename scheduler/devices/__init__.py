@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
-from samebit._errors import StartupError
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
-from samebit.kernels._interface import Array, Batch, Kernels
-from samebit.scheduler._devices.cpu import Cpu
+from samebit.base.errors import StartupError
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.kernels.interface import Array, Batch, Kernels
+from samebit.scheduler.devices.cpu import Cpu
 
 
 class Device(Protocol):
@@ -52,7 +52,7 @@ def open_device(settings: Settings, config: ModelConfig, rank: int = 0) -> Devic
 
 def _open_triton(settings: Settings, config: ModelConfig, rank: int) -> Device:
     try:
-        from samebit.scheduler._devices import gpu  # here, since torch takes seconds that a CPU has no need of
+        from samebit.scheduler.devices import gpu  # here, since torch takes seconds that a CPU has no need of
     except ImportError as error:
         raise StartupError(f"the GPU kernels need a CUDA build of torch, and Triton: {error}") from None
     return gpu.open_gpu(settings, config, rank)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from samebit._errors import StartupError
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
-from samebit.kernels._cpu import CpuKernels
-from samebit.kernels._interface import Array, Batch
-from samebit.scheduler._host import free_memory, usable_cores
+from samebit.base.errors import StartupError
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.kernels.cpu.backend import CpuKernels
+from samebit.kernels.interface import Array, Batch
+from samebit.scheduler.devices.host import free_memory, usable_cores
 
 _LOGITS_BYTES = 24 << 20
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 import torch
 import triton
 
-from samebit._errors import StartupError
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
-from samebit.kernels._interface import Array, Batch
-from samebit.kernels.gpu._graphs import record
-from samebit.kernels.gpu._interpreter import INTERPRETED
-from samebit.kernels.gpu._kernels import TritonKernels
-from samebit.kernels.gpu._sampling import DRAWS_AT_ONCE
-from samebit.scheduler._host import free_memory
+from samebit.base.errors import StartupError
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.kernels.gpu.backend import TritonKernels
+from samebit.kernels.gpu.graphs import record
+from samebit.kernels.gpu.interpreter import INTERPRETED
+from samebit.kernels.gpu.sampling import DRAWS_AT_ONCE
+from samebit.kernels.interface import Array, Batch
+from samebit.scheduler.devices.host import free_memory
 
 _HEADROOM = 1 << 30  # for the graphs, and for what the driver allocates by itself
 

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from samebit._messages import GenerationParams, Pick
-from samebit.kernels._interface import PAGE_SIZE
-from samebit.scheduler._pages import PagePool
+from samebit.base.generation import GenerationParams, Pick
+from samebit.kernels.interface import PAGE_SIZE
+from samebit.scheduler.kv_cache.pages import PagePool
 
 _Key = tuple[str | None, tuple[int, ...]]  # the cache salt and a page's tokens
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Array, Batch
-from samebit.scheduler._models.gpt2 import GPT2
-from samebit.scheduler._models.llama import Llama
-from samebit.scheduler._parameters import Parameters
+from samebit.config.model_config import ModelConfig
+from samebit.kernels.interface import Array, Batch
+from samebit.scheduler.models.gpt2 import GPT2
+from samebit.scheduler.models.llama import Llama
+from samebit.scheduler.weights.parameters import Parameters
 
 
 class Model(Protocol):

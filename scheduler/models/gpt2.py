@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Activation, Array, Batch, Linear
-from samebit.scheduler._parameters import Parameters
+from samebit.config.model_config import ModelConfig
+from samebit.kernels.interface import Activation, Array, Batch, Linear
+from samebit.scheduler.weights.parameters import Parameters
 
 
 class _Layer:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Array, Batch
-from samebit.scheduler._models.rope import rope_frequencies
-from samebit.scheduler._parameters import Parameters
+from samebit.config.model_config import ModelConfig
+from samebit.kernels.interface import Array, Batch
+from samebit.scheduler.models.rope import rope_frequencies
+from samebit.scheduler.weights.parameters import Parameters
 
 
 class _Layer:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from samebit._model_config import Rope
-from samebit.kernels._interface import Weights
+from samebit.config.model_config import Rope
+from samebit.kernels.interface import Weights
 
 
 def rope_frequencies(rope: Rope, head_size: int) -> tuple[Weights, float]:

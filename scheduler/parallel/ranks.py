@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from samebit.kernels._interface import Array, Linear
+from samebit.kernels.interface import Array, Linear
 
 
 class Ranks:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from samebit._messages import Facts
-from samebit.kernels._interface import Draw, Picks, Score, Span, Weights
-from samebit.scheduler._parameters import Layout
+from samebit.kernels.interface import Draw, Picks, Score, Span, Weights
+from samebit.protocol.messages import Facts
+from samebit.scheduler.weights.parameters import Layout
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """Small batches grow to one of a few sizes, so that a device can replay a recorded forward pass for each."""
 
-from samebit.kernels._interface import PAGE_SIZE, Span
+from samebit.kernels.interface import PAGE_SIZE, Span
 
 _LARGEST = 2048  # beyond this, the device takes longer over a step than the host does to launch its kernels
 

@@ -7,10 +7,10 @@ from typing import NoReturn
 import msgspec
 import numpy as np
 
-from samebit._actions import Ping, Tensor
-from samebit._ring import Link
-from samebit.kernels._interface import Array, Span, Weights
-from samebit.scheduler._shard import NoRoom, Pass, Shard
+from samebit.kernels.interface import Array, Span, Weights
+from samebit.processes.ipc import Link
+from samebit.protocol.commands import Ping, Tensor
+from samebit.scheduler.runner.shard import NoRoom, Pass, Shard
 
 
 class _Order(msgspec.Struct, frozen=True, tag=True):

@@ -7,18 +7,18 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from samebit._errors import StartupError
-from samebit._messages import Facts
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
-from samebit.kernels._interface import PAGE_SIZE, Answers, Array, Draw, Picks, Score, Weights
-from samebit.scheduler._devices import Device
-from samebit.scheduler._padding import padded_sizes
-from samebit.scheduler._parallel.orders import Leader, Order
-from samebit.scheduler._parallel.ranks import Ranks
-from samebit.scheduler._shard import Shard
-from samebit.scheduler._step import Forward, Pending, Questions
-from samebit.scheduler._trials import check_exactness, run_blank_step
+from samebit.base.errors import StartupError
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.kernels.interface import PAGE_SIZE, Answers, Array, Draw, Picks, Score, Weights
+from samebit.protocol.messages import Facts
+from samebit.scheduler.devices import Device
+from samebit.scheduler.parallel.ranks import Ranks
+from samebit.scheduler.runner.interface import Forward, Pending, Questions
+from samebit.scheduler.runner.padding import padded_sizes
+from samebit.scheduler.runner.rank_sync import Leader, Order
+from samebit.scheduler.runner.self_check import check_exactness, run_blank_step
+from samebit.scheduler.runner.shard import Shard
 
 _Query = TypeVar("_Query", Score, Draw)
 

@@ -1,9 +1,9 @@
 """Made-up steps, to measure and to test a runner. On a GPU, those before it serves also compile every kernel."""
 
-from samebit._errors import StartupError
-from samebit._messages import GenerationParams
-from samebit.kernels._interface import PAGE_SIZE, Draw, Picks, Score, Span
-from samebit.scheduler._step import Forward, Questions, Runner
+from samebit.base.errors import StartupError
+from samebit.base.generation import GenerationParams
+from samebit.kernels.interface import PAGE_SIZE, Draw, Picks, Score, Span
+from samebit.scheduler.runner.interface import Forward, Questions, Runner
 
 _CHECKED_TOKENS = 600  # enough for more than one segment of attention
 _PARAMS = GenerationParams(logprobs=5)

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
-from samebit.kernels._interface import ELEMENT_BYTES, Array, Attention, Batch, Span, Weights
-from samebit.scheduler._checkpoint import DummyCheckpoint, SafetensorsCheckpoint
-from samebit.scheduler._devices import Device
-from samebit.scheduler._host import fits
-from samebit.scheduler._models import MODELS
-from samebit.scheduler._padding import blank, pad
-from samebit.scheduler._parallel.ranks import Ranks
-from samebit.scheduler._parallel.shares import scaled
-from samebit.scheduler._parameters import Parameters
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.kernels.interface import ELEMENT_BYTES, Array, Attention, Batch, Span, Weights
+from samebit.scheduler.devices import Device
+from samebit.scheduler.devices.host import fits
+from samebit.scheduler.models import MODELS
+from samebit.scheduler.parallel.ranks import Ranks
+from samebit.scheduler.parallel.shares import scaled
+from samebit.scheduler.runner.padding import blank, pad
+from samebit.scheduler.weights.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
+from samebit.scheduler.weights.parameters import Parameters
 
 
 class Pass(NamedTuple):

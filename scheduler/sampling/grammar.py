@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from samebit.detokenizer._vocabulary import Vocabulary
+from samebit.text.vocabulary import Vocabulary
 
 _CACHED_GRAMMARS = 32
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from samebit._messages import Generate
-from samebit.scheduler._grammar import Matcher
+from samebit.protocol.messages import Generate
+from samebit.scheduler.sampling.grammar import Matcher
 
 
 class TokenMask:

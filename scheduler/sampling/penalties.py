@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from samebit.kernels._interface import PerToken
+from samebit.kernels.interface import PerToken
 
 
 class History:

@@ -8,11 +8,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from samebit._messages import FinishReason, Generate
-from samebit.kernels._interface import Draw, PerToken
-from samebit.scheduler._grammar import Matcher
-from samebit.scheduler._history import History
-from samebit.scheduler._mask import TokenMask
+from samebit.base.generation import FinishReason
+from samebit.kernels.interface import Draw, PerToken
+from samebit.protocol.messages import Generate
+from samebit.scheduler.sampling.grammar import Matcher
+from samebit.scheduler.sampling.mask import TokenMask
+from samebit.scheduler.sampling.penalties import History
 
 _MODULUS = 2**61 - 1
 _BASE = 0x0DE6_A3B1_9C47_52F5

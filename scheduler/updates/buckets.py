@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from samebit._errors import InvalidRequest
-from samebit._messages import State
-from samebit.kernels._interface import Weights
-from samebit.scheduler._checkpoint import plain_name
-from samebit.scheduler._parameters import Layout
-from samebit.scheduler._updates.staging import Staging
+from samebit.base.errors import InvalidRequest
+from samebit.kernels.interface import Weights
+from samebit.protocol.messages import State
+from samebit.scheduler.updates.staging import Staging
+from samebit.scheduler.weights.checkpoint import plain_name
+from samebit.scheduler.weights.parameters import Layout
 
 _log = logging.getLogger(__name__)
 

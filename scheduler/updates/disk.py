@@ -4,13 +4,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from samebit._errors import InvalidRequest
-from samebit._model_config import ModelConfig, Rope, read_model_config
-from samebit._model_files import fetch_weights, find_model
-from samebit._settings import Settings
-from samebit.scheduler._checkpoint import SafetensorsCheckpoint
-from samebit.scheduler._parameters import Layout
-from samebit.scheduler._updates.staging import Staging
+from samebit.base.errors import InvalidRequest
+from samebit.config.model_config import ModelConfig, Rope, read_model_config
+from samebit.config.model_files import fetch_weights, find_model
+from samebit.config.settings import Settings
+from samebit.scheduler.updates.staging import Staging
+from samebit.scheduler.weights.checkpoint import SafetensorsCheckpoint
+from samebit.scheduler.weights.parameters import Layout
 
 # These have no bearing on the logits, and stay as the server started.
 _MAY_DIFFER = {"folder", "class_name", "dtype", "context_length", "max_positions", "tied_embeddings"}

@@ -18,14 +18,14 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import numpy as np
 
-from samebit._actions import JoinGroup, Tensor
-from samebit._errors import InvalidRequest
-from samebit.kernels._interface import Weights
-from samebit.scheduler._updates.staging import numpy_dtype
+from samebit.base.errors import InvalidRequest
+from samebit.kernels.interface import Weights
+from samebit.protocol.commands import JoinGroup, Tensor
+from samebit.scheduler.updates.staging import numpy_dtype
 
 _ALIGNMENT = 64
 _STDERR = 2
-_RECEIVER = "samebit.scheduler._updates.receiver"
+_RECEIVER = "samebit.scheduler.updates.receiver"
 # Trainers made for SGLang turn these off, as it does. Members that differ in them may hang.
 _NCCL_DEFAULTS = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Executor
 from typing import TypeVar
 
-from samebit._errors import InvalidRequest, StartupError
-from samebit._faults import log_fault
+from samebit.base.errors import InvalidRequest, StartupError
+from samebit.base.faults import log_fault
 
 _Result = TypeVar("_Result")
 

@@ -14,8 +14,8 @@ import torch
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d as c10d
 
-from samebit._actions import JoinGroup, Tensor
-from samebit._child import signal_when_orphaned
+from samebit.processes.child import signal_when_orphaned
+from samebit.protocol.commands import JoinGroup, Tensor
 
 _PATIENCE = datetime.timedelta(days=1)  # the scheduler keeps the time
 _PIECE = 1 << 22  # elements that leave a GPU at once, through pinned memory

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from samebit._errors import InvalidRequest
-from samebit.kernels._interface import Weights
-from samebit.scheduler._checkpoint import plain_name
-from samebit.scheduler._parameters import Layout
+from samebit.base.errors import InvalidRequest
+from samebit.kernels.interface import Weights
+from samebit.scheduler.weights.checkpoint import plain_name
+from samebit.scheduler.weights.parameters import Layout
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _LARGEST = {"bfloat16": (2 - 2**-7) * 2.0**127, "float16": 65504, "float32": (2 - 2**-23) * 2.0**127}

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from samebit._actions import (
+from samebit.base.errors import InvalidRequest
+from samebit.protocol.commands import (
     BeginUpdate,
     EndUpdate,
     ForgetTensors,
@@ -18,13 +19,12 @@ from samebit._actions import (
     UpdateFromGroup,
     UpdateFromTensors,
 )
-from samebit._errors import InvalidRequest
-from samebit.scheduler._parameters import Layout
-from samebit.scheduler._updates.buckets import Buckets, Served
-from samebit.scheduler._updates.disk import read_checkpoint
-from samebit.scheduler._updates.group import Group
-from samebit.scheduler._updates.job import Job, in_thread
-from samebit.scheduler._updates.staging import Staging, numpy_dtype
+from samebit.scheduler.updates.buckets import Buckets, Served
+from samebit.scheduler.updates.disk import read_checkpoint
+from samebit.scheduler.updates.group import Group
+from samebit.scheduler.updates.job import Job, in_thread
+from samebit.scheduler.updates.staging import Staging, numpy_dtype
+from samebit.scheduler.weights.parameters import Layout
 
 _MOST_GROUPS = 64  # a trainer has one for each stage of its pipeline
 

@@ -13,9 +13,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
-from samebit._errors import StartupError
-from samebit._model_files import weight_files
-from samebit.kernels._interface import Weights
+from samebit.base.errors import StartupError
+from samebit.config.model_files import weight_files
+from samebit.kernels.interface import Weights
 
 # Checkpoints differ in whether they keep the base model's prefix, and old ones store buffers that are not weights.
 _PREFIXES = ("model.", "transformer.")

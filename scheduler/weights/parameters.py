@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from samebit._model_config import ModelConfig
-from samebit.kernels._interface import Activation, Kernels, Linear, Norm, Weights
-from samebit.scheduler._checkpoint import Checkpoint
-from samebit.scheduler._parallel.ranks import Ranks
-from samebit.scheduler._parallel.shares import even_shares, head_shares, scaled, shifted
+from samebit.config.model_config import ModelConfig
+from samebit.kernels.interface import Activation, Kernels, Linear, Norm, Weights
+from samebit.scheduler.parallel.ranks import Ranks
+from samebit.scheduler.parallel.shares import even_shares, head_shares, scaled, shifted
+from samebit.scheduler.weights.checkpoint import Checkpoint
 
 _HEAD = "lm_head.weight"
 _WRITTEN_AT_ONCE = 1 << 24  # elements, which bounds the memory that converting them takes

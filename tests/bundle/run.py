@@ -17,10 +17,10 @@ from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parent
 TESTS = {
-    "smoke": ["test_triton_smoke.py"],
-    "kernels": ["test_triton_kernels.py", "test_sampling.py", "test_triton_models.py"],
-    "exactness": ["test_exactness.py"],
-    "trainer": ["test_triton_updates.py", "test_reloading.py", "test_parallel.py"],
+    "smoke": ["gpu/test_triton_smoke.py"],
+    "kernels": ["gpu/test_triton_kernels.py", "kernels/test_sampling.py", "gpu/test_triton_models.py"],
+    "exactness": ["e2e/test_exactness.py"],
+    "trainer": ["gpu/test_triton_updates.py", "scheduler/updates/test_reloading.py", "scheduler/test_parallel.py"],
 }
 BENCHMARKS = {"benchmark": "gpu_speed.py", "profile": "gpu_profile.py"}
 STAGES = [*TESTS, *BENCHMARKS]  # in order of value, for a machine that may be taken away

@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from samebit._bench.client import Event, Run, Server, WrongAnswer, count_tokens, measure
-from samebit._bench.command import _named_url
-from samebit._bench.report import Milliseconds, summarise
-from samebit._bench.workloads import WORKLOADS, Workload, random_ids
+from samebit.cli.bench.client import Event, Run, Server, WrongAnswer, count_tokens, measure
+from samebit.cli.bench.command import _named_url
+from samebit.cli.bench.report import Milliseconds, summarise
+from samebit.cli.bench.workloads import WORKLOADS, Workload, random_ids
 
 from support.client import until, whole
 from support.models import save, tiny_llama

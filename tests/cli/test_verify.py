@@ -10,10 +10,10 @@ import sys
 import numpy as np
 import pytest
 
-from samebit._actions import Continue, Pause
-from samebit._errors import StartupError
-from samebit._keys import Key, Keys
-from samebit.frontend._access import Access
+from samebit.base.errors import StartupError
+from samebit.config.keys import Key, Keys
+from samebit.frontend.transport.auth import Access
+from samebit.protocol.commands import Continue, Pause
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, audit, events, until, whole
 from support.requests import tokens, weights

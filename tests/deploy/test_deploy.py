@@ -11,8 +11,8 @@ import aiohttp
 import pytest
 import yaml
 
-from samebit._engine import prepare_model
-from samebit._settings import Settings
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
 
 from support.client import COMPLETIONS, until_status, whole
 from support.cluster import SECRETS, Cluster, tool

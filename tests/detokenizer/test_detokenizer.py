@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from samebit._messages import GenerationParams, Pick, Sampled
-from samebit._model_files import find_model
-from samebit.detokenizer._choice import ChoiceCutter
-from samebit.detokenizer._vocabulary import Vocabulary
-from samebit.tokenizer_manager._tokenizer import Tokenizer
+from samebit.base.generation import GenerationParams, Pick
+from samebit.config.model_files import find_model
+from samebit.detokenizer.chunker import ChoiceCutter
+from samebit.protocol.messages import Sampled
+from samebit.text.vocabulary import Vocabulary
+from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 from support import toy_tokenizers
 from support.models import GPT2, PASSAGE, SMOL

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from samebit import AsyncEngineArgs, SamplingParams, StructuredOutputsParams
-from samebit._settings import Settings
-from samebit.frontend._app import _ROUTES
-from samebit.frontend._known_fields import HARMLESS, NEUTRAL
+from samebit.config.settings import Settings
+from samebit.frontend.app import _ROUTES
+from samebit.frontend.transport.known_fields import HARMLESS, NEUTRAL
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def unnamed(names, *pages):

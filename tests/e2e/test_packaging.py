@@ -12,7 +12,7 @@ from support.models import SMOL
 from support.server import launch
 
 pytestmark = pytest.mark.slow
-CHECKOUT = Path(__file__).parent.parent
+CHECKOUT = Path(__file__).parents[2]
 
 
 def pip(scripts, *arguments):

@@ -12,8 +12,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from samebit.frontend._openai import ChatBody
-from samebit.frontend._routes import completions, generate
+from samebit.frontend.dialects.openai import ChatBody
+from samebit.frontend.routes import completions, generate
 
 from support.client import CHAT, COMPLETIONS, GENERATE, metrics, until_metric, until_status, whole
 from support.load import bits, routed_requests, spread, under_load
@@ -22,7 +22,7 @@ from support.scripted import TEMPLATE
 from support.server import children_of, free_ports, launch, running
 
 pytestmark = pytest.mark.slow
-PAGE = (Path(__file__).parent.parent / "docs/scaling.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
 
 
 @contextlib.asynccontextmanager

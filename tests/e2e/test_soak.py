@@ -19,7 +19,7 @@ import aiohttp
 import pytest
 from processes import megabytes
 
-from samebit.frontend._app import _ROUTES
+from samebit.frontend.app import _ROUTES
 
 from support.client import (
     CHAT,

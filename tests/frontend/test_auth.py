@@ -7,13 +7,13 @@ from pathlib import Path
 import openai
 import pytest
 
-from samebit._errors import InvalidRequest, StartupError
-from samebit._flags import parse_flags
-from samebit._keys import Key, Keys
-from samebit.frontend._access import Access
-from samebit.frontend._app import _ROUTES
-from samebit.tokenizer_manager._chat_template import ChatTemplate, Conversation
-from samebit.tokenizer_manager._tokenizer import Tokenizer
+from samebit.base.errors import InvalidRequest, StartupError
+from samebit.cli.flags import parse_flags
+from samebit.config.keys import Key, Keys
+from samebit.frontend.app import _ROUTES
+from samebit.frontend.transport.auth import Access
+from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
+from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 from support.models import save, tiny_llama
 from support.server import children_of, launch

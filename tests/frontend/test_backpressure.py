@@ -9,15 +9,15 @@ import threading
 
 import pytest
 
-from samebit._messages import Abort
-from samebit._ring import Link
-from samebit.frontend import _service
-from samebit.frontend._housekeeping import keep_house
-from samebit.frontend._routes import generate
-from samebit.frontend._routes.completions import _Completion
-from samebit.tokenizer_manager._chat_template import ChatTemplate
-from samebit.tokenizer_manager._stream import OutputStream
-from samebit.tokenizer_manager._tokenizer import Tokenizer
+from samebit.cli.heap_trim import keep_house
+from samebit.frontend.routes import generate
+from samebit.frontend.routes.completions import _Completion
+from samebit.frontend.transport import context
+from samebit.processes.ipc import Link
+from samebit.protocol.messages import Abort
+from samebit.tokenizer_manager.chat_template import ChatTemplate
+from samebit.tokenizer_manager.stream import OutputStream
+from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 from support.client import CHAT, COMPLETIONS, GENERATE, events, open_request, until, whole
 from support.scripted import Ring
@@ -105,7 +105,7 @@ async def test_what_is_being_sent_waits_as_bytes_and_not_as_objects(route, strea
 
 
 async def test_a_reader_that_was_cut_off_leaves_no_backlog_behind(monkeypatch):
-    monkeypatch.setattr("samebit.frontend._housekeeping._SHARE_OF_TIME", 1)  # nothing is frozen in this process
+    monkeypatch.setattr("samebit.cli.heap_trim._SHARE_OF_TIME", 1)  # nothing is frozen in this process
 
     def streams():
         return sum(type(thing) is OutputStream and thing.entries > 10**4 for thing in gc.get_objects())
@@ -141,7 +141,7 @@ LONG = {"prompt": [1] * 3000, "echo": True, "logprobs": 2, "max_tokens": 1}
 @pytest.mark.parametrize(
     ("owner", "name", "ask", "route", "body"),
     [
-        (_service, "decode_body", whole, COMPLETIONS, BODY | {"user": "x" * 10**6}),
+        (context, "decode_body", whole, COMPLETIONS, BODY | {"user": "x" * 10**6}),
         (Tokenizer, "encode", whole, COMPLETIONS, BODY | {"prompt": "a" * 5000}),
         (ChatTemplate, "render", whole, CHAT, {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}),
         (_Completion, "choice", whole, COMPLETIONS, LONG),

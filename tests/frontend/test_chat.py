@@ -5,12 +5,12 @@ import codecs
 import pytest
 from transformers import AutoTokenizer
 
-from samebit._engine import prepare_model
-from samebit._errors import StartupError
-from samebit._model_files import find_model
-from samebit._settings import Settings
-from samebit.tokenizer_manager._chat_template import ChatTemplate, Conversation, plain_messages
-from samebit.tokenizer_manager._tokenizer import Tokenizer
+from samebit.base.errors import StartupError
+from samebit.config.model_files import find_model
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
+from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation, plain_messages
+from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 from support.client import CHAT, events, refusal, streamed, whole
 from support.models import SMOL, save, tiny_llama

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from samebit._settings import Settings
-from samebit.frontend._replies.parser import ReplyParser
-from samebit.frontend._replies.plan import Calls, Function, ReplyPlan
-from samebit.frontend._replies.style import HERMES, LLAMA3, call_style
-from samebit.tokenizer_manager._chat_template import ChatTemplate
+from samebit.config.settings import Settings
+from samebit.frontend.chat_markup.parser import ReplyParser
+from samebit.frontend.chat_markup.plan import Calls, Function, ReplyPlan
+from samebit.frontend.chat_markup.style import HERMES, LLAMA3, call_style
+from samebit.tokenizer_manager.chat_template import ChatTemplate
 
 from support.client import CHAT, events, refusal, streamed, whole
 from support.scripted import TEMPLATE, Ring

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from samebit._messages import GenerationParams
-from samebit.frontend._routes import status
-from samebit.tokenizer_manager._request import Request
+from samebit.base.generation import GenerationParams
+from samebit.frontend.routes import status
+from samebit.tokenizer_manager.request import Request
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, fold_frames, refusal, streamed, until, whole
 from support.scripted import TEMPLATE, Ring

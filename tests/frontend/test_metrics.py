@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from samebit._log import FIELDS
+from samebit.processes.log import FIELDS
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, metrics, open_request, until, whole
 from support.models import save, tiny_llama
@@ -164,8 +164,8 @@ async def test_in_a_real_log_a_clients_text_stays_text(tmp_path, form):
 def test_a_log_that_nobody_reads_holds_nothing_up_and_says_what_it_dropped():
     script = """if True:
         import logging, time
-        from samebit._log import log_to_stderr
-        from samebit._settings import Settings
+        from samebit.processes.log import log_to_stderr
+        from samebit.config.settings import Settings
         handler, log = log_to_stderr(Settings(model_path=""), in_background=True), logging.getLogger("samebit")
         def until_taken():
             while not handler._lines.empty():

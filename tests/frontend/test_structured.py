@@ -6,9 +6,9 @@ import re
 import jsonschema
 import pytest
 
-from samebit._messages import GenerationParams
-from samebit.tokenizer_manager._grammar import Format, Grammar
-from samebit.tokenizer_manager._request import Request
+from samebit.base.generation import GenerationParams
+from samebit.tokenizer_manager.output_format import Format, Grammar
+from samebit.tokenizer_manager.request import Request
 
 from support import toy_tokenizers
 from support.client import CHAT, GENERATE, TOKENS, refusal, streamed, whole

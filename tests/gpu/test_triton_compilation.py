@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}  # for one block
 TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
 KERNELS = {"_multiply", "_add_segments", "_attend", "_merge_parts", "_normalise", "_rotations", "_rotate_and_store"}
-KERNELS |= {"_copy_page", "draw", "describe"}
+KERNELS |= {"_copy_page", "draw_tokens", "log_softmax"}
 CASES = [(shape, "bfloat16", sm) for shape in SHAPES for sm in (80, 90, 100)]
 CASES += [("Llama-3.1-8B", dtype, sm) for dtype in ("float16", "float32") for sm in (80, 90, 100)]
 CASES += [("Qwen3-0.6B", "bfloat16", sm) for sm in (86, 120)]
@@ -27,14 +27,14 @@ CASES += [("Qwen3-0.6B", "bfloat16", sm) for sm in (86, 120)]
 @pytest.mark.parametrize(("shape", "dtype", "sm"), CASES)
 def test_every_kernel_compiles_before_serving_and_fits_the_card(tmp_path, shape, dtype, sm):
     folder = write_shape(shape, tmp_path, num_hidden_layers=2, tie_word_embeddings=True)
-    command = [sys.executable, "-P", Path(__file__).parent / "support/ahead_of_time.py", folder, dtype, str(sm)]
+    command = [sys.executable, "-P", Path(__file__).parents[1] / "support/ahead_of_time.py", folder, dtype, str(sm)]
     kernels = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
 
     names = [kernel["name"] for kernel in kernels]
     sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
     assert set(names) == KERNELS == set(re.findall(r"^ +(?:\w+\.)?(\w+)\[.*\]\(", sources, re.MULTILINE))
     # These add up rows with a tree of the compiler's choosing, so no batch may get a binary of its own.
-    assert [names.count(name) for name in ("_attend", "draw", "describe")] == [1, 1, 1]
+    assert [names.count(name) for name in ("_attend", "draw_tokens", "log_softmax")] == [1, 1, 1]
     assert names.count("_normalise") == (2 if shape.startswith("Qwen3") else 1)
     for kernel in kernels:
         assert reads_too_early(kernel.pop("ir")) == [], kernel

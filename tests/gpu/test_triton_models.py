@@ -7,8 +7,9 @@ import torch
 from shapes import SHAPES, write_shape
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samebit._messages import Generate, GenerationParams
-from samebit.kernels.gpu._transfer import _Parcel
+from samebit.base.generation import GenerationParams
+from samebit.kernels.gpu.transfer import _Parcel
+from samebit.protocol.messages import Generate
 
 from support.gpu import ON_GPU
 from support.models import (

@@ -4,7 +4,7 @@ import pytest
 import torch
 from shapes import write_shape
 
-from samebit._actions import ReleaseMemory, ResumeMemory
+from samebit.protocol.commands import ReleaseMemory, ResumeMemory
 
 from support.client import answers, whole
 from support.link import linked

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from samebit._errors import StartupError
-from samebit._messages import GenerationParams
-from samebit.kernels import _cpu
-from samebit.kernels._cpu import CpuKernels
-from samebit.kernels._interface import PAGE_SIZE, Draw, Score, Span
+from samebit.base.errors import StartupError
+from samebit.base.generation import GenerationParams
+from samebit.kernels.cpu import backend
+from samebit.kernels.cpu.backend import CpuKernels
+from samebit.kernels.interface import PAGE_SIZE, Draw, Score, Span
 
 from support import reference
 from support.models import BUILDS
@@ -224,4 +224,4 @@ def test_dispatch_agrees_with_what_the_system_says_of_the_cpu():
 def test_a_build_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setattr("samebit.kernels._portable.cpu_features", list)
     with pytest.raises(StartupError, match=r"cannot run --kernels avx2; choose from auto, portable$"):
-        _cpu.choose_build("avx2")
+        backend.choose_build("avx2")

@@ -7,11 +7,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from samebit._messages import Generate, GenerationParams, Pick
-from samebit.kernels._cpu import CpuKernels
-from samebit.kernels._interface import Draw, Score
-from samebit.scheduler._sampler import Sampler, SamplingRules
-from samebit.tokenizer_manager._seeds import choice_seeds
+from samebit.base.generation import GenerationParams, Pick
+from samebit.kernels.cpu.backend import CpuKernels
+from samebit.kernels.interface import Draw, Score
+from samebit.protocol.messages import Generate
+from samebit.scheduler.sampling.sampler import Sampler, SamplingRules
+from samebit.tokenizer_manager.seeds import choice_seeds
 
 from support import reference
 from support.gpu import ON_GPU, TritonSampler
@@ -125,7 +126,7 @@ def test_triton_draws_the_tokens_that_the_cpu_draws(settings):
 
 @pytest.mark.parametrize("mode", ["raw", "tempered"])
 def test_a_draw_reports_what_scoring_does_among_any_other_questions(kernels, mode, monkeypatch):
-    monkeypatch.setattr("samebit.kernels.gpu._sampling.DRAWS_AT_ONCE", 2)
+    monkeypatch.setattr("samebit.kernels.gpu.sampling.DRAWS_AT_ONCE", 2)
     logits = torch.cat([random_logits(4203), random_logits(4203).flip(1)]).numpy()
     params = GenerationParams(temperature=0.7, top_k=9, logprobs=3, logprobs_mode=mode, listed_tokens=(4202, 0))
     others = [GenerationParams(), GenerationParams(min_p=0.1, logprobs=7, logprobs_mode="processed")]

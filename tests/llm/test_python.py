@@ -18,7 +18,7 @@ from samebit import (
     StructuredOutputsParams,
     TokensPrompt,
 )
-from samebit._python import background
+from samebit.llm import background
 
 from support.client import join_ranges, until
 from support.scripted import Ring

@@ -2,12 +2,12 @@
 
 import pytest
 
-from samebit._errors import RequestError
-from samebit.detokenizer._choice import ChoiceCutter
-from samebit.detokenizer._core import Detokenizer
-from samebit.frontend._routes.completions import _Completion
-from samebit.scheduler._sampler import Sampler, SamplingRules
-from samebit.tokenizer_manager._stream import OutputStream
+from samebit.base.errors import RequestError
+from samebit.detokenizer.chunker import ChoiceCutter
+from samebit.detokenizer.detokenizer import Detokenizer
+from samebit.frontend.routes.completions import _Completion
+from samebit.scheduler.sampling.sampler import Sampler, SamplingRules
+from samebit.tokenizer_manager.stream import OutputStream
 
 from support.client import events, whole
 from support.requests import alone, answer, request, tokens

@@ -11,13 +11,13 @@ import msgspec
 import pytest
 import zmq
 
-from samebit._engine import prepare_model
-from samebit._errors import RingBroken, StartupError
-from samebit._messages import Abort
-from samebit._roles.link import TcpLink
-from samebit._roles.secret import RingSecret
-from samebit._roles.upstream import Header
-from samebit._settings import Settings
+from samebit.base.errors import RingBroken, StartupError
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
+from samebit.multihost.link_monitor import Header
+from samebit.multihost.secret import RingSecret
+from samebit.multihost.tcp_link import TcpLink
+from samebit.protocol.messages import Abort
 
 from support.client import (
     COMPLETIONS,

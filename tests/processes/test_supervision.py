@@ -12,11 +12,11 @@ import time
 import pytest
 from shapes import write_shape
 
-from samebit._engine import Engine, prepare_model
-from samebit._errors import StartupError, Unavailable
-from samebit._heartbeat import BEAT_SECONDS, Watchdog
-from samebit._messages import Alive
-from samebit._settings import Settings
+from samebit.base.errors import StartupError, Unavailable
+from samebit.config.settings import Settings
+from samebit.engine import Engine, prepare_model
+from samebit.processes.heartbeat import BEAT_SECONDS, Watchdog
+from samebit.protocol.messages import Alive
 
 from support.client import COMPLETIONS, ENDLESS, ending, fold, open_request, until_metric, until_status, whole
 from support.gpu import TINY
@@ -130,7 +130,7 @@ async def test_requests_get_their_error_while_a_child_is_slow_to_die(folder, mon
     running = asyncio.create_task(engine.run())
     await engine.ready.wait()
     monkeypatch.setattr(subprocess.Popen, "kill", lambda process: doomed.append(process))
-    monkeypatch.setattr("samebit._child._DYING_SECONDS", 1)
+    monkeypatch.setattr("samebit.processes.child._DYING_SECONDS", 1)
     try:
         async with engine.manager().generate(request(tokens(3), max_tokens=99000)) as stream:
             running.cancel()

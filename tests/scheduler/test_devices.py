@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from samebit import AsyncEngineArgs
-from samebit._engine import prepare_model
-from samebit._errors import StartupError
-from samebit._flags import parse_flags
-from samebit._python.arguments import to_settings
-from samebit._settings import Settings
-from samebit.kernels import _cpu
-from samebit.scheduler._devices import gpu, open_device
-from samebit.scheduler._devices.cpu import Cpu
+from samebit.base.errors import StartupError
+from samebit.cli.flags import parse_flags
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
+from samebit.kernels.cpu import backend
+from samebit.llm.arguments import to_settings
+from samebit.scheduler.devices import gpu, open_device
+from samebit.scheduler.devices.cpu import Cpu
 
 from support.models import load, save, tiny_llama
 
@@ -40,7 +40,7 @@ def opened(folder):
 def card(monkeypatch):
     """An 80 GiB card, with 16 in weights."""
     card = SimpleNamespace(capability=(9, 0), free=63 * GIB, peak=30 * GIB)
-    monkeypatch.setattr("samebit.scheduler._devices._driver_sees_a_gpu", lambda: True)
+    monkeypatch.setattr("samebit.scheduler.devices._driver_sees_a_gpu", lambda: True)
     monkeypatch.setattr(gpu, "INTERPRETED", False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     for name, function in {
@@ -135,10 +135,10 @@ def test_the_pool_gets_its_share_but_leaves_room_for_the_largest_step(opened, ca
     [(lambda rows: 1 + 1e-6 * (rows > 700), "steps give different bits"), (lambda rows: math.nan, "logits are NaN")],
 )
 def test_a_device_whose_bits_depend_on_the_batch_or_are_nan_does_not_serve(folder, monkeypatch, factor, message):
-    attend = _cpu._Attention.__call__
+    attend = backend._Attention.__call__
     monkeypatch.setattr(Cpu, "queues", True)
     load(folder)
-    monkeypatch.setattr(_cpu._Attention, "__call__", lambda *args: attend(*args) * factor(len(args[2])))
+    monkeypatch.setattr(backend._Attention, "__call__", lambda *args: attend(*args) * factor(len(args[2])))
     with pytest.raises(StartupError, match=message):
         load(folder)
 

@@ -6,9 +6,9 @@ import contextlib
 import pytest
 
 from samebit import SamplingParams
-from samebit._python.inputs import Translator
-from samebit.scheduler._grammar import Matcher
-from samebit.tokenizer_manager._grammar import Format, Grammar
+from samebit.llm.inputs import Translator
+from samebit.scheduler.sampling.grammar import Matcher
+from samebit.tokenizer_manager.output_format import Format, Grammar
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, until, whole
 from support.requests import alone, answer, request, tokens

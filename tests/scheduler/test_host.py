@@ -2,7 +2,7 @@
 
 import pytest
 
-from samebit.scheduler import _host
+from samebit.scheduler.devices import host
 
 V1 = "4:memory:/docker/1f\n3:cpu,cpuacct:/docker/1f\n2:pids:/\n0::/"
 V1_FILES = {"cpu/cpu.cfs_period_us": "100000", "memory/memory.stat": "rss 1\ntotal_rss 200"}
@@ -25,7 +25,7 @@ def test_limits(tmp_path, monkeypatch, membership, files, expected):
     for name, text in (files | {"self/cgroup": membership, "meminfo": "MemAvailable: 8 kB"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(_host, "_PROC", tmp_path)
-    monkeypatch.setattr(_host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_PROC", tmp_path)
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
-    assert (_host.usable_cores(), _host.free_memory()) == expected
+    assert (host.usable_cores(), host.free_memory()) == expected

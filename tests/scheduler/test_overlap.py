@@ -2,18 +2,19 @@
 
 import pytest
 
-from samebit._engine import prepare_model
-from samebit._errors import RequestError
-from samebit._messages import Generate, GenerationParams, Load, Opened
-from samebit._settings import Settings
-from samebit.kernels._interface import Span
-from samebit.scheduler._core import Scheduler
-from samebit.scheduler._devices.cpu import Cpu
-from samebit.scheduler._padding import padded_sizes
-from samebit.scheduler._runner import ModelRunner
-from samebit.scheduler._step import Forward, Questions
-from samebit.tokenizer_manager._grammar import Format, Grammar
-from samebit.tokenizer_manager._request import Request
+from samebit.base.errors import RequestError
+from samebit.base.generation import GenerationParams
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
+from samebit.kernels.interface import Span
+from samebit.protocol.messages import Generate, Load, Opened
+from samebit.scheduler.devices.cpu import Cpu
+from samebit.scheduler.runner.interface import Forward, Questions
+from samebit.scheduler.runner.padding import padded_sizes
+from samebit.scheduler.runner.runner import ModelRunner
+from samebit.scheduler.scheduler import Scheduler
+from samebit.tokenizer_manager.output_format import Format, Grammar
+from samebit.tokenizer_manager.request import Request
 
 from support.models import save, tiny_gpt2, tiny_mistral
 from support.scripted import NAN, Ring, check_invariants

@@ -15,18 +15,19 @@ from safetensors.numpy import load_file
 from shapes import TINY, write_shape
 
 from samebit import LLM, SamplingParams
-from samebit._engine import prepare_model
-from samebit._errors import StartupError
-from samebit._messages import Failed, Generate, GenerationParams
-from samebit._settings import Settings
-from samebit.scheduler._checkpoint import plain_name
-from samebit.scheduler._core import Scheduler
-from samebit.scheduler._devices.cpu import Cpu
-from samebit.scheduler._parallel import distributed
-from samebit.scheduler._parallel.orders import OutOfStep
-from samebit.scheduler._parallel.shares import head_shares
-from samebit.scheduler._runner import ModelRunner
-from samebit.scheduler._shard import NoRoom
+from samebit.base.errors import StartupError
+from samebit.base.generation import GenerationParams
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
+from samebit.protocol.messages import Failed, Generate
+from samebit.scheduler.devices.cpu import Cpu
+from samebit.scheduler.parallel import distributed
+from samebit.scheduler.parallel.shares import head_shares
+from samebit.scheduler.runner.rank_sync import OutOfStep
+from samebit.scheduler.runner.runner import ModelRunner
+from samebit.scheduler.runner.shard import NoRoom
+from samebit.scheduler.scheduler import Scheduler
+from samebit.scheduler.weights.checkpoint import plain_name
 
 from support.client import PROBES, answers, ending, until_metric, whole
 from support.link import linked
@@ -35,7 +36,7 @@ from support.requests import tokens
 from support.server import children_of, launch, watching
 from support.toy_tokenizers import VOCAB_SIZE
 
-RANKS = r"samebit\.\S+?(\w+\._process|follower \d)"
+RANKS = r"samebit\.\S+?(\w+\.process|rank_process \d)"
 
 
 @given(st.integers(1, 9), st.integers(1, 9), st.data())
@@ -195,7 +196,7 @@ async def test_real_ranks_follow_a_trainer_and_end_together_when_one_dies(folder
         await until_metric(client, "vllm:num_requests_running", 2)
         with watching(processes := children_of(server.process.pid, RANKS)) as all_ended:
             assert listening_addresses(processes.values()) == {"127.0.0.1"}
-            os.kill(processes["follower 1"], signal.SIGKILL)
+            os.kill(processes["rank_process 1"], signal.SIGKILL)
             assert await endings == ["the rank 1 process was killed by signal 9 (Killed)"] * 2
             assert server.process.wait(30) == 1 and all_ended(30) and len(processes) == 3
 
@@ -211,7 +212,7 @@ async def test_the_watchdog_catches_a_rank_that_hangs(folder):
         launch(folder, "--tp-size", 2, "--watchdog-timeout", 5) as server,
         watching(processes := children_of(server.process.pid, RANKS)) as all_ended,
     ):
-        os.kill(processes["follower 1"], signal.SIGSTOP)
+        os.kill(processes["rank_process 1"], signal.SIGSTOP)
         async with server.client() as client:
             assert "made no progress in 5 s" in await ending(client, stream=True)
         assert server.process.wait(30) == 1 and all_ended(30)
@@ -222,7 +223,7 @@ def test_the_python_engine(folder):
     outputs = []
     for size in 1, 2:
         with LLM(folder, tensor_parallel_size=size) as llm:
-            assert ("follower 1" in children_of(os.getpid(), RANKS)) == (size == 2)
+            assert ("rank_process 1" in children_of(os.getpid(), RANKS)) == (size == 2)
             outputs += [llm.generate("Sea", SamplingParams(seed=1, logprobs=2))[0].outputs]
     assert outputs[0] == outputs[1]
 

@@ -12,9 +12,9 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from samebit._errors import RequestError
-from samebit.tokenizer_manager._grammar import Format, Grammar
-from samebit.tokenizer_manager._stream import merge
+from samebit.base.errors import RequestError
+from samebit.tokenizer_manager.output_format import Format, Grammar
+from samebit.tokenizer_manager.stream import merge
 
 from support.requests import alone, request, tokens
 from support.scripted import Ring

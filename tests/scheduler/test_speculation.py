@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samebit._errors import RequestError
-from samebit._messages import GenerationParams
-from samebit.tokenizer_manager._grammar import Format, Grammar
-from samebit.tokenizer_manager._request import Request
+from samebit.base.errors import RequestError
+from samebit.base.generation import GenerationParams
+from samebit.tokenizer_manager.output_format import Format, Grammar
+from samebit.tokenizer_manager.request import Request
 
 from support.client import metrics, streamed, whole
 from support.models import PASSAGE, REAL_MODEL_BUILDS, SMOL

@@ -14,14 +14,14 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
-from samebit._engine import prepare_model
-from samebit._messages import GenerationParams
-from samebit._settings import Settings
-from samebit.kernels._interface import Draw, Score, Span
-from samebit.kernels.gpu._sampling import Answers
-from samebit.scheduler._devices.gpu import Cuda, Interpreter
-from samebit.scheduler._runner import ModelRunner
-from samebit.scheduler._step import Forward, Questions
+from samebit.base.generation import GenerationParams
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
+from samebit.kernels.gpu.sampling import Answers
+from samebit.kernels.interface import Draw, Score, Span
+from samebit.scheduler.devices.gpu import Cuda, Interpreter
+from samebit.scheduler.runner.interface import Forward, Questions
+from samebit.scheduler.runner.runner import ModelRunner
 
 
 class Compiling(Interpreter):

@@ -9,7 +9,7 @@ import socket
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from samebit._verify import command as verify
+from samebit.cli.verify import command as verify
 
 COMPLETIONS, CHAT, GENERATE, TOKENS = "/v1/completions", "/v1/chat/completions", "/generate", "/inference/v1/generate"
 ENDLESS = {"prompt": "Sea", "max_tokens": 99000, "ignore_eos": True}

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from samebit.kernels.gpu._kernels import TritonKernels
+from samebit.kernels.gpu.backend import TritonKernels
 
 ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

@@ -7,13 +7,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from samebit._engine import prepare_model
-from samebit._messages import Command, Done, Generate, GenerationParams, Prefilled, Sampled
-from samebit._settings import Settings
-from samebit.kernels._cpu import runnable_builds
-from samebit.scheduler._core import Scheduler
-from samebit.scheduler._devices import open_device
-from samebit.scheduler._runner import ModelRunner
+from samebit.base.generation import GenerationParams
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
+from samebit.kernels.cpu.backend import runnable_builds
+from samebit.protocol.messages import Command, Done, Generate, Prefilled, Sampled
+from samebit.scheduler.devices import open_device
+from samebit.scheduler.runner.runner import ModelRunner
+from samebit.scheduler.scheduler import Scheduler
 
 from support.toy_tokenizers import EOS, TOY, VOCAB_SIZE
 

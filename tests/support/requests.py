@@ -6,9 +6,9 @@ import random
 import numpy as np
 from msgspec.structs import replace
 
-from samebit._actions import Tensor, UpdateFromTensors
-from samebit._messages import GenerationParams
-from samebit.tokenizer_manager._request import Request
+from samebit.base.generation import GenerationParams
+from samebit.protocol.commands import Tensor, UpdateFromTensors
+from samebit.tokenizer_manager.request import Request
 
 from support.scripted import Ring
 

@@ -10,24 +10,24 @@ import numpy as np
 from aiohttp import ClientTimeout
 from aiohttp.test_utils import TestClient, TestServer
 
-from samebit._keys import Keys
-from samebit._messages import Facts, Hello, ToDetokenizer, ToManager, ToScheduler
-from samebit._model_config import ModelConfig
-from samebit._settings import Settings
-from samebit.detokenizer._core import Detokenizer
-from samebit.frontend._access import Access
-from samebit.frontend._app import make_app
-from samebit.frontend._gate import Gate
-from samebit.kernels._cpu import CpuKernels
-from samebit.kernels._interface import PAGE_SIZE
-from samebit.scheduler._core import Scheduler
-from samebit.scheduler._grammar import GrammarCompiler
-from samebit.scheduler._parameters import Layout
-from samebit.tokenizer_manager._chat_template import ChatTemplate
-from samebit.tokenizer_manager._manager import TokenizerManager
-from samebit.tokenizer_manager._meter import Meter
-from samebit.tokenizer_manager._seeds import choice_seeds
-from samebit.tokenizer_manager._tokenizer import Tokenizer
+from samebit.config.keys import Keys
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import Settings
+from samebit.detokenizer.detokenizer import Detokenizer
+from samebit.frontend.app import make_app
+from samebit.frontend.transport.auth import Access
+from samebit.frontend.transport.load_limit import Gate
+from samebit.kernels.cpu.backend import CpuKernels
+from samebit.kernels.interface import PAGE_SIZE
+from samebit.protocol.messages import Facts, Hello, ToDetokenizer, ToManager, ToScheduler
+from samebit.scheduler.sampling.grammar import GrammarCompiler
+from samebit.scheduler.scheduler import Scheduler
+from samebit.scheduler.weights.parameters import Layout
+from samebit.tokenizer_manager.chat_template import ChatTemplate
+from samebit.tokenizer_manager.manager import TokenizerManager
+from samebit.tokenizer_manager.metrics import Meter
+from samebit.tokenizer_manager.seeds import choice_seeds
+from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 from support.toy_tokenizers import END, EOS, TOY, VOCAB_SIZE
 

@@ -35,7 +35,7 @@ class Server:
         return aiohttp.ClientSession(self.url, connector=connector, timeout=timeout, **options)
 
 
-def children_of(pid, role=r"samebit\.(\w+)\._process"):
+def children_of(pid, role=r"samebit\.(\w+)\.process"):
     """The ids of a process's scheduler and detokenizer, by role."""
     found = {}
     for child in psutil.Process(pid).children():

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from samebit._limits import Limits, flag
-from samebit.frontend._known_fields import HARMLESS, NEUTRAL
+from samebit.config.limits import Limits, flag
+from samebit.frontend.transport.known_fields import HARMLESS, NEUTRAL
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, refusal, until, whole
 from support.scripted import Ring

@@ -5,16 +5,16 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from samebit._actions import Continue, Pause
-from samebit._errors import RingBroken
-from samebit._flags import parse_flags
-from samebit._messages import Abort, Goodbye, Hello, Load, Ready
-from samebit._roles.identity import identity_of
-from samebit._roles.relay import Relay
-from samebit._roles.upstream import Header, Upstream
-from samebit._settings import Settings
-from samebit.frontend._sampling import grammar_for
-from samebit.tokenizer_manager._grammar import Format
+from samebit.base.errors import RingBroken
+from samebit.cli.flags import parse_flags
+from samebit.config.settings import Settings
+from samebit.frontend.dialects.sampling import grammar_for
+from samebit.multihost.identity import identity_of
+from samebit.multihost.link_monitor import Header, Upstream
+from samebit.multihost.relay import Relay
+from samebit.protocol.commands import Continue, Pause
+from samebit.protocol.messages import Abort, Goodbye, Hello, Load, Ready
+from samebit.tokenizer_manager.output_format import Format
 
 from support.requests import command, request, run_checked, tokens, weights
 from support.scripted import CONFIG, Ring

@@ -6,11 +6,12 @@ import tracemalloc
 
 import pytest
 
-from samebit._errors import RequestError
-from samebit._messages import Chunk, GenerationParams, Sampled
-from samebit.frontend._answer import StreamOptions
-from samebit.frontend._routes.completions import _Body, _Completion
-from samebit.tokenizer_manager._request import Request
+from samebit.base.errors import RequestError
+from samebit.base.generation import GenerationParams
+from samebit.frontend.dialects.answer import StreamOptions
+from samebit.frontend.routes.completions import _Body, _Completion
+from samebit.protocol.messages import Chunk, Sampled
+from samebit.tokenizer_manager.request import Request
 
 from support.client import events, fold, streamed, whole
 from support.scripted import NAN, Ring

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 import aiohttp
 import msgspec
 
-from samebit._bench.workloads import Body, Workload
+from samebit.cli.bench.workloads import Body, Workload
 
 _REQUEST_SECONDS = 1800
 _Reply = TypeVar("_Reply")

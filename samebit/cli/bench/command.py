@@ -11,12 +11,12 @@ import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
-from samebit._arguments import server_url, whole_number
-from samebit._bench.client import Run, Server, WrongAnswer, measure
-from samebit._bench.launched import launched
-from samebit._bench.report import HEADING, Figures, summarise
-from samebit._bench.workloads import LOWEST_ID, WORKLOADS, Ids, Workload, random_ids
-from samebit._errors import StartupError
+from samebit.base.errors import StartupError
+from samebit.cli.bench.client import Run, Server, WrongAnswer, measure
+from samebit.cli.bench.launched import launched
+from samebit.cli.bench.report import HEADING, Figures, summarise
+from samebit.cli.bench.workloads import LOWEST_ID, WORKLOADS, Ids, Workload, random_ids
+from samebit.cli.parsing import server_url, whole_number
 
 FAILURE = 1  # the exit status
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
-from samebit._errors import StartupError
+from samebit.base.errors import StartupError
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from samebit._bench.client import Run
+from samebit.cli.bench.client import Run
 
 _ROW = "{:<9}{:<14}{:>10}  {:<22}{:>6}  {:>20}  {:>20}"
 HEADING = _ROW.format("workload", "server", "tokens/s", "range", "ratio", "first token, ms", "between, ms")

@@ -17,11 +17,11 @@ from typing import Any
 
 import aiohttp
 
-from samebit._arguments import number, server_url, whole_number
-from samebit._errors import StartupError
-from samebit._verify.records import BadRecord, Claim, claims_of
-from samebit._verify.report import Report
-from samebit._verify.server import Rescorer
+from samebit.base.errors import StartupError
+from samebit.cli.parsing import number, server_url, whole_number
+from samebit.cli.verify.records import BadRecord, Claim, claims_of
+from samebit.cli.verify.report import Report
+from samebit.cli.verify.server import Rescorer
 
 FAILURE = 2  # the exit status when there is no verdict; 1 is a mismatch
 

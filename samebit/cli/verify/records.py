@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from samebit._versions import VersionRange
+from samebit.protocol.weight_versions import VersionRange
 
 _Json = dict[str, Any]
 _PROMPT = ("prompt_ids", "prompt_token_ids", "input_ids")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from samebit._verify.records import Claim
+from samebit.cli.verify.records import Claim
 
 _FLOOR = -9999.0  # what the server writes for anything lower
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import aiohttp
 
-from samebit._errors import StartupError
-from samebit._verify.records import BadRecord, Claim
+from samebit.base.errors import StartupError
+from samebit.cli.verify.records import BadRecord, Claim
 
 
 class Rescorer:

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from samebit._engine import prepare_model
-from samebit._settings import Settings
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
 
 from support.models import GPT2, PASSAGE, REAL_MODEL_BUILDS, SMOL, errors, load, reference_logprobs, run
 

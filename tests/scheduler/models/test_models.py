@@ -9,12 +9,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from samebit._engine import prepare_model
-from samebit._errors import StartupError
-from samebit._settings import Settings
-from samebit.scheduler._devices import cpu
-from samebit.tokenizer_manager._chat_template import Conversation
-from samebit.tokenizer_manager._tokenizer import Tokenizer
+from samebit.base.errors import StartupError
+from samebit.config.settings import Settings
+from samebit.engine import prepare_model
+from samebit.scheduler.devices import cpu
+from samebit.tokenizer_manager.chat_template import Conversation
+from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 from support.models import (
     BUILDS,
@@ -148,7 +148,7 @@ def test_a_cached_model_starts_when_the_hub_does_not_answer(folder, tmp_path, mo
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
-    monkeypatch.setattr("samebit._model_files._HUB_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr("samebit.config.model_files._HUB_TIMEOUT_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert scores("lab/tiny") == scores(folder)

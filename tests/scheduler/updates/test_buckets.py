@@ -1,4 +1,4 @@
-"""When a group's buckets take effect, and what the update routes refuse. tests/test_updates.py has a real group."""
+"""When a group's buckets take effect, and what the update routes refuse. test_updates.py has a real group."""
 
 import asyncio
 import random
@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from samebit._errors import InvalidRequest
-from samebit.scheduler._parameters import Layout
-from samebit.scheduler._updates.staging import Staging
+from samebit.base.errors import InvalidRequest
+from samebit.scheduler.updates.staging import Staging
+from samebit.scheduler.weights.parameters import Layout
 
 from support.client import until, whole
 from support.requests import weights
@@ -62,7 +62,7 @@ class Trainer:
 @pytest.fixture
 async def trainer(ring, client, monkeypatch):
     trainer = Trainer(ring, client)
-    monkeypatch.setattr("samebit.scheduler._updates.updater.Group", lambda *_: trainer)
+    monkeypatch.setattr("samebit.scheduler.updates.updater.Group", lambda *_: trainer)
     await whole(client, "/init_weights_update_group", **JOIN)
     return trainer
 

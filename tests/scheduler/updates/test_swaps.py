@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from samebit._actions import Continue, Pause, ReleaseMemory, ResumeMemory
-from samebit._errors import InvalidRequest, Unavailable
-from samebit._versions import VersionRange
+from samebit.base.errors import InvalidRequest, Unavailable
+from samebit.protocol.commands import Continue, Pause, ReleaseMemory, ResumeMemory
+from samebit.protocol.weight_versions import VersionRange
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, fold, fold_frames, until, whole
 from support.requests import alone, answer, check_ranges, command, request, run_checked, tokens, weights
@@ -311,7 +311,7 @@ async def test_a_halted_server_is_probed_without_a_request(ring, client, monkeyp
     """A request could only wait there, and would be answered by nothing but a change in the load."""
     await whole(client, halt)
     monkeypatch.setattr(ring.scheduler, "_report_load", lambda: None)
-    monkeypatch.setattr("samebit.frontend._routes.status._PROBE_SECONDS", 5)
+    monkeypatch.setattr("samebit.frontend.routes.status._PROBE_SECONDS", 5)
     assert (await client.get("/health_generate")).status == 200
 
 

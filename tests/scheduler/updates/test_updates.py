@@ -13,8 +13,8 @@ import transformers
 from safetensors.torch import load_file
 
 from samebit import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
-from samebit._model_files import find_model
-from samebit._python.weights import update
+from samebit.config.model_files import find_model
+from samebit.llm.weights import update
 
 from support.client import GENERATE, audit, until, whole
 from support.link import linked
@@ -160,7 +160,7 @@ def test_tensors_from_python(checkpoints):
 
 
 async def test_a_failed_update_from_python_leaves_nothing_staged(ring, monkeypatch):
-    monkeypatch.setattr("samebit._python.weights._BUCKET_BYTES", 1)
+    monkeypatch.setattr("samebit.llm.weights._BUCKET_BYTES", 1)
     staged, posted = ring.scheduler.control._updater._sent, []
     with pytest.raises(ValueError, match="is a str"), update({"a": np.ones(2), "b": "?"}, 1, posted.append) as buckets:
         for bucket in buckets:

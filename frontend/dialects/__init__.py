@@ -1,0 +1,1 @@
+"""The request fields and reply parts that several routes share."""

@@ -1,0 +1,1 @@
+"""The commands: launch_server's flags and start-up, and the tools of `samebit`."""

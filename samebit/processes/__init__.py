@@ -1,0 +1,1 @@
+"""Child processes on one host: starting them, watching them, their sockets and their log."""

@@ -1,0 +1,1 @@
+"""The messages that the processes send each other."""

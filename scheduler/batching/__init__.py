@@ -1,0 +1,1 @@
+"""What runs in each step: sequences, their order, their pages, and the steps in flight."""

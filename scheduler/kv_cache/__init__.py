@@ -1,0 +1,1 @@
+"""The bookkeeping of KV pages: who holds each, and which prefixes they spell."""

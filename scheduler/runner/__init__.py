@@ -1,0 +1,1 @@
+"""From a step as plain data to the model and its kernels."""

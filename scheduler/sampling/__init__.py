@@ -1,0 +1,1 @@
+"""A choice's sampling state on the host: penalties, masks and grammars. The draw itself is a kernel."""
