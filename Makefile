@@ -12,6 +12,8 @@ FOLDERS := frontend tokenizer_manager scheduler detokenizer kernels
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable
 WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
+# -S skips the hook that would find samebit in the checkout.
+WITHOUT_EDITABLE_INSTALL = PYTHONPATH=build/typed:$(wildcard .venv/lib/python*/site-packages) $(BIN)/python -S
 ON_EACH_BUILD := tests/scheduler/models/test_accuracy.py tests/e2e/test_exactness.py tests/scheduler/test_speculation.py
 OF_DEPLOY := tests/deploy/test_deploy.py tests/deploy/test_alerts.py
 
@@ -68,7 +70,7 @@ lint: .venv/installed-dev
 	rm -rf build/typed && mkdir -p build/typed
 	cp -rs "$$PWD"/samebit "$$PWD"/benchmarks/*.py "$$PWD"/examples/*.py build/typed
 	cp -rs $(addprefix "$$PWD"/,$(FOLDERS)) build/typed/samebit && touch build/typed/samebit/kernels/__init__.py
-	cd build/typed && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	$(WITHOUT_EDITABLE_INSTALL) $(BIN)/lint-imports --no-cache --no-logo
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy samebit *.py
 
 fmt: .venv/installed-dev

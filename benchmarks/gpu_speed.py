@@ -17,6 +17,7 @@ from gpu_models import each_model
 from shapes import matrices
 
 from samebit.base.generation import GenerationParams
+from samebit.base.integers import ceil_div
 from samebit.cli.bench.client import Server, measure
 from samebit.cli.bench.launched import launched
 from samebit.cli.bench.workloads import WORKLOADS, Workload, random_ids
@@ -94,7 +95,7 @@ def attention(config: ModelConfig) -> None:
     """Ours also stores the new keys and values, and reads scattered pages. torch's gets them in one piece."""
     heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
     for sequences, new, length in ATTENTION:
-        pages, read = sequences * -(-length // PAGE_SIZE), 4 * sequences * length * kv_heads * size
+        pages, read = sequences * ceil_div(length, PAGE_SIZE), 4 * sequences * length * kv_heads * size
         layers = copies(read)
         pool = TritonKernels(DEVICE, "bfloat16", 0).attention(len(layers), heads, kv_heads, size, pages)
         pool._pool.normal_()
@@ -117,7 +118,7 @@ def sampling(config: ModelConfig) -> None:
     for rows in DRAWS:
         logits = torch.randn(rows, config.vocab_size, device=DEVICE)
         for name, params in SAMPLING.items():
-            ask = functools.partial(kernels.ask([], [Draw(row, params, row, 0) for row in range(rows)]), logits)
+            ask = functools.partial(kernels.query([], [Draw(row, params, row, 0) for row in range(rows)]), logits)
             taken = seconds([ask])[0] if INTERPRETED else triton.testing.do_bench(ask, return_mode="median") / 1000
             print(f"  {f'sampling {name}, {rows} rows':<34}{1e6 * taken:9.1f} µs", flush=True)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from samebit.base.integers import ceil_div
 from samebit.kernels.cpu.backend import CpuKernels, runnable_builds
 from samebit.kernels.interface import ELEMENT_BYTES, PAGE_SIZE, Activation, Span
 from samebit.scheduler.devices.host import usable_cores
@@ -58,7 +59,7 @@ def attention(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> N
     table = np.random.default_rng(0).permutation(1024).tolist()  # as on a server that has run for a while
 
     def step(sequences: int, start: int, end: int) -> list[Callable[[], object]]:
-        pages = -(-end // PAGE_SIZE)
+        pages = ceil_div(end, PAGE_SIZE)
         batch = pool.batch(
             [Span([0] * (end - start), start, table[i * pages : (i + 1) * pages]) for i in range(sequences)]
         )

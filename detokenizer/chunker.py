@@ -17,7 +17,7 @@ class _Held:
     text: str
 
 
-class ChoiceCutter:
+class Chunker:
     def __init__(self, request: int, choice: int, params: GenerationParams, decoder: Decoder) -> None:
         self._request = request
         self._choice = choice
@@ -30,7 +30,7 @@ class ChoiceCutter:
 
     def feed(self, sampled: Sampled) -> Chunk | None:
         """The tokens that this one lets go, if any. Nothing may follow a chunk with a finish reason."""
-        params, token = self._params, sampled.pick.token
+        params, token = self._params, sampled.result.token
         is_end_token = sampled.finish_reason == "stop"
         if is_end_token and not params.include_stop_str_in_output:
             broken, text = self._decoder.flush(), ""
@@ -74,7 +74,7 @@ class ChoiceCutter:
             self._choice,
             tokens[0].position,
             end,
-            tuple(token.pick for token in tokens),
+            tuple(token.result for token in tokens),
             "".join(held.text for held in released)[: text_end - released[0].offset],
             tuple(min(held.offset, text_end) for held in released),
             finish_reason,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from samebit.base.faults import log_fault
 from samebit.base.generation import GenerationParams
-from samebit.detokenizer.chunker import ChoiceCutter
+from samebit.detokenizer.chunker import Chunker
 from samebit.protocol.messages import (
     Abort,
     Chunk,
@@ -25,7 +25,7 @@ from samebit.text.vocabulary import Vocabulary
 class _Request:
     params: GenerationParams
     unfinished: int
-    cutters: dict[int, ChoiceCutter] = field(default_factory=dict)
+    chunkers: dict[int, Chunker] = field(default_factory=dict)
 
 
 class Detokenizer:
@@ -44,7 +44,7 @@ class Detokenizer:
                     raise
                 choice = message.choice if isinstance(message, Sampled) else message.first_choice
                 outbox.append(Failed(message.request, choice, log_fault(error)))
-                self.requests[message.request].cutters.pop(choice, None)  # Abort will come for the rest
+                self.requests[message.request].chunkers.pop(choice, None)  # Abort will come for the rest
         return outbox
 
     def _receive(self, message: ToDetokenizer) -> list[ToManager]:
@@ -78,18 +78,18 @@ class Detokenizer:
                 decoder = self._vocabulary.decoder(
                     params.skip_special_tokens, prefilled.last_tokens, params.keep_markup
                 )
-                request.cutters[choice] = ChoiceCutter(prefilled.request, choice, params, decoder)
+                request.chunkers[choice] = Chunker(prefilled.request, choice, params, decoder)
 
     def _cut(self, sampled: Sampled) -> Iterator[Chunk]:
         request = self.requests.get(sampled.request)
-        if request is None or sampled.choice not in request.cutters:
+        if request is None or sampled.choice not in request.chunkers:
             return  # the scheduler ran on past a stop string before it heard of it
-        if chunk := request.cutters[sampled.choice].feed(sampled):
+        if chunk := request.chunkers[sampled.choice].feed(sampled):
             yield self._finish(chunk) if chunk.finish_reason else chunk
 
     def _finish(self, last: Chunk) -> Chunk:
         request = self.requests[last.request]
-        request.cutters.pop(last.choice, None)
+        request.chunkers.pop(last.choice, None)
         request.unfinished -= 1
         if request.unfinished == 0:
             del self.requests[last.request]

@@ -6,13 +6,13 @@ from pathlib import Path
 from samebit.detokenizer.detokenizer import Detokenizer
 from samebit.processes.child import join_parent
 from samebit.processes.heartbeat import BEAT_SECONDS, Heartbeat
-from samebit.processes.ipc import Link
+from samebit.processes.ipc import IpcLink
 from samebit.protocol.messages import ToDetokenizer
 
 
 def main() -> None:
     # Even if it has been stopped, it has to wake up to remove the sockets.
-    link: Link[ToDetokenizer] = Link.of("detokenizer", Path(join_parent(signal.SIGCONT).socket_folder))
+    link: IpcLink[ToDetokenizer] = IpcLink.of("detokenizer", Path(join_parent(signal.SIGCONT).socket_folder))
     detokenizer, beat = Detokenizer(), Heartbeat("detokenizer", link.send)
     while True:
         link.send(detokenizer.step(link.receive(BEAT_SECONDS)))

@@ -12,17 +12,17 @@ from aiohttp.typedefs import Handler
 from samebit.base.errors import Unavailable
 from samebit.config.settings import Settings
 from samebit.frontend.routes import chat, completions, control, generate, metrics, status, tokenize, tokens, weights
-from samebit.frontend.transport.auth import Access
+from samebit.frontend.transport.auth import Auth
 from samebit.frontend.transport.connection import read_body
-from samebit.frontend.transport.context import Route, Service
-from samebit.frontend.transport.load_limit import Gate
+from samebit.frontend.transport.context import Route, RouteContext
+from samebit.frontend.transport.load_limit import LoadLimit
 from samebit.frontend.transport.request_log import record_of, recording, send_id
 from samebit.frontend.transport.responses import CLIENT_TIMEOUT, error_response
 from samebit.tokenizer_manager.manager import TokenizerManager
 from samebit.tokenizer_manager.metrics import Meter
 
-# A probe needs no key. Work alone goes through the gate, so that a full server can still be watched and told to abort.
-_Kind = Literal["probe", "facts", "work", "admin"]
+# A probe needs no key. Only work counts towards the load limit, so a full server can be watched and told to abort.
+_Kind = Literal["probe", "info", "work", "admin"]
 
 _ROUTES: list[tuple[str, str, Route, _Kind]] = [
     ("POST", "/v1/completions", completions.complete, "work"),
@@ -31,15 +31,15 @@ _ROUTES: list[tuple[str, str, Route, _Kind]] = [
     ("POST", "/inference/v1/generate", tokens.generate_tokens, "work"),
     ("POST", "/tokenize", tokenize.tokenize, "work"),
     ("POST", "/detokenize", tokenize.detokenize, "work"),
-    ("GET", "/tokenizer_info", tokenize.tokenizer_info, "facts"),
-    ("GET", "/v1/models", status.models, "facts"),
-    ("GET", "/model_info", status.model_info, "facts"),
-    ("GET", "/get_model_info", status.model_info, "facts"),
-    ("GET", "/server_info", status.server_info, "facts"),
-    ("GET", "/get_server_info", status.server_info, "facts"),
-    ("GET", "/get_weight_version", status.weight_version, "facts"),
-    ("GET", "/v1/loads", status.loads, "facts"),
-    ("GET", "/get_load", status.old_loads, "facts"),
+    ("GET", "/tokenizer_info", tokenize.tokenizer_info, "info"),
+    ("GET", "/v1/models", status.models, "info"),
+    ("GET", "/model_info", status.model_info, "info"),
+    ("GET", "/get_model_info", status.model_info, "info"),
+    ("GET", "/server_info", status.server_info, "info"),
+    ("GET", "/get_server_info", status.server_info, "info"),
+    ("GET", "/get_weight_version", status.weight_version, "info"),
+    ("GET", "/v1/loads", status.loads, "info"),
+    ("GET", "/get_load", status.old_loads, "info"),
     ("GET", "/live", status.live, "probe"),
     ("GET", "/health", status.health, "probe"),
     ("GET", "/health_generate", status.health_generate, "probe"),
@@ -63,22 +63,24 @@ _ROUTES: list[tuple[str, str, Route, _Kind]] = [
 
 
 def make_app(
-    manager: Callable[[], TokenizerManager], meter: Meter, settings: Settings, access: Access, gate: Gate
+    manager: Callable[[], TokenizerManager], meter: Meter, settings: Settings, auth: Auth, load_limit: LoadLimit
 ) -> web.Application:
     """`manager` raises Unavailable while the server is starting or stopping, or its ring is broken."""
     started, version = int(time.time()), importlib.metadata.version("samebit")
 
     async def handle(route: Route, kind: _Kind, http: web.Request) -> web.StreamResponse:
         if kind != "probe":
-            (access.check_admin if kind == "admin" else access.check_user)(http)
-        service = functools.partial(Service, manager, meter, settings, gate, started, version, record_of(http))
+            (auth.check_admin if kind == "admin" else auth.check_user)(http)
+        context = functools.partial(
+            RouteContext, manager, meter, settings, load_limit, started, version, record_of(http)
+        )
         if kind != "work":
-            return await route(http, service((await read_body(http, settings) or b"{}") if kind == "admin" else b""))
-        with gate.admit(manager().open_choices) as count:
-            return await route(http, service(await read_body(http, settings, count), count))
+            return await route(http, context((await read_body(http, settings) or b"{}") if kind == "admin" else b""))
+        with load_limit.admit(manager().open_choices) as count:
+            return await route(http, context(await read_body(http, settings, count), count))
 
-    probes, facts = ({path for _, path, _, kind in _ROUTES if kind == wanted} for wanted in ("probe", "facts"))
-    app = web.Application(middlewares=[recording(meter, probes, facts), _errors_as_json])
+    probes, info = ({path for _, path, _, kind in _ROUTES if kind == wanted} for wanted in ("probe", "info"))
+    app = web.Application(middlewares=[recording(meter, probes, info), _errors_as_json])
     app[CLIENT_TIMEOUT] = settings.client_timeout
     app.on_response_prepare.append(send_id)
     app.add_routes(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import msgspec
 
-from samebit.base.generation import GenerationParams, Pick
+from samebit.base.generation import GenerationParams, TokenResult
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,7 +29,7 @@ Weights: TypeAlias = "NDArray[Any]"
 PerToken: TypeAlias = "tuple[NDArray[np.int32], NDArray[np.float32]]"
 """Some token ids, each at most once, and a value for each."""
 
-Picks = list[Pick | None]
+TokenResults = list[TokenResult | None]
 """None stands for a row with NaN in it, or with no token left to draw."""
 
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -72,14 +72,14 @@ class Draw(msgspec.Struct):
     allowed: NDArray[np.uint8] | None = None  # the mask: one bit per token id, lowest first
 
 
-class Answers(Protocol):
+class QueryResults(Protocol):
     """To some scores and draws. The device may still be working on them."""
 
     @property
     def tokens(self) -> Array:
         """Of the draws. Even one that failed has a valid id here."""
 
-    def wait(self) -> tuple[Picks, Picks]: ...
+    def wait(self) -> tuple[TokenResults, TokenResults]: ...
 
 
 class Batch(Protocol):
@@ -95,7 +95,7 @@ class Batch(Protocol):
     def wanted(self) -> Array:
         """The rows whose logits will be asked for."""
 
-    def fill(self, answers: list[Answers]) -> None:
+    def fill(self, results: list[QueryResults]) -> None:
         """Gives each span with `drawn` its token, without waiting for it. Draws count on through the list."""
 
 
@@ -134,7 +134,7 @@ class Attention(Protocol):
 
 
 class Kernels(Protocol):
-    """A call may only queue its work. Batches and questions made before any is used reach the device together."""
+    """A call may only queue its work. Batches and queries made before any is used reach the device together."""
 
     name: str
 
@@ -165,5 +165,5 @@ class Kernels(Protocol):
 
     def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention: ...
 
-    def ask(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], Answers]:
+    def query(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], QueryResults]:
         """A function of the logits. The draws' arrays must stay as they are until it has been called."""

@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.cli.bench import command as bench
 from samebit.cli.parsing import Parser
 from samebit.cli.verify import command as verify
@@ -24,7 +24,7 @@ def _main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server that it launched ends with it
     try:
         sys.exit(arguments.run(arguments))
-    except StartupError as error:
+    except FatalError as error:
         parser.exit(arguments.failure, f"samebit: error: {error}\n")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -6,14 +6,14 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
-from samebit.base.errors import RingBroken, StartupError, Unavailable
+from samebit.base.errors import FatalError, RingBroken, Unavailable
 from samebit.config.model_config import ModelConfig, read_model_config
 from samebit.config.model_files import fetch_weights, find_model
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.backend import choose_build
 from samebit.multihost.tcp_link import TcpLink
-from samebit.processes.supervisor import Children, until_one_fails
-from samebit.protocol.messages import Facts, Goodbye, Hello, Ready
+from samebit.processes.supervisor import Supervisor, until_one_fails
+from samebit.protocol.messages import Goodbye, Hello, Ready, RunnerInfo
 from samebit.tokenizer_manager.manager import TokenizerManager
 from samebit.tokenizer_manager.metrics import Meter
 from samebit.tokenizer_manager.tokenizer import Tokenizer
@@ -26,13 +26,13 @@ def prepare_model(settings: Settings) -> ModelConfig:
     computes = settings.role in ("all", "scheduler")
     if computes and settings.kernels not in ("auto", "triton"):
         if settings.device == "cuda":
-            raise StartupError(f"--device cuda runs --kernels triton, not {settings.kernels}")
+            raise FatalError(f"--device cuda runs --kernels triton, not {settings.kernels}")
         choose_build(settings.kernels)
     needs_weights = computes and settings.load_format != "dummy"
     folder = find_model(settings.model_path, needs_weights, settings.trust_remote_code)
     config = read_model_config(folder, settings)
     if computes and settings.tp_size > config.heads:
-        raise StartupError(f"--tp-size {settings.tp_size} is more than the model's {config.heads} attention heads")
+        raise FatalError(f"--tp-size {settings.tp_size} is more than the model's {config.heads} attention heads")
     if needs_weights:
         fetch_weights(settings.model_path, folder)
     return config
@@ -41,15 +41,15 @@ def prepare_model(settings: Settings) -> ModelConfig:
 class Engine:
     """It serves in sessions, each from a Hello until the ring breaks. On one host there is just one."""
 
-    facts: Facts  # once it is ready
+    runner_info: RunnerInfo  # once it is ready
 
-    def __init__(self, settings: Settings, config: ModelConfig, peers: TcpLink | None = None) -> None:
-        """Without `peers`, it starts the scheduler and the detokenizer."""
+    def __init__(self, settings: Settings, config: ModelConfig, neighbours: TcpLink | None = None) -> None:
+        """Without `neighbours`, it starts the scheduler and the detokenizer."""
         self.ready = asyncio.Event()  # for the first time
         self.meter = Meter(settings.model_name)
         self._settings = settings
         self._config = config
-        self._peers = peers
+        self._neighbours = neighbours
         self._manager: TokenizerManager | None = None
         self._unavailable = "the server is starting"
 
@@ -59,8 +59,10 @@ class Engine:
         return self._manager
 
     async def run(self, farewell: str = "the server is shutting down") -> NoReturn:
-        """Serves until it is cancelled, or raises StartupError. Either way open requests fail and no child is left."""
-        async with self._peers or Children.start(["scheduler", "detokenizer"], self._settings, self._config) as ring:
+        """Serves until it is cancelled, or raises FatalError. Either way open requests fail and no child is left."""
+        async with self._neighbours or Supervisor.start(
+            ["scheduler", "detokenizer"], self._settings, self._config
+        ) as ring:
             reason = farewell
             try:
                 await until_one_fails(ring.watch(), self._serve(ring))
@@ -70,11 +72,11 @@ class Engine:
             finally:
                 self._end_session(reason)
 
-    async def _serve(self, ring: Children | TcpLink) -> NoReturn:
+    async def _serve(self, ring: Supervisor | TcpLink) -> NoReturn:
         tokenizer = await self._load_tokenizer()
         while True:
             try:
-                await ring.until_whole()
+                await ring.until_connected()
                 await self._serve_session(ring, tokenizer)
             except RingBroken as broken:
                 self._end_session(str(broken))
@@ -88,7 +90,7 @@ class Engine:
         loader.shutdown(wait=False)
         return await asyncio.wrap_future(loading)
 
-    async def _serve_session(self, ring: Children | TcpLink, tokenizer: Tokenizer) -> NoReturn:
+    async def _serve_session(self, ring: Supervisor | TcpLink, tokenizer: Tokenizer) -> NoReturn:
         ring.send([Hello(session := secrets.randbits(63), tokenizer.json)])
         ready = None
         while ready is None:  # the ring keeps its order, so all that comes before the answer is of earlier sessions
@@ -100,7 +102,7 @@ class Engine:
         manager.receive(messages)
         if self.ready.is_set():
             _log.info("serving again, with weight version %s", ready.state.weight_version)
-        self.facts = ready.facts
+        self.runner_info = ready.runner_info
         self.ready.set()
         while True:
             manager.receive(await ring.receive())

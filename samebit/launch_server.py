@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.cli.flags import parse_flags
 from samebit.processes.log import log_to_stderr
 
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     status = 0
     try:
         serve(settings, keys)
-    except StartupError as error:
+    except FatalError as error:
         logging.getLogger("samebit").critical("%s", error)
         status = 1
     log.close()

@@ -9,8 +9,8 @@ from samebit.base.errors import InvalidRequest
 from samebit.config.settings import Settings
 from samebit.kernels.interface import Weights
 from samebit.protocol.commands import Action, Continue, Pause, Ping, ReleaseMemory, ResumeMemory
-from samebit.protocol.messages import Command, Done, State
-from samebit.scheduler.batching.kv_manager import KVMemory
+from samebit.protocol.messages import Command, CommandResult, State
+from samebit.scheduler.batching.kv_manager import KVManager
 from samebit.scheduler.batching.pipeline import Pipeline
 from samebit.scheduler.batching.policy import BatchPolicy
 from samebit.scheduler.devices.host import fits
@@ -23,22 +23,22 @@ class Control:
     """A command is refused by InvalidRequest. Any other fault leaves the weights in doubt, so it ends the process."""
 
     def __init__(
-        self, runner: Runner, pipeline: Pipeline, policy: BatchPolicy, memory: KVMemory, settings: Settings
+        self, runner: Runner, pipeline: Pipeline, policy: BatchPolicy, kv_manager: KVManager, settings: Settings
     ) -> None:
         self.state = State(settings.weight_version, settings.model_path)
         self.jobs: dict[int, Job] = {}  # by the command's number
         self._runner = runner
         self._pipeline = pipeline
         self._policy = policy
-        self._memory = memory
+        self._kv_manager = kv_manager
         self._updater = Updater(runner.layout, self, settings.weight_update_timeout)
         self._updates = itertools.count(1)
 
-    def start(self, command: Command) -> list[Done]:
+    def start(self, command: Command) -> list[CommandResult]:
         self.jobs[command.number] = self._carry_out(command.action)
         return self._resume(command.number)
 
-    def finish_jobs(self) -> list[Done]:
+    def finish_jobs(self) -> list[CommandResult]:
         return [done for number in list(self.jobs) for done in self._resume(number)]
 
     def swap(self, tensors: Mapping[str, Weights], version: str | None, suffix: str = "", path: str = "") -> str:
@@ -48,7 +48,7 @@ class Control:
         self._policy.retract(sequence for sequence in self._policy.admitted if not (in_place and sequence.decoding))
         for sequence in self._policy.waiting:
             sequence.restart_prompt()
-        self._memory.outdate(self._policy.admitted)
+        self._kv_manager.outdate(self._policy.admitted)
         self._runner.write_weights(tensors)
         numbered = f"update-{next(self._updates)}"
         self.state = replace(
@@ -56,7 +56,7 @@ class Control:
         )
         return f"Now serving weight version {self.state.weight_version}."
 
-    def _resume(self, number: int) -> list[Done]:
+    def _resume(self, number: int) -> list[CommandResult]:
         try:
             next(self.jobs[number])
             return []
@@ -65,7 +65,7 @@ class Control:
         except InvalidRequest as error:
             ok, message = False, str(error).encode(errors="replace").decode()  # it may quote a file's name
         del self.jobs[number]
-        return [Done(number, ok, message, self.state)]
+        return [CommandResult(number, ok, message, self.state)]
 
     def _carry_out(self, action: Action) -> Job:
         match action:
@@ -90,7 +90,7 @@ class Control:
         if asked.pool:
             self._pipeline.settle()
             self._policy.retract(self._policy.admitted)
-            self._memory.cache.flush()
+            self._kv_manager.cache.flush()
             self._runner.release_pool()
             self.state = replace(self.state, released=True)
         if not self.state.released:

@@ -7,7 +7,7 @@ from pathlib import Path
 from samebit.base.deep_stack import DeepStackPool
 from samebit.processes.child import join_parent
 from samebit.processes.heartbeat import BEAT_SECONDS, Heartbeat
-from samebit.processes.ipc import Link
+from samebit.processes.ipc import IpcLink
 from samebit.protocol.messages import ToScheduler
 from samebit.scheduler.runner.rank_sync import OutOfStep, inbox_of
 from samebit.scheduler.sampling.grammar import GrammarCompiler
@@ -18,16 +18,16 @@ _THREAD_POLL = 0.002  # seconds
 
 
 def main() -> None:
-    assignment = join_parent(signal.SIGKILL)  # deep in a kernel, it could not notice by itself
-    link: Link[ToScheduler] = Link.of("scheduler", Path(assignment.socket_folder))
-    with reporting_startup(link.send, 0, settings := assignment.settings):
-        runner = start_runner(assignment, rank=0)
+    child_config = join_parent(signal.SIGKILL)  # deep in a kernel, it could not notice by itself
+    link: IpcLink[ToScheduler] = IpcLink.of("scheduler", Path(child_config.socket_folder))
+    with reporting_startup(link.send, 0, settings := child_config.settings):
+        runner = start_runner(child_config, rank=0)
     with reporting_rank(link.send, 0, OutOfStep):
         if settings.tp_size > 1:
             runner.lead([link.sender(inbox_of(rank)) for rank in range(1, settings.tp_size)])
         scheduler = Scheduler(runner, settings, GrammarCompiler(runner.vocab_size, DeepStackPool()))
         gc.freeze()  # otherwise each full collection walks all that was imported
-        runner.pulse = beat = Heartbeat("scheduler", link.send)
+        runner.heartbeat = beat = Heartbeat("scheduler", link.send)
         while True:
             beat()
             patience = 0 if scheduler.stepping else _THREAD_POLL if scheduler.awaits_threads else BEAT_SECONDS

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from typing import TypeGuard
 
 from samebit.base.faults import log_fault
-from samebit.base.generation import Pick
+from samebit.base.generation import TokenResult
 from samebit.config.settings import Settings
-from samebit.kernels.interface import Picks
+from samebit.kernels.interface import TokenResults
 from samebit.protocol.messages import (
     Abort,
     Command,
@@ -26,10 +26,10 @@ from samebit.protocol.messages import (
     ToDetokenizer,
     ToScheduler,
 )
-from samebit.scheduler.batching.kv_manager import KVMemory
+from samebit.scheduler.batching.kv_manager import KVManager
 from samebit.scheduler.batching.pipeline import Pipeline
 from samebit.scheduler.batching.policy import BatchPolicy
-from samebit.scheduler.batching.priority import Ranking
+from samebit.scheduler.batching.priority import PriorityOrder
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.batching.speculation import Speculator
 from samebit.scheduler.batching.step import Flight, Work
@@ -46,16 +46,16 @@ class Scheduler:
         self, runner: Runner, settings: Settings, grammars: GrammarCompiler, clock: Callable[[], float] = time.monotonic
     ) -> None:
         """Nothing is decided by the `clock`."""
-        self.memory = KVMemory(runner.facts.kv_pages, caching=not settings.disable_radix_cache)
-        self.policy = BatchPolicy(self.memory, settings.max_running_requests, runner.facts.prefill_budget)
+        self.kv_manager = KVManager(runner.info.kv_pages, caching=not settings.disable_radix_cache)
+        self.policy = BatchPolicy(self.kv_manager, settings.max_running_requests, runner.info.prefill_budget)
         self.admitted = self.policy.admitted
-        self.ranking = Ranking(settings.max_running_requests)
-        self.speculator = Speculator(self.memory, enabled=not settings.disable_speculation)
+        self.order = PriorityOrder(settings.max_running_requests)
+        self.speculator = Speculator(self.kv_manager, enabled=not settings.disable_speculation)
         self.requests: dict[int, dict[int, Sequence]] = {}
         self.compiling: dict[int, tuple[Generate, Future[Matcher]]] = {}  # requests that wait for their grammar
         self._runner = runner
         self._pipeline = Pipeline(runner, self)
-        self.control = Control(runner, self._pipeline, self.policy, self.memory, settings)
+        self.control = Control(runner, self._pipeline, self.policy, self.kv_manager, settings)
         self._grammars = grammars
         self._clock = clock
         self._outbox: list[ToDetokenizer] = []
@@ -76,7 +76,7 @@ class Scheduler:
     def step(self, messages: Iterable[ToScheduler]) -> list[ToDetokenizer]:
         for message in messages:
             self._receive(message)
-            self._runner.pulse()
+            self._runner.heartbeat()
         self._open_compiled()
         self._outbox.extend(self.control.finish_jobs())
         if not self.control.state.halted:
@@ -88,14 +88,16 @@ class Scheduler:
     def plan(self, before: Flight) -> Flight:
         plan = self.policy.plan()
         drafts = self.speculator.drafts(plan) if plan else {}
-        flight = Flight(self.memory.take_copies())
+        flight = Flight(self.kv_manager.take_copies())
         for sequence, tokens in plan.items():
             if sequence.first_ran is None:
                 sequence.first_ran = self._clock()
             flight.add(sequence, tokens, drafts.get(sequence, []), before)
         return flight
 
-    def land(self, sequence: Sequence, work: Work, scores: Picks, draws: Picks, along_draft: Picks) -> None:
+    def land(
+        self, sequence: Sequence, work: Work, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
+    ) -> None:
         self._apply(sequence, work.tokens, scores, draws)
         self._apply_draft(sequence, work.draft, along_draft)
 
@@ -106,7 +108,7 @@ class Scheduler:
     def _receive(self, message: ToScheduler) -> None:
         match message:
             case Generate():
-                self.ranking.arrive(message, self.policy.serving)
+                self.order.arrive(message, self.policy.serving)
                 if message.grammar is None:
                     self._open(message, None)
                 else:
@@ -117,27 +119,27 @@ class Scheduler:
             case StopMatched() if message.choice in self.requests.get(message.request, {}):
                 self._end(self.requests[message.request][message.choice])
             case FlushCache():
-                self.memory.cache.flush()
+                self.kv_manager.cache.flush()
             case Command():
                 self._outbox.extend(self.control.start(message))
             case Hello():
                 self._end_session()
                 self._grammars.use(message.tokenizer_json)
-                self._outbox += [message, Ready(message.session, self._runner.facts, self.control.state)]
+                self._outbox += [message, Ready(message.session, self._runner.info, self.control.state)]
                 self._reported = Load()  # as a new session has it
             case Goodbye():
                 self._end_session()
                 self._outbox.append(message)
 
     def _end_session(self) -> None:
-        for request in [*self.ranking.arrivals]:
+        for request in [*self.order.arrivals]:
             self._forget(request)
 
     def _forget(self, request: int) -> None:
         self.compiling.pop(request, None)
         for sequence in list(self.requests.get(request, {}).values()):
             self._end(sequence)
-        self.ranking.forget(request)
+        self.order.forget(request)
 
     def _open_compiled(self) -> None:
         for request, compiled in [entry for entry in self.compiling.values() if entry[1].done()]:
@@ -151,7 +153,7 @@ class Scheduler:
             if grammar and grammar.error:
                 return self._outbox.append(Failed(request.request, request.first_choice, grammar.error, True))
             rules = SamplingRules(request, self._runner.vocab_size, grammar)
-            sequences = [Sequence.first_of(request, i, rules, self.ranking) for i in range(len(request.prompts))]
+            sequences = [Sequence.first_of(request, i, rules, self.order) for i in range(len(request.prompts))]
         except BaseException as error:
             return self._outbox.append(Failed(request.request, request.first_choice, log_fault(error)))
         self._outbox.append(Opened(request.request, len(request.seeds), request.params))
@@ -159,7 +161,7 @@ class Scheduler:
             self._register(sequence)
             self.policy.enqueue(sequence)
 
-    def _apply_draft(self, sequence: Sequence, draft: list[int], draws: Picks) -> None:
+    def _apply_draft(self, sequence: Sequence, draft: list[int], draws: TokenResults) -> None:
         """While the guesses were right, each row is the very one that the next step would have computed."""
         for guess, draw in zip(draft, draws, strict=True):
             if sequence not in self.policy.admitted or sequence.tokens[-1] != guess:
@@ -167,12 +169,12 @@ class Scheduler:
             self.speculator.accepted += 1
             self._apply(sequence, 1, [], [draw])
 
-    def _apply(self, sequence: Sequence, tokens: int, scores: Picks, draws: Picks) -> None:
+    def _apply(self, sequence: Sequence, tokens: int, scores: TokenResults, draws: TokenResults) -> None:
         if not (_all_finite(scores) and _all_finite(draws)):
             dead_end = sequence.sampler.dead_end()
             return self.fail(sequence, f"choice {sequence.choice}: {dead_end or 'the logits are NaN'}", bool(dead_end))
         sequence.scores += scores
-        self.memory.advance(sequence, tokens)
+        self.kv_manager.advance(sequence, tokens)
         if sequence.uncomputed:
             return
         if sequence.in_prompt:
@@ -196,19 +198,19 @@ class Scheduler:
         if not draws or not self._append(sequence, draws[0]):
             self._end(sequence)
 
-    def _fork(self, sequence: Sequence, draws: list[Pick]) -> None:
-        for sibling, draw in zip(sequence.siblings(len(draws), self.ranking), draws, strict=True):
+    def _fork(self, sequence: Sequence, draws: list[TokenResult]) -> None:
+        for sibling, draw in zip(sequence.siblings(len(draws), self.order), draws, strict=True):
             if self._append(sibling, draw):
                 self._register(sibling)
                 self.policy.fork(sequence, sibling)
 
-    def _append(self, sequence: Sequence, pick: Pick) -> bool:
+    def _append(self, sequence: Sequence, result: TokenResult) -> bool:
         """Returns whether the choice goes on."""
         position = len(sequence.sampler.output)
-        sequence.tokens.append(pick.token)
-        finish_reason = sequence.sampler.accept(pick.token)
+        sequence.tokens.append(result.token)
+        finish_reason = sequence.sampler.accept(result.token)
         origin = self.control.state.weight_version, sequence.stale_kv
-        self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, pick, finish_reason, *origin))
+        self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, result, finish_reason, *origin))
         return finish_reason is None
 
     def _register(self, sequence: Sequence) -> None:
@@ -222,10 +224,10 @@ class Scheduler:
         del live[sequence.choice]
         if not live:
             del self.requests[sequence.request_id]
-            self.ranking.forget(sequence.request_id)
+            self.order.forget(sequence.request_id)
 
     def _report_load(self) -> None:
-        used = self.memory.pool.size - self.memory.available
+        used = self.kv_manager.pool.size - self.kv_manager.available
         load = Load(
             *self.policy.count_choices(),
             self.policy.waiting_tokens,
@@ -239,5 +241,5 @@ class Scheduler:
             self._reported = load
 
 
-def _all_finite(picks: Picks) -> TypeGuard[list[Pick]]:
-    return None not in picks
+def _all_finite(results: TokenResults) -> TypeGuard[list[TokenResult]]:
+    return None not in results

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.settings import Settings
-from samebit.processes.child import Assignment
+from samebit.processes.child import ChildConfig
 from samebit.protocol.messages import Fatal
 from samebit.scheduler.devices import open_device
 from samebit.scheduler.devices.host import is_out_of_memory
@@ -21,14 +21,14 @@ _Send = Callable[[list[Fatal]], None]
 _log = logging.getLogger(__name__)
 
 
-def start_runner(assignment: Assignment, rank: int) -> ModelRunner:
-    settings, config = assignment.settings, assignment.config
+def start_runner(child_config: ChildConfig, rank: int) -> ModelRunner:
+    settings, config = child_config.settings, child_config.config
     device = open_device(settings, config, rank)
     if settings.tp_size == 1:
         return ModelRunner(config, settings, device)
     from samebit.scheduler.parallel.distributed import DistributedRanks  # here, since one CPU has no need of torch
 
-    ranks = DistributedRanks(rank, settings.tp_size, device.name, Path(assignment.socket_folder))
+    ranks = DistributedRanks(rank, settings.tp_size, device.name, Path(child_config.socket_folder))
     return ModelRunner(config, settings, device, ranks)
 
 
@@ -38,11 +38,9 @@ def reporting_startup(send: _Send, rank: int, settings: Settings) -> Iterator[No
         try:
             yield
         except Exception as error:
-            if not (is_out_of_memory(error) or isinstance(error, StartupError)):
+            if not (is_out_of_memory(error) or isinstance(error, FatalError)):
                 raise
-            _give_up(
-                send, str(error) if isinstance(error, StartupError) else "there is not enough memory for the model"
-            )
+            _give_up(send, str(error) if isinstance(error, FatalError) else "there is not enough memory for the model")
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from samebit.base.errors import InvalidRequest, Unavailable
 from samebit.protocol.commands import Action
-from samebit.protocol.messages import Command, Done, State, ToScheduler
+from samebit.protocol.messages import Command, CommandResult, State, ToScheduler
 
 
 class Commands:
@@ -28,7 +28,7 @@ class Commands:
         finally:
             del self._open[number]
 
-    def receive(self, done: Done) -> None:
+    def receive(self, done: CommandResult) -> None:
         self.state = done.state
         if (answer := self._open.get(done.number)) and not answer.done():
             if done.ok:

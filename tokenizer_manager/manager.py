@@ -17,7 +17,7 @@ from samebit.config.settings import Settings
 from samebit.protocol.messages import (
     Abort,
     Chunk,
-    Done,
+    CommandResult,
     Failed,
     FlushCache,
     Generate,
@@ -66,9 +66,9 @@ class TokenizerManager:
     ) -> None:
         self.config = config
         self.tokenizer = tokenizer
-        self.facts = facts = ready.facts
+        self.runner_info = info = ready.runner_info
         self.load = Load()
-        self.max_length = min(config.context_length, facts.kv_pages * facts.page_size)  # of a prompt plus its output
+        self.max_length = min(config.context_length, info.kv_pages * info.page_size)  # of a prompt plus its output
         self.labels = tokenizer.vocabulary.labels(config.vocab_size)
         self.requests: dict[int, _Open] = {}
         self.streams: set[OutputStream] = set()  # whose reader has not left
@@ -139,7 +139,7 @@ class TokenizerManager:
         for message in messages:
             if isinstance(message, Load):
                 self.load = message
-            elif isinstance(message, Done):
+            elif isinstance(message, CommandResult):
                 self.commands.receive(message)
             elif isinstance(message, Chunk | Prefilled | Failed) and (request := self.requests.get(message.request)):
                 try:
@@ -176,7 +176,7 @@ class TokenizerManager:
     def _deliver(self, message: Chunk | Prefilled | Failed, request: _Open) -> None:
         match message:
             case Chunk():
-                request.stream.entries += output_entries(request.message.params, len(message.picks))
+                request.stream.entries += output_entries(request.message.params, len(message.results))
                 if request.limited:
                     self._limits.check("max_response_entries", request.stream.entries, RESPONSE_ENTRIES, "max_tokens")
                 request.stream.put(message)

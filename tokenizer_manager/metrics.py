@@ -58,7 +58,7 @@ class Meter:
         self._queue.observe(max(0, self.clock() - stream.began - prefilled.seconds))
 
     def released(self, stream: OutputStream, chunk: Chunk) -> None:
-        choice, now, tokens = stream.choices[chunk.choice], self.clock(), len(chunk.picks)
+        choice, now, tokens = stream.choices[chunk.choice], self.clock(), len(chunk.results)
         self._output_tokens.inc(tokens)
         if choice.last_token_at is None and tokens:
             self._first_token.observe(now - stream.began)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from samebit.base.errors import RequestError
-from samebit.base.generation import FinishReason, GenerationParams, Pick
+from samebit.base.generation import FinishReason, GenerationParams, TokenResult
 from samebit.protocol.messages import Chunk, Generate, Prefilled
 from samebit.protocol.weight_versions import joined
 from samebit.tokenizer_manager.tokenizer import Prompt
@@ -18,7 +18,7 @@ class Choice:
     seed: int
     params: GenerationParams
     prefilled: bool = False  # true before the choice's first chunk, and then the next three are set
-    scores: tuple[Pick, ...] = ()  # of the prompt
+    scores: tuple[TokenResult, ...] = ()  # of the prompt
     cached_tokens: int = 0
     weight_version: str = ""  # as in its last chunk
     received: int = 0  # tokens
@@ -40,7 +40,7 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
         first.choice,
         first.start,
         last.end,
-        tuple(itertools.chain.from_iterable(chunk.picks for chunk in chunks)),
+        tuple(itertools.chain.from_iterable(chunk.results for chunk in chunks)),
         "".join(chunk.text for chunk in chunks),
         tuple(itertools.chain.from_iterable(chunk.text_offsets for chunk in chunks)),
         last.finish_reason,
@@ -89,9 +89,9 @@ class OutputStream:
         """Raises if the chunk is not the next piece of its choice, so that a loss never looks like a short answer."""
         choice = self.choices[chunk.choice]
         follows = choice.prefilled and not choice.finished and chunk.start == choice.received
-        if not follows or len(chunk.picks) != chunk.end - chunk.start:
+        if not follows or len(chunk.results) != chunk.end - chunk.start:
             raise RequestError(
-                f"internal error: choice {chunk.choice} got {len(chunk.picks)} tokens "
+                f"internal error: choice {chunk.choice} got {len(chunk.results)} tokens "
                 f"for [{chunk.start}, {chunk.end}) after {choice.received}"
             )
         choice.received, choice.finish_reason = chunk.end, chunk.finish_reason
@@ -109,7 +109,7 @@ class OutputStream:
                 unscored = (
                     () if params.prompt_logprobs is None else choice.prompt.tokens[params.prompt_logprobs_start :]
                 )
-                scores = tuple(map(Pick, unscored))
+                scores = tuple(map(TokenResult, unscored))
                 self.put_prefilled(Prefilled(request.request, number, params.n, (), 0, scores, weight_version))
             if not choice.finished:
                 end = choice.received

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.model_files import without_byte_order_marks
 from samebit.text.vocabulary import Vocabulary
 from samebit.tokenizer_manager.chat_template import ChatTemplate
@@ -51,12 +51,12 @@ class Tokenizer:
             cause = " ".join(str(error).split())[:200]
             if "trust_remote_code" in str(error):
                 cause = "it has code of its own, which runs only with --trust-remote-code"
-            raise StartupError(f"cannot load a tokenizer from {folder}: {cause}") from None
+            raise FatalError(f"cannot load a tokenizer from {folder}: {cause}") from None
         if backend.get_vocab_size() <= len(loaded.added_tokens_decoder):
-            raise StartupError(f"{folder} has no tokenizer files")  # transformers made up an empty one
+            raise FatalError(f"{folder} has no tokenizer files")  # transformers made up an empty one
         template = ChatTemplate(chat_template or loaded.chat_template, loaded.special_tokens_map)
         if chat_template and (fault := template.syntax_error()):
-            raise StartupError(f"the chat template is not valid Jinja: {fault}")
+            raise FatalError(f"the chat template is not valid Jinja: {fault}")
         return cls(backend.to_str(), loaded.eos_token_id, template)
 
     def encode(self, text: str, add_special_tokens: bool, echo: bool) -> Prompt:

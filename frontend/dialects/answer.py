@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 
 from samebit.base.errors import InvalidRequest
-from samebit.base.generation import Pick
+from samebit.base.generation import TokenResult
 from samebit.frontend.dialects.logprobs import ranked
 from samebit.frontend.dialects.provenance import provenance
 from samebit.frontend.transport.responses import (
@@ -97,17 +97,17 @@ class Answer(abc.ABC):
         return _usage(len(choice.prompt.tokens), choice.cached_tokens, chunk.end)
 
 
-def prompt_logprobs(scores: Sequence[Pick], alternatives: int | None, label: Label) -> list[Json | None] | None:
+def prompt_logprobs(scores: Sequence[TokenResult], alternatives: int | None, label: Label) -> list[Json | None] | None:
     if alternatives is None:
         return None
     return [
         None
-        if pick.logprob is None
+        if result.logprob is None
         else {
             str(token): {"logprob": floored(logprob), "rank": rank, "decoded_token": label(token)}
-            for token, logprob, rank in ranked(pick, alternatives)
+            for token, logprob, rank in ranked(result, alternatives)
         }
-        for pick in scores
+        for result in scores
     ]
 
 

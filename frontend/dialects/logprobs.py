@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from samebit.base.generation import Pick
+from samebit.base.generation import TokenResult
 
 
-def ranked(pick: Pick, alternatives: int | None = None) -> Iterator[tuple[int, float, int]]:
+def ranked(result: TokenResult, alternatives: int | None = None) -> Iterator[tuple[int, float, int]]:
     """(token, logprob, rank), for the token and the first so many alternatives. No token comes twice."""
-    assert pick.logprob is not None
-    yield pick.token, pick.logprob, pick.rank
-    for rank, (token, logprob) in enumerate(pick.alternatives[:alternatives], start=1):
-        if token != pick.token:
+    assert result.logprob is not None
+    yield result.token, result.logprob, result.rank
+    for rank, (token, logprob) in enumerate(result.alternatives[:alternatives], start=1):
+        if token != result.token:
             yield token, logprob, rank

@@ -10,7 +10,7 @@ from samebit.base.errors import InvalidRequest
 from samebit.base.nulls import without_nulls
 from samebit.frontend.dialects.answer import Label, StreamOptions, id_label
 from samebit.frontend.dialects.sampling import ANY_OBJECT, SamplingFields, formats, only_format
-from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json
 from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation, plain_messages
 from samebit.tokenizer_manager.output_format import Format
@@ -80,13 +80,13 @@ class OpenAIBody(SamplingFields, kw_only=True):
             ]
         )
 
-    def head(self, id_prefix: str, kind: str, service: Service) -> Json:
+    def head(self, id_prefix: str, kind: str, context: RouteContext) -> Json:
         """The id is also what /abort_request knows the request by."""
         answer_id = self.rid or f"{id_prefix}-{self.request_id or uuid.uuid4().hex}"
-        return {"id": answer_id, "object": kind, "created": int(time.time()), "model": service.settings.model_name}
+        return {"id": answer_id, "object": kind, "created": int(time.time()), "model": context.settings.model_name}
 
-    def label(self, service: Service) -> Label:
-        return id_label if self.return_tokens_as_token_ids else service.manager.labels.__getitem__
+    def label(self, context: RouteContext) -> Label:
+        return id_label if self.return_tokens_as_token_ids else context.manager.labels.__getitem__
 
 
 class ChatBody(OpenAIBody, kw_only=True):

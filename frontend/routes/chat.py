@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from samebit.base.errors import InvalidRequest
-from samebit.base.generation import GenerationParams, Pick
+from samebit.base.generation import GenerationParams, TokenResult
 from samebit.frontend.chat_markup.grammar import reply_grammar
 from samebit.frontend.chat_markup.parser import ReplyParser, ToolCall
 from samebit.frontend.chat_markup.plan import ReplyPlan, plan_calls, thought_after
@@ -17,24 +17,24 @@ from samebit.frontend.chat_markup.style import call_style, thinks
 from samebit.frontend.dialects.answer import Answer, prompt_logprobs
 from samebit.frontend.dialects.openai import ChatBody
 from samebit.frontend.dialects.sampling import to_params, to_request
-from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, floored
 from samebit.protocol.messages import Chunk
 from samebit.tokenizer_manager.chat_template import Conversation
 from samebit.tokenizer_manager.stream import OutputStream, merge
 
 
-async def chat(http: web.Request, service: Service) -> web.StreamResponse:
-    body = await service.read(ChatBody)
+async def chat(http: web.Request, context: RouteContext) -> web.StreamResponse:
+    body = await context.read(ChatBody)
     body.check()
-    template = service.manager.tokenizer.chat_template
-    conversation, prompt = await service.in_thread(lambda: body.render(template))
+    template = context.manager.tokenizer.chat_template
+    conversation, prompt = await context.in_thread(lambda: body.render(template))
     answer = body.output_format()
-    thought = thought_after(prompt, conversation, answer) if thinks(service.settings, template) else "none"
-    style = call_style(service.settings, template) if body.tools else None
+    thought = thought_after(prompt, conversation, answer) if thinks(context.settings, template) else "none"
+    style = call_style(context.settings, template) if body.tools else None
     plan = ReplyPlan(thought, plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, style))
 
-    head = body.head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", service)
+    head = body.head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", context)
     request = to_request(
         body,
         [prompt],
@@ -45,8 +45,8 @@ async def chat(http: web.Request, service: Service) -> web.StreamResponse:
         label=head["id"],
         priority=body.priority,
     )
-    async with service.generate(request) as stream:
-        return await _Chat(stream, head, body, service, conversation, plan).send(http, body.stream, body.stream_options)
+    async with context.generate(request) as stream:
+        return await _Chat(stream, head, body, context, conversation, plan).send(http, body.stream, body.stream_options)
 
 
 def _params(body: ChatBody, plan: ReplyPlan) -> GenerationParams:
@@ -77,14 +77,14 @@ class _Chat(Answer):
         stream: OutputStream,
         head: Json,
         body: ChatBody,
-        service: Service,
+        context: RouteContext,
         conversation: Conversation,
         plan: ReplyPlan,
     ) -> None:
         super().__init__(stream, head)
         self._body = body
-        self._label = body.label(service)
-        self._spelling = service.manager.tokenizer.vocabulary.spelling
+        self._label = body.label(context)
+        self._spelling = context.manager.tokenizer.vocabulary.spelling
         self._replies = [_Reply(ReplyParser(plan, body.separate_reasoning)) for _ in stream.choices]
         self._opened = False
         last = conversation.messages[-1]
@@ -122,12 +122,12 @@ class _Chat(Answer):
                 yield released, self._choice(released, delta=self._parts(chunk.choice))
 
     def _choice(self, chunk: Chunk, **parts: Json) -> Json:
-        logprobs = {"content": [self._position(pick) for pick in chunk.picks]} if self._body.logprobs else None
+        logprobs = {"content": [self._position(result) for result in chunk.results]} if self._body.logprobs else None
         rendered = {"index": chunk.choice, **parts, "logprobs": logprobs, **self.ending(chunk)}
         if chunk.finish_reason == "stop" and self._replies[chunk.choice].parser.call_count:
             rendered["finish_reason"] = "tool_calls"
         if self._body.return_token_ids:
-            rendered["token_ids"] = [pick.token for pick in chunk.picks]
+            rendered["token_ids"] = [result.token for result in chunk.results]
         return rendered
 
     def _parts(self, index: int) -> Json:
@@ -150,8 +150,10 @@ class _Chat(Answer):
         function = {"name": call.name, "arguments": call.arguments}
         return {"index": call.index, "id": call_id, "type": "function", "function": function}
 
-    def _position(self, pick: Pick) -> Json:
-        return self._entry(pick.token, pick.logprob) | {"top_logprobs": [self._entry(*a) for a in pick.alternatives]}
+    def _position(self, result: TokenResult) -> Json:
+        return self._entry(result.token, result.logprob) | {
+            "top_logprobs": [self._entry(*a) for a in result.alternatives]
+        }
 
     def _entry(self, token: int, logprob: float | None) -> Json:
         return {"token": self._label(token), "logprob": floored(logprob), "bytes": list(self._spelling(token))}

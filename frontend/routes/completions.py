@@ -5,13 +5,13 @@ from typing import Any
 
 from aiohttp import web
 
-from samebit.base.generation import Pick
+from samebit.base.generation import TokenResult
 from samebit.frontend.dialects.answer import Answer, Label, prompt_logprobs
 from samebit.frontend.dialects.logprobs import ranked
 from samebit.frontend.dialects.openai import OpenAIBody
 from samebit.frontend.dialects.prompts import as_prompts
 from samebit.frontend.dialects.sampling import grammar_for, to_params, to_request
-from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, floored, off_loop_if
 from samebit.protocol.messages import Chunk
 from samebit.tokenizer_manager.stream import OutputStream
@@ -34,13 +34,13 @@ class _Body(OpenAIBody, kw_only=True):
         )
 
 
-async def complete(http: web.Request, service: Service) -> web.StreamResponse:
-    body = await service.read(_Body)
+async def complete(http: web.Request, context: RouteContext) -> web.StreamResponse:
+    body = await context.read(_Body)
     body.check()
-    head, scored = body.head("cmpl", "text_completion", service), body.scored_alternatives()
+    head, scored = body.head("cmpl", "text_completion", context), body.scored_alternatives()
     request = to_request(
         body,
-        await off_loop_if(service.is_large, lambda: as_prompts(body.prompt, "prompt", service.settings)),
+        await off_loop_if(context.is_large, lambda: as_prompts(body.prompt, "prompt", context.settings)),
         to_params(body, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored),
         grammar=grammar_for(body.output_format()),
         add_special_tokens=body.add_special_tokens,
@@ -49,8 +49,8 @@ async def complete(http: web.Request, service: Service) -> web.StreamResponse:
         label=head["id"],
         priority=body.priority,
     )
-    async with service.generate(request) as stream:
-        return await _Completion(stream, head, body, body.label(service)).send(http, body.stream, body.stream_options)
+    async with context.generate(request) as stream:
+        return await _Completion(stream, head, body, body.label(context)).send(http, body.stream, body.stream_options)
 
 
 class _Completion(Answer):
@@ -62,27 +62,27 @@ class _Completion(Answer):
     def choice(self, chunk: Chunk) -> Json:
         body, choice = self._body, self.stream.choices[chunk.choice]
         prompt, first = choice.prompt, chunk.start == 0
-        text, picks = chunk.text, chunk.picks
+        text, results = chunk.text, chunk.results
         offsets = [len(prompt.text) + offset for offset in chunk.text_offsets]
         if first and body.echo:
-            text, picks, offsets = prompt.text + text, choice.scores + picks, [*prompt.text_offsets, *offsets]
-        logprobs = None if body.logprobs is None else self._logprobs(picks, offsets)
+            text, results, offsets = prompt.text + text, choice.scores + results, [*prompt.text_offsets, *offsets]
+        logprobs = None if body.logprobs is None else self._logprobs(results, offsets)
         rendered = {"index": chunk.choice, "text": text, "logprobs": logprobs} | self.ending(chunk)
         if body.return_token_ids:
-            rendered["token_ids"] = [pick.token for pick in chunk.picks]
+            rendered["token_ids"] = [result.token for result in chunk.results]
             rendered["prompt_token_ids"] = prompt.tokens if first else None
         if first and body.prompt_logprobs is not None:
             rendered["prompt_logprobs"] = prompt_logprobs(choice.scores, body.prompt_logprobs, self._label)
         return rendered
 
-    def _logprobs(self, picks: Sequence[Pick], offsets: list[int]) -> Json:
+    def _logprobs(self, results: Sequence[TokenResult], offsets: list[int]) -> Json:
         label, count = self._label, self._body.logprobs
         return {
-            "tokens": [label(pick.token) for pick in picks],
-            "token_logprobs": [floored(pick.logprob) for pick in picks],
+            "tokens": [label(result.token) for result in results],
+            "token_logprobs": [floored(result.logprob) for result in results],
             "top_logprobs": [
-                None if pick.logprob is None else {label(t): floored(value) for t, value, _ in ranked(pick, count)}
-                for pick in picks
+                None if result.logprob is None else {label(t): floored(value) for t, value, _ in ranked(result, count)}
+                for result in results
             ],
             "text_offset": offsets,
         }

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from samebit.base.errors import InvalidRequest
-from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import json_response
 from samebit.protocol.commands import Continue, Pause, ReleaseMemory, ResumeMemory
 
@@ -29,13 +29,13 @@ class _Memory(msgspec.Struct):
     tags: list[Literal["kv_cache", "weights", "cuda_graph"]] = []
 
 
-async def abort_request(http: web.Request, service: Service) -> web.Response:
-    body = await service.read(_Abort)
-    service.manager.abort(None if body.abort_all else {body.rid} if isinstance(body.rid, str) else set(body.rid))
+async def abort_request(http: web.Request, context: RouteContext) -> web.Response:
+    body = await context.read(_Abort)
+    context.manager.abort(None if body.abort_all else {body.rid} if isinstance(body.rid, str) else set(body.rid))
     return web.Response()
 
 
-async def flush_cache(http: web.Request, service: Service) -> web.Response:
+async def flush_cache(http: web.Request, context: RouteContext) -> web.Response:
     """`?timeout=` is how many seconds to wait for open requests to end."""
     seconds = math.nan
     with contextlib.suppress(ValueError):
@@ -44,36 +44,36 @@ async def flush_cache(http: web.Request, service: Service) -> web.Response:
         raise InvalidRequest("timeout must be a number of seconds", "timeout")
     loop = asyncio.get_running_loop()
     deadline = loop.time() + seconds
-    while not service.manager.flush_cache():
+    while not context.manager.flush_cache():
         if loop.time() >= deadline:
             return web.Response(text="The cache was not flushed, because requests are open.\n", status=400)
         await asyncio.sleep(_FLUSH_POLL_SECONDS)
     return web.Response(text="Cache flushed.\n")
 
 
-async def pause_generation(http: web.Request, service: Service) -> web.Response:
-    body = await service.read(_Pause)
+async def pause_generation(http: web.Request, context: RouteContext) -> web.Response:
+    body = await context.read(_Pause)
     if body.mode == "abort":
-        service.manager.abort(None)
-    return _ok(await service.manager.commands.run(Pause("in_place" if body.mode == "in_place" else "retract")))
+        context.manager.abort(None)
+    return _ok(await context.manager.commands.run(Pause("in_place" if body.mode == "in_place" else "retract")))
 
 
-async def continue_generation(http: web.Request, service: Service) -> web.Response:
-    return _ok(await service.manager.commands.run(Continue()))
+async def continue_generation(http: web.Request, context: RouteContext) -> web.Response:
+    return _ok(await context.manager.commands.run(Continue()))
 
 
-async def release_memory_occupation(http: web.Request, service: Service) -> web.Response:
-    return await _act_on_memory(service, ReleaseMemory)
+async def release_memory_occupation(http: web.Request, context: RouteContext) -> web.Response:
+    return await _act_on_memory(context, ReleaseMemory)
 
 
-async def resume_memory_occupation(http: web.Request, service: Service) -> web.Response:
-    return await _act_on_memory(service, ResumeMemory)
+async def resume_memory_occupation(http: web.Request, context: RouteContext) -> web.Response:
+    return await _act_on_memory(context, ResumeMemory)
 
 
-async def _act_on_memory(service: Service, action: type[ReleaseMemory | ResumeMemory]) -> web.Response:
+async def _act_on_memory(context: RouteContext, action: type[ReleaseMemory | ResumeMemory]) -> web.Response:
     """The graphs go and come with the pool, whose address they hold."""
-    tags = (await service.read(_Memory)).tags or ["kv_cache", "weights"]
-    return _ok(await service.manager.commands.run(action(pool="kv_cache" in tags, weights="weights" in tags)))
+    tags = (await context.read(_Memory)).tags or ["kv_cache", "weights"]
+    return _ok(await context.manager.commands.run(action(pool="kv_cache" in tags, weights="weights" in tags)))
 
 
 def _ok(message: str) -> web.Response:

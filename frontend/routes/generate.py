@@ -10,13 +10,13 @@ import msgspec
 from aiohttp import web
 
 from samebit.base.errors import InvalidRequest
-from samebit.base.generation import GenerationParams, Logprobs, LogprobsMode, Pick
+from samebit.base.generation import GenerationParams, Logprobs, LogprobsMode, TokenResult
 from samebit.base.nulls import without_nulls
 from samebit.config.limits import Limits
 from samebit.frontend.dialects.prompts import as_prompts, is_batch
 from samebit.frontend.dialects.provenance import provenance
 from samebit.frontend.dialects.sampling import grammar_for, only_format, stop_strings
-from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import (
     GrowingList,
     Json,
@@ -79,12 +79,12 @@ class _Body(msgspec.Struct, kw_only=True):
     stream: bool = False
 
 
-async def generate(http: web.Request, service: Service) -> web.StreamResponse:
-    body, requests, batched, repeated_bytes = await service.read_with(functools.partial(_parse, service))
-    service.count(repeated_bytes)
-    async with service.generate(*requests) as stream:
-        cumulative = body.stream and not service.settings.incremental_streaming_output
-        labels = service.manager.labels if body.return_text_in_logprobs else None
+async def generate(http: web.Request, context: RouteContext) -> web.StreamResponse:
+    body, requests, batched, repeated_bytes = await context.read_with(functools.partial(_parse, context))
+    context.count(repeated_bytes)
+    async with context.generate(*requests) as stream:
+        cumulative = body.stream and not context.settings.incremental_streaming_output
+        labels = context.manager.labels if body.return_text_in_logprobs else None
         owners = (request for request in requests for _ in range(request.params.n))
         replies = [_Reply(*pair, body, labels, cumulative) for pair in zip(owners, stream.choices, strict=True)]
         several = batched or len(replies) > 1
@@ -98,18 +98,18 @@ async def generate(http: web.Request, service: Service) -> web.StreamResponse:
         return await send_json(http, await rendered(stream, whole))
 
 
-def _parse(service: Service, fields: Json) -> tuple[_Body, list[Request], bool, int]:
-    body = service.parse({"sampling_params": {}} | without_nulls(fields), _Body)
+def _parse(context: RouteContext, fields: Json) -> tuple[_Body, list[Request], bool, int]:
+    body = context.parse({"sampling_params": {}} | without_nulls(fields), _Body)
     source = body.text if body.input_ids is None else body.input_ids
     if source is None or (body.text is not None and body.input_ids is not None):
         raise InvalidRequest("give either text or input_ids", "text")
-    prompts = as_prompts(source, "text" if body.input_ids is None else "input_ids", service.settings)
+    prompts = as_prompts(source, "text" if body.input_ids is None else "input_ids", context.settings)
     # Each prompt becomes a request of its own, with a copy of what they share.
     shared = [value for value in (body.sampling_params, body.rid, body.cache_salt) if not isinstance(value, list)]
     shared_listing = body.token_ids_logprob if all(isinstance(item, int) for item in body.token_ids_logprob) else []
     repeated_bytes = (len(prompts) - 1) * len(msgspec.json.encode([shared, shared_listing]))
-    service.settings.check("max_body_bytes", repeated_bytes, "the size of the shared fields, once for each prompt,")
-    return body, _requests(body, prompts, service.settings), is_batch(source), repeated_bytes
+    context.settings.check("max_body_bytes", repeated_bytes, "the size of the shared fields, once for each prompt,")
+    return body, _requests(body, prompts, context.settings), is_batch(source), repeated_bytes
 
 
 def _requests(body: _Body, prompts: Sequence[str | tuple[int, ...]], limits: Limits) -> list[Request]:
@@ -200,7 +200,7 @@ class _Reply:
 
     def frame(self, chunk: Chunk) -> Json:
         choice, first = self._choice, chunk.start == 0
-        lists = {"output_ids": [pick.token for pick in chunk.picks], **self._logprobs("output", chunk.picks)}
+        lists = {"output_ids": [result.token for result in chunk.results], **self._logprobs("output", chunk.results)}
         if first or self._cumulative:
             lists |= self._logprobs("input", choice.scores if first else ())
         text, meta = self._so_far(chunk.text, lists) if self._cumulative else (chunk.text, dict[str, Any](lists))
@@ -230,7 +230,7 @@ class _Reply:
             name: self._lists.setdefault(name, GrowingList()).extend(new) for name, new in lists.items()
         }
 
-    def _logprobs(self, side: str, picks: Sequence[Pick]) -> dict[str, list[Any]]:
+    def _logprobs(self, side: str, results: Sequence[TokenResult]) -> dict[str, list[Any]]:
         params = self._request.params
         if params.logprobs is None:
             return {}
@@ -238,11 +238,11 @@ class _Reply:
         def per_position(entries: Iterable[Logprobs]) -> list[Any]:
             return [self._triples(pairs) or None for pairs in entries]
 
-        lists = {f"{side}_token_logprobs": self._triples((pick.token, pick.logprob) for pick in picks)}
+        lists = {f"{side}_token_logprobs": self._triples((result.token, result.logprob) for result in results)}
         if params.logprobs:
-            lists[f"{side}_top_logprobs"] = per_position(pick.alternatives for pick in picks)
+            lists[f"{side}_top_logprobs"] = per_position(result.alternatives for result in results)
         if params.listed_tokens:
-            lists[f"{side}_token_ids_logprobs"] = per_position(pick.listed for pick in picks)
+            lists[f"{side}_token_ids_logprobs"] = per_position(result.listed for result in results)
         return lists
 
     def _triples(self, pairs: Iterable[tuple[int, float | None]]) -> list[Any]:
@@ -259,7 +259,7 @@ def _finish_reason(chunk: Chunk) -> Json | None:
         case "stop":
             return {
                 "type": "stop",
-                "matched": chunk.picks[-1].token if chunk.stop_reason is None else chunk.stop_reason,
+                "matched": chunk.results[-1].token if chunk.stop_reason is None else chunk.stop_reason,
             }
         case "length":
             return {"type": "length", "length": chunk.end}

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from samebit.base.errors import Unavailable
-from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.context import RouteContext
 from samebit.protocol.messages import Load
 from samebit.tokenizer_manager.manager import TokenizerManager
 
@@ -16,20 +16,20 @@ from samebit.tokenizer_manager.manager import TokenizerManager
 class _Snapshot(Collector):
     """There are metrics without an engine too, since that is when they are wanted most."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._labels = service.meter.labels
+    def __init__(self, context: RouteContext) -> None:
+        self._context = context
+        self._labels = context.meter.labels
 
     def collect(self) -> Iterator[Metric]:
         try:
-            manager = self._service.manager
+            manager = self._context.manager
         except Unavailable:
             manager = None
-        yield from self._load(*(manager.load, manager.facts.kv_pages) if manager else (Load(), 1))
+        yield from self._load(*(manager.load, manager.runner_info.kv_pages) if manager else (Load(), 1))
         yield from self._frontend(manager)
         if manager:
             yield from self._engine(manager)
-        yield from self._service.meter.registry.collect()
+        yield from self._context.meter.registry.collect()
 
     def _load(self, load: Load, pages: int) -> Iterator[Metric]:
         for vllm_name, sglang_name, meaning, value in [
@@ -41,18 +41,21 @@ class _Snapshot(Collector):
             yield _gauge(f"sglang:{sglang_name}", meaning, value, self._labels)
 
     def _frontend(self, manager: TokenizerManager | None) -> Iterator[Metric]:
-        gate, backlog = self._service.gate, sum(stream.unread_tokens for stream in manager.streams) if manager else 0
+        load_limit, backlog = (
+            self._context.load_limit,
+            sum(stream.unread_tokens for stream in manager.streams) if manager else 0,
+        )
         for name, meaning, value in [
-            ("ready", "1 while /ready is 200.", manager is not None and not gate.draining),
+            ("ready", "1 while /ready is 200.", manager is not None and not load_limit.draining),
             ("paused", "1 while a trainer has paused it or taken its pool.", manager and manager.commands.state.halted),
-            ("open_requests", "HTTP requests, from their first byte to their last.", gate.requests),
+            ("open_requests", "HTTP requests, from their first byte to their last.", load_limit.requests),
             ("stream_backlog_tokens", "Tokens of streams that their clients have not taken yet.", backlog),
         ]:
             yield _gauge(f"samebit:{name}", meaning, float(value or 0), self._labels)
 
     def _engine(self, manager: TokenizerManager) -> Iterator[Metric]:
         """The scheduler's counters are among these, since a 0 in their place would look like a reset."""
-        facts, load = manager.facts, manager.load
+        info, load = manager.runner_info, manager.load
         for name, meaning, total in [
             ("num_preemptions", "Choices that lost their pages.", load.preemptions),
             ("spec_decode_num_draft_tokens", "Tokens that speculation guessed.", load.drafted_tokens),
@@ -63,10 +66,10 @@ class _Snapshot(Collector):
             yield counter
 
         for prefix, size, count in ("vllm", "block_size", "num_gpu_blocks"), ("sglang", "page_size", "num_pages"):
-            labels = {"engine": "0", size: str(facts.page_size), count: str(facts.kv_pages)}
+            labels = {"engine": "0", size: str(info.page_size), count: str(info.kv_pages)}
             yield _gauge(f"{prefix}:cache_config_info", "The KV pool's shape, in the labels.", 1, labels)
-        arithmetic = {"version": self._service.version, "kernels": facts.kernels, "dtype": facts.dtype}
-        arithmetic["card"] = facts.card
+        arithmetic = {"version": self._context.version, "kernels": info.kernels, "dtype": info.dtype}
+        arithmetic["card"] = info.card
         yield _gauge("samebit:arithmetic_info", "Replicas must agree on these labels.", 1, self._labels | arithmetic)
 
 
@@ -76,8 +79,8 @@ def _gauge(name: str, meaning: str, value: float, labels: dict[str, str]) -> Met
     return gauge
 
 
-async def metrics(http: web.Request, service: Service) -> web.Response:
+async def metrics(http: web.Request, context: RouteContext) -> web.Response:
     registry = CollectorRegistry()
-    registry.register(_Snapshot(service))
+    registry.register(_Snapshot(context))
     body = generate_latest(registry)
     return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})

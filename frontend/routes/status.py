@@ -7,7 +7,7 @@ from aiohttp import web
 
 from samebit.base.errors import Unavailable
 from samebit.base.generation import GenerationParams
-from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, json_response
 from samebit.protocol.commands import Ping
 from samebit.tokenizer_manager.request import Request
@@ -16,44 +16,44 @@ _PROBE = Request(prompts=((0,),), params=GenerationParams(max_tokens=1, temperat
 _PROBE_SECONDS = 60
 
 
-async def live(http: web.Request, service: Service) -> web.Response:
+async def live(http: web.Request, context: RouteContext) -> web.Response:
     return web.Response()
 
 
-async def health(http: web.Request, service: Service) -> web.Response:
-    service.find_manager()
+async def health(http: web.Request, context: RouteContext) -> web.Response:
+    context.find_manager()
     return web.Response()
 
 
-async def ready(http: web.Request, service: Service) -> web.Response:
-    service.gate.check_open()
-    return await health(http, service)
+async def ready(http: web.Request, context: RouteContext) -> web.Response:
+    context.load_limit.check_open()
+    return await health(http, context)
 
 
-async def health_generate(http: web.Request, service: Service) -> web.Response:
+async def health_generate(http: web.Request, context: RouteContext) -> web.Response:
     """Any output will do. On a full server the probe's own token would have to wait its turn."""
-    service.gate.check_open()
+    context.load_limit.check_open()
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
-            if service.manager.commands.state.halted:
-                await service.manager.commands.run(Ping())
+            if context.manager.commands.state.halted:
+                await context.manager.commands.run(Ping())
             else:
-                async with service.manager.generate(_PROBE, metered=False):
-                    await service.manager.next_message()
+                async with context.manager.generate(_PROBE, metered=False):
+                    await context.manager.next_message()
     except TimeoutError:
         raise Unavailable(f"the scheduler has produced nothing in {_PROBE_SECONDS} seconds") from None
     return web.Response()
 
 
-async def models(http: web.Request, service: Service) -> web.Response:
-    name = service.settings.model_name
-    card = {"id": name, "object": "model", "created": service.started, "owned_by": "samebit", "root": name}
-    limits = {"parent": None, "max_model_len": service.manager.max_length}
+async def models(http: web.Request, context: RouteContext) -> web.Response:
+    name = context.settings.model_name
+    card = {"id": name, "object": "model", "created": context.started, "owned_by": "samebit", "root": name}
+    limits = {"parent": None, "max_model_len": context.manager.max_length}
     return json_response({"object": "list", "data": [card | limits]})
 
 
-async def model_info(http: web.Request, service: Service) -> web.Response:
-    settings, config, state = service.settings, service.manager.config, service.manager.commands.state
+async def model_info(http: web.Request, context: RouteContext) -> web.Response:
+    settings, config, state = context.settings, context.manager.config, context.manager.commands.state
     return json_response(
         {
             "model_path": state.model_path,
@@ -67,51 +67,51 @@ async def model_info(http: web.Request, service: Service) -> web.Response:
     )
 
 
-async def weight_version(http: web.Request, service: Service) -> web.Response:
-    return json_response({"weight_version": service.manager.commands.state.weight_version})
+async def weight_version(http: web.Request, context: RouteContext) -> web.Response:
+    return json_response({"weight_version": context.manager.commands.state.weight_version})
 
 
-async def loads(http: web.Request, service: Service) -> web.Response:
-    return json_response({"loads": [_load(service)]})
+async def loads(http: web.Request, context: RouteContext) -> web.Response:
+    return json_response({"loads": [_load(context)]})
 
 
-async def old_loads(http: web.Request, service: Service) -> web.Response:
-    load = _load(service)
+async def old_loads(http: web.Request, context: RouteContext) -> web.Response:
+    load = _load(context)
     open_choices = load["num_running_reqs"] + load["num_waiting_reqs"]
     tokens = load["num_used_tokens"] + load["num_waiting_tokens"]  # routers compare this, so a queue has to show
     return json_response([load | {"num_reqs": open_choices, "num_tokens": tokens}])
 
 
-def _load(service: Service) -> Json:
-    load, facts = service.manager.load, service.manager.facts
+def _load(context: RouteContext) -> Json:
+    load, info = context.manager.load, context.manager.runner_info
     return {
         "dp_rank": 0,
         "num_running_reqs": load.running,
         "num_waiting_reqs": load.waiting,
-        "num_used_tokens": load.used_pages * facts.page_size,
+        "num_used_tokens": load.used_pages * info.page_size,
         "num_waiting_tokens": load.waiting_tokens,
-        "max_total_num_tokens": facts.kv_pages * facts.page_size,
-        "token_usage": load.used_pages / facts.kv_pages,
+        "max_total_num_tokens": info.kv_pages * info.page_size,
+        "token_usage": load.used_pages / info.kv_pages,
     }
 
 
-async def server_info(http: web.Request, service: Service) -> web.Response:
+async def server_info(http: web.Request, context: RouteContext) -> web.Response:
     """The flags, with the values that were derived for those left unset."""
-    manager, facts = service.manager, service.manager.facts
+    manager, info = context.manager, context.manager.runner_info
     derived = {
-        "served_model_name": service.settings.model_name,
-        "device": facts.device,
-        "dtype": facts.dtype,
-        "kernels": facts.kernels,
-        "threads": facts.threads,
+        "served_model_name": context.settings.model_name,
+        "device": info.device,
+        "dtype": info.dtype,
+        "kernels": info.kernels,
+        "threads": info.threads,
         "context_length": manager.config.context_length,
-        "chunked_prefill_size": facts.prefill_budget,
-        "page_size": facts.page_size,
-        "max_total_num_tokens": facts.kv_pages * facts.page_size,
+        "chunked_prefill_size": info.prefill_budget,
+        "page_size": info.page_size,
+        "max_total_num_tokens": info.kv_pages * info.page_size,
         **msgspec.structs.asdict(manager.commands.state),
-        "tp_size": facts.tp_size,
+        "tp_size": info.tp_size,
         "dp_size": 1,
-        "version": service.version,
+        "version": context.version,
         "internal_states": [{"num_running_reqs": manager.load.running, "num_waiting_reqs": manager.load.waiting}],
     }
-    return json_response(msgspec.structs.asdict(service.settings) | derived)
+    return json_response(msgspec.structs.asdict(context.settings) | derived)

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from samebit.base.errors import InvalidRequest
 from samebit.frontend.dialects.openai import ChatBody
-from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, encode, json_response, send_json
 from samebit.tokenizer_manager.request import check_token_ids
 
@@ -30,35 +30,35 @@ class _Tokens(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool | None = None
 
 
-async def tokenize(http: web.Request, service: Service) -> web.StreamResponse:
+async def tokenize(http: web.Request, context: RouteContext) -> web.StreamResponse:
     def parse(fields: Json) -> _Text | _Chat:
-        return service.parse(fields, _Text) if fields.get("messages") is None else service.parse(fields, _Chat)
+        return context.parse(fields, _Text) if fields.get("messages") is None else context.parse(fields, _Chat)
 
-    body, tokenizer = await service.read_with(parse), service.manager.tokenizer
+    body, tokenizer = await context.read_with(parse), context.manager.tokenizer
 
     def describe(text: str) -> Json:
-        service.settings.check("max_text_length", len(text), "the length of a text", "prompt")
+        context.settings.check("max_text_length", len(text), "the length of a text", "prompt")
         tokens = tokenizer.encode(text, body.add_special_tokens, echo=False).tokens
         pieces = [*map(tokenizer.vocabulary.tokenizer.id_to_token, tokens)] if body.return_token_strs else None
         return {"tokens": tokens, "count": len(tokens), "token_strs": pieces}
 
     def describe_each(texts: list[str]) -> Json:
-        service.settings.check("max_prompts", len(texts), "the number of prompts", "prompt")
+        context.settings.check("max_prompts", len(texts), "the number of prompts", "prompt")
         described = [describe(text) for text in texts]
         return {name: [one[name] for one in described] for name in ("tokens", "count", "token_strs")}
 
     def reply() -> Json:
         source = body.prompt if isinstance(body, _Text) else body.render(tokenizer.chat_template)[1]
         described = describe(source) if isinstance(source, str) else describe_each(source)
-        return described | {"max_model_len": service.manager.max_length}
+        return described | {"max_model_len": context.manager.max_length}
 
-    return await _send(http, service, reply)
+    return await _send(http, context, reply)
 
 
-async def detokenize(http: web.Request, service: Service) -> web.StreamResponse:
-    body, manager = await service.read(_Tokens), service.manager
+async def detokenize(http: web.Request, context: RouteContext) -> web.StreamResponse:
+    body, manager = await context.read(_Tokens), context.manager
     batched = bool(body.tokens) and isinstance(body.tokens[0], list)
-    service.settings.check("max_prompts", len(body.tokens) if batched else 1, "the number of lists", "tokens")
+    context.settings.check("max_prompts", len(body.tokens) if batched else 1, "the number of lists", "tokens")
 
     def decode(batch: list[tuple[int, ...]], skip_by_default: bool) -> str | list[str]:
         skip = skip_by_default if body.skip_special_tokens is None else body.skip_special_tokens
@@ -70,18 +70,18 @@ async def detokenize(http: web.Request, service: Service) -> web.StreamResponse:
             batch = msgspec.convert(body.tokens if batched else [body.tokens], list[tuple[int, ...]], strict=False)
         except msgspec.ValidationError:
             raise InvalidRequest("tokens must be a list of token ids, or a list of such lists", "tokens") from None
-        service.settings.check("max_text_length", max(map(len, batch)), "the length of a list", "tokens")
+        context.settings.check("max_text_length", max(map(len, batch)), "the length of a list", "tokens")
         check_token_ids("tokens", (token for tokens in batch for token in tokens), manager.config.vocab_size)
         return {"prompt": decode(batch, skip_by_default=False), "text": decode(batch, skip_by_default=True)}
 
-    return await _send(http, service, reply)
+    return await _send(http, context, reply)
 
 
-async def tokenizer_info(http: web.Request, service: Service) -> web.Response:
-    template = service.manager.tokenizer.chat_template
+async def tokenizer_info(http: web.Request, context: RouteContext) -> web.Response:
+    template = context.manager.tokenizer.chat_template
     unset = dict.fromkeys(["bos_token", "eos_token", "pad_token", "unk_token"])
     return json_response(unset | template.special_tokens | {"chat_template": template.source()})
 
 
-async def _send(http: web.Request, service: Service, reply: Callable[[], Json]) -> web.StreamResponse:
-    return await send_json(http, await service.in_thread(lambda: encode(reply())))
+async def _send(http: web.Request, context: RouteContext, reply: Callable[[], Json]) -> web.StreamResponse:
+    return await send_json(http, await context.in_thread(lambda: encode(reply())))

@@ -7,11 +7,11 @@ from typing import Literal
 import msgspec
 from aiohttp import web
 
-from samebit.base.generation import Pick
+from samebit.base.generation import TokenResult
 from samebit.frontend.dialects.answer import Answer, StreamOptions, id_label, prompt_logprobs
 from samebit.frontend.dialects.logprobs import ranked
 from samebit.frontend.dialects.sampling import SamplingFields, to_params, to_request
-from samebit.frontend.transport.context import Service
+from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, floored
 from samebit.protocol.messages import Chunk
 from samebit.tokenizer_manager.manager import TokenizerManager
@@ -36,17 +36,17 @@ class _Body(msgspec.Struct, kw_only=True):
     output_mode: Literal["tokens", "text"] = "tokens"
 
 
-async def generate_tokens(http: web.Request, service: Service) -> web.StreamResponse:
-    body = await service.read(_Body)
+async def generate_tokens(http: web.Request, context: RouteContext) -> web.StreamResponse:
+    body = await context.read(_Body)
     body.stream_options.check(body.stream)
     sampling, request_id = body.sampling_params, f"generate-tokens-{body.request_id or uuid.uuid4().hex}"
     params = to_params(sampling, max_tokens=sampling.max_tokens, logprobs=sampling.logprobs)
     request = to_request(
         sampling, [body.token_ids], params, cache_salt=body.cache_salt, label=request_id, priority=body.priority
     )
-    head = {"request_id": request_id, "model": service.settings.model_name, "created": int(time.time())}
-    async with service.generate(request) as stream:
-        answer = _Tokens(stream, head | {"output_mode": body.output_mode}, body, service.manager)
+    head = {"request_id": request_id, "model": context.settings.model_name, "created": int(time.time())}
+    async with context.generate(request) as stream:
+        answer = _Tokens(stream, head | {"output_mode": body.output_mode}, body, context.manager)
         return await answer.send(http, body.stream, body.stream_options)
 
 
@@ -67,14 +67,14 @@ class _Tokens(Answer):
         scored = self._body.sampling_params.logprobs is not None
         return {
             "index": chunk.choice,
-            "token_ids": [pick.token for pick in chunk.picks],
+            "token_ids": [result.token for result in chunk.results],
             **({"text": chunk.text} if self._body.output_mode == "text" else {}),
-            "logprobs": {"content": [self._position(pick) for pick in chunk.picks]} if scored else None,
+            "logprobs": {"content": [self._position(result) for result in chunk.results]} if scored else None,
             **self.ending(chunk),
         }
 
-    def _position(self, pick: Pick) -> Json:
-        entries = [self._entry(*entry) for entry in ranked(pick)]
+    def _position(self, result: TokenResult) -> Json:
+        entries = [self._entry(*entry) for entry in ranked(result)]
         return entries[0] | {"top_logprobs": entries}
 
     def _entry(self, token: int, logprob: float, rank: int) -> Json:

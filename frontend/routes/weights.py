@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 
 from samebit.base.errors import InvalidRequest
-from samebit.frontend.transport.context import Route, Service
+from samebit.frontend.transport.context import Route, RouteContext
 from samebit.frontend.transport.responses import json_response
 from samebit.protocol.commands import (
     Action,
@@ -40,9 +40,9 @@ class _Update(_Versioned, kw_only=True):
     flush_cache: bool = True  # new weights never find the old ones' cache, whatever this says
     abort_all_requests: bool = False
 
-    def start(self, action: Action, service: Service) -> Action:
+    def start(self, action: Action, context: RouteContext) -> Action:
         if self.abort_all_requests:
-            service.manager.abort(None)
+            context.manager.abort(None)
         return action
 
 
@@ -76,68 +76,68 @@ class _Join(_Group, kw_only=True):
     pp_rank: Literal[0] = 0
 
 
-def _answered(read: Callable[[Service], Awaitable[Action]]) -> Route:
+def _answered(read: Callable[[RouteContext], Awaitable[Action]]) -> Route:
     """A route that carries out the action, and has SGLang's answer for success and for failure."""
 
-    async def route(http: web.Request, service: Service) -> web.Response:
-        manager = service.manager
+    async def route(http: web.Request, context: RouteContext) -> web.Response:
+        manager = context.manager
         try:
-            ok, message = True, await manager.commands.run(await read(service))
+            ok, message = True, await manager.commands.run(await read(context))
         except InvalidRequest as error:
             ok, message = False, str(error)
-        facts = {"weight_version": manager.commands.state.weight_version, "num_paused_requests": len(manager.requests)}
-        return json_response({"success": ok, "message": message} | facts, status=200 if ok else 400)
+        info = {"weight_version": manager.commands.state.weight_version, "num_paused_requests": len(manager.requests)}
+        return json_response({"success": ok, "message": message} | info, status=200 if ok else 400)
 
     return route
 
 
 @_answered
-async def update_from_disk(service: Service) -> Action:
-    body = await service.read(_Disk)
-    return body.start(UpdateFromDisk(body.model_path, body.version), service)
+async def update_from_disk(context: RouteContext) -> Action:
+    body = await context.read(_Disk)
+    return body.start(UpdateFromDisk(body.model_path, body.version), context)
 
 
 @_answered
-async def init_group(service: Service) -> Action:
-    body, facts = await service.read(_Join), service.manager.facts
-    on_gpu = facts.device == "cuda"
+async def init_group(context: RouteContext) -> Action:
+    body, info = await context.read(_Join), context.manager.runner_info
+    on_gpu = info.device == "cuda"
     if not 0 < body.rank_offset < body.world_size:
         raise InvalidRequest("rank_offset must be above 0, which is the trainer's rank, and below world_size")
-    if body.rank_offset + facts.tp_size > body.world_size:
-        raise InvalidRequest(f"world_size must have room for this server's {facts.tp_size} ranks from rank_offset on")
+    if body.rank_offset + info.tp_size > body.world_size:
+        raise InvalidRequest(f"world_size must have room for this server's {info.tp_size} ranks from rank_offset on")
     if body.backend == "nccl" and not on_gpu:
         raise InvalidRequest("this server runs on a CPU, so the group's backend must be gloo")
     host, backend = body.master_address.strip("[]"), body.backend or ("nccl" if on_gpu else "gloo")
-    return JoinGroup(body.group_name, host, body.master_port, body.rank_offset, body.world_size, backend, facts.tp_size)
+    return JoinGroup(body.group_name, host, body.master_port, body.rank_offset, body.world_size, backend, info.tp_size)
 
 
 @_answered
-async def update_from_distributed(service: Service) -> Action:
+async def update_from_distributed(context: RouteContext) -> Action:
     try:
-        body = await service.read(_Bucket)
-        return body.start(body.action(), service)
+        body = await context.read(_Bucket)
+        return body.start(body.action(), context)
     except InvalidRequest as error:
-        await service.manager.commands.run(RefuseBucket())
+        await context.manager.commands.run(RefuseBucket())
         raise InvalidRequest(f"{error}. The old weights still serve, and the server has left its groups") from None
 
 
 @_answered
-async def destroy_group(service: Service) -> Action:
-    return LeaveGroup((await service.read(_Group)).group_name)
+async def destroy_group(context: RouteContext) -> Action:
+    return LeaveGroup((await context.read(_Group)).group_name)
 
 
 @_answered
-async def begin_update(service: Service) -> Action:
+async def begin_update(context: RouteContext) -> Action:
     return BeginUpdate()
 
 
 @_answered
-async def end_update(service: Service) -> Action:
-    return EndUpdate((await service.read(_Versioned)).version)
+async def end_update(context: RouteContext) -> Action:
+    return EndUpdate((await context.read(_Versioned)).version)
 
 
 @_answered
-async def update_from_tensor(service: Service) -> Action:
+async def update_from_tensor(context: RouteContext) -> Action:
     raise InvalidRequest(
         "this route's tensors are pickled, and unpickling can run code. Use /update_weights_from_distributed, "
         "/update_weights_from_disk, or update_weights() on the Python engine"

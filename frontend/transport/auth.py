@@ -9,7 +9,7 @@ from samebit.config.keys import Key, Keys
 
 
 @dataclass(frozen=True)
-class Access:
+class Auth:
     keys: Keys
     on_loopback: bool  # by the address that the server listens on. A proxy makes any client look local
 

@@ -14,7 +14,7 @@ from samebit.base.errors import UnknownModel
 from samebit.config.settings import Settings
 from samebit.frontend.transport.fields import parse_fields
 from samebit.frontend.transport.json_body import decode_body
-from samebit.frontend.transport.load_limit import Gate
+from samebit.frontend.transport.load_limit import LoadLimit
 from samebit.frontend.transport.request_log import Record
 from samebit.frontend.transport.responses import Json, off_loop_if
 from samebit.tokenizer_manager.manager import TokenizerManager
@@ -28,16 +28,16 @@ _LARGE_BODY_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class Service:
+class RouteContext:
     find_manager: Callable[[], TokenizerManager]
     meter: Meter
     settings: Settings
-    gate: Gate
+    load_limit: LoadLimit
     started: int  # seconds since the epoch
     version: str
     record: Record
     body: bytes | bytearray
-    count: Callable[[int], None] = lambda _: None  # more bytes, towards the gate's limit
+    count: Callable[[int], None] = lambda _: None  # more bytes, towards the load limit
 
     @functools.cached_property
     def manager(self) -> TokenizerManager:
@@ -72,4 +72,4 @@ class Service:
         return body
 
 
-Route = Callable[[web.Request, Service], Awaitable[web.StreamResponse]]
+Route = Callable[[web.Request, RouteContext], Awaitable[web.StreamResponse]]

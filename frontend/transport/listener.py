@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from aiohttp import web
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.settings import Settings
 
 _BACKLOG = 2048  # a trainer opens its connections all at once
@@ -75,5 +75,5 @@ class Listener:
             yield
         except (OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-                raise StartupError(f"port {port} is in use on {host}; pick another with --port") from None
-            raise StartupError(f"cannot listen on {host}, port {port}: {error}") from None
+                raise FatalError(f"port {port} is in use on {host}; pick another with --port") from None
+            raise FatalError(f"cannot listen on {host}, port {port}: {error}") from None

@@ -11,7 +11,7 @@ from samebit.config.settings import Settings
 _BYTES_PER_CHOICE = 16  # a choice takes about as much memory as so many bytes of a prompt come to
 
 
-class Gate:
+class LoadLimit:
     """A request counts from its first byte to the last of its response.
 
     While there is any room, one of any size gets in, so a large one has the same chance as a small one.

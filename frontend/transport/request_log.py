@@ -45,8 +45,8 @@ async def send_id(http: web.Request, response: web.StreamResponse) -> None:
     response.headers[_HEADER] = record_of(http).id
 
 
-def recording(meter: Meter, probes: Container[str], facts: Container[str]) -> Middleware:
-    """Probes are left out, and so are the paths of `facts` unless they fail: both are polled."""
+def recording(meter: Meter, probes: Container[str], info: Container[str]) -> Middleware:
+    """Probes are left out, and so are the paths of `info` unless they fail: both are polled."""
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -56,7 +56,7 @@ def recording(meter: Meter, probes: Container[str], facts: Container[str]) -> Mi
             return response
         finally:
             status = record.status or status
-            if not (request.path in probes or (request.path in facts and status < 400)):
+            if not (request.path in probes or (request.path in info and status < 400)):
                 _close(request, record, status, began, meter)
             record.stream = None  # a connection that is kept open keeps its last request
 

@@ -43,8 +43,8 @@ async def off_loop_if(large: bool, work: Callable[[], _Result]) -> _Result:
 def _is_large(stream: OutputStream, chunks: list[Chunk]) -> bool:
     if any(chunk.start == 0 for chunk in chunks):  # it may carry a prompt
         return stream.entries > _LARGE_ENTRIES
-    firsts = ((len(chunk.picks), pick) for chunk in chunks for pick in chunk.picks[:1])
-    return sum(count * (1 + len(pick.alternatives) + len(pick.listed)) for count, pick in firsts) > _LARGE_ENTRIES
+    firsts = ((len(chunk.results), result) for chunk in chunks for result in chunk.results[:1])
+    return sum(count * (1 + len(result.alternatives) + len(result.listed)) for count, result in firsts) > _LARGE_ENTRIES
 
 
 def encode_each(values: Iterable[object]) -> list[msgspec.Raw]:

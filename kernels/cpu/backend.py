@@ -12,20 +12,20 @@ from typing import Any, cast
 import ml_dtypes
 import numpy as np
 
-from samebit.base.errors import StartupError
-from samebit.base.generation import Pick
+from samebit.base.errors import FatalError
+from samebit.base.generation import TokenResult
 from samebit.kernels.interface import (
     Activation,
-    Answers,
     Array,
     Attention,
     Batch,
     Draw,
     Linear,
     Norm,
-    Picks,
+    QueryResults,
     Score,
     Span,
+    TokenResults,
     Weights,
 )
 
@@ -46,20 +46,20 @@ def runnable_builds() -> list[str]:
 def choose_build(wanted: str) -> str:
     runnable = runnable_builds()
     if wanted != "auto" and wanted not in runnable:
-        raise StartupError(f"this CPU cannot run --kernels {wanted}; choose from auto, {', '.join(runnable)}")
+        raise FatalError(f"this CPU cannot run --kernels {wanted}; choose from auto, {', '.join(runnable)}")
     return runnable[0] if wanted == "auto" else wanted
 
 
 @dataclass(slots=True)
-class _Answers:
-    scores: Picks
-    draws: Picks
+class _QueryResults:
+    scores: TokenResults
+    draws: TokenResults
 
     @property
     def tokens(self) -> list[int]:
-        return [pick.token if pick else 0 for pick in self.draws]
+        return [result.token if result else 0 for result in self.draws]
 
-    def wait(self) -> tuple[Picks, Picks]:
+    def wait(self) -> tuple[TokenResults, TokenResults]:
         return self.scores, self.draws
 
 
@@ -69,8 +69,8 @@ class _Batch:
         self.tokens, self.positions, self.wanted = native.tokens.copy(), native.positions, np.array(wanted, np.intp)
         self._spans = spans
 
-    def fill(self, answers: list[Answers]) -> None:
-        drawn, row = [token for part in answers for token in part.tokens], 0
+    def fill(self, results: list[QueryResults]) -> None:
+        drawn, row = [token for part in results for token in part.tokens], 0
         for span in self._spans:
             if span.drawn is not None:
                 self.tokens[row] = drawn[span.drawn]
@@ -131,14 +131,14 @@ class CpuKernels:
         native = self._typed.Attention(self._context, layers, heads, kv_heads, head_size, pages)
         return _Attention(self._native, native)
 
-    def ask(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], Answers]:
-        return lambda logits: _Answers(self.score(logits, scores), self.sample(logits, draws))
+    def query(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], QueryResults]:
+        return lambda logits: _QueryResults(self.score(logits, scores), self.sample(logits, draws))
 
-    def score(self, logits: Array, queries: list[Score]) -> Picks:
-        return [fields and Pick(*fields) for fields in self._native.score(self._context, logits, queries)]
+    def score(self, logits: Array, queries: list[Score]) -> TokenResults:
+        return [fields and TokenResult(*fields) for fields in self._native.score(self._context, logits, queries)]
 
-    def sample(self, logits: Array, draws: list[Draw]) -> Picks:
-        return [fields and Pick(*fields) for fields in self._native.sample(self._context, logits, draws)]
+    def sample(self, logits: Array, draws: list[Draw]) -> TokenResults:
+        return [fields and TokenResult(*fields) for fields in self._native.sample(self._context, logits, draws)]
 
     def limits(self, size: int) -> tuple[float, float, float]:
         """The most bytes per second from `size` bytes of memory, and operations per second for matmul and attention."""

@@ -29,7 +29,7 @@ using Result = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 struct Context {
   explicit Context(int threads) : pool(threads) {}
   ThreadPool pool;
-  Shelf shelf;
+  WeightArena weights;
 };
 
 void require(bool holds, const char* message) {
@@ -146,9 +146,10 @@ nb::tuple to_python(const std::vector<Candidate>& candidates) {
   return nb::tuple(pairs);
 }
 
-nb::object to_python(const std::optional<Pick>& pick) {
-  if (!pick) return nb::none();
-  return nb::make_tuple(pick->token, pick->logprob, pick->rank, to_python(pick->alternatives), to_python(pick->listed));
+nb::object to_python(const std::optional<TokenResult>& result) {
+  if (!result) return nb::none();
+  return nb::make_tuple(result->token, result->logprob, result->rank, to_python(result->alternatives),
+                        to_python(result->listed));
 }
 
 // Runs `kernel` on the row of logits that each query names.
@@ -160,13 +161,13 @@ nb::list pick_all(Context& context, Rows logits, nb::list items) {
     queries.push_back(read(item, vocabulary));
     require(within(queries.back().row, logits.shape(0)), "a row is outside the logits");
   }
-  std::vector<std::optional<Pick>> picks(queries.size());
+  std::vector<std::optional<TokenResult>> results(queries.size());
   context.pool.run(queries.size(), [&](int i) {
-    picks[i] = kernel(logits.data() + size_t(queries[i].row) * vocabulary, vocabulary, queries[i]);
+    results[i] = kernel(logits.data() + size_t(queries[i].row) * vocabulary, vocabulary, queries[i]);
   });
-  nb::list results;
-  for (const auto& pick : picks) results.append(to_python(pick));
-  return results;
+  nb::list list;
+  for (const auto& result : results) list.append(to_python(result));
+  return list;
 }
 
 template <class T>
@@ -179,7 +180,7 @@ void bind_linear(nb::module_ m) {
             require(weight.size() > 0, "the weight is empty");
             require(!bias || bias->size() == weight.shape(0), "the bias needs one value per row of the weight");
             require(activation != Activation::gated_silu || weight.shape(0) % 2 == 0, "a gated weight has two halves");
-            new (self) Linear<T>(context.pool, context.shelf, weight.data(), bias ? bias->data() : nullptr,
+            new (self) Linear<T>(context.pool, context.weights, weight.data(), bias ? bias->data() : nullptr,
                                  weight.shape(0), weight.shape(1), activation);
           },
           "context"_a, "weight"_a.noconvert(), "bias"_a.none(), "activation"_a, nb::keep_alive<1, 2>())

@@ -13,34 +13,35 @@ namespace ISA {
 enum class Activation { none, gelu, gated_silu };
 
 // Where a matrix lies, for the one before it to prefetch from. It is never read through, so it may outlive the matrix.
-struct Whereabouts {
+struct PrefetchTarget {
   const char* start;
   size_t strip_bytes;
   int strips;
 };
 
 // The matrices of one model, which most likely run in the order in which they were packed.
-struct Shelf {
+struct WeightArena {
   Arena arena;
-  std::shared_ptr<Whereabouts> after_last;
+  std::shared_ptr<PrefetchTarget> after_last;
 };
 
 template <class T>
 class Linear {
  public:
   // weight: [rows][depth]. bias: [rows], or null. For gated_silu, the gate's rows come first, then as many others.
-  Linear(ThreadPool& pool, Shelf& shelf, const T* weight, const float* bias, int rows, int depth, Activation activation)
+  Linear(ThreadPool& pool, WeightArena& weights, const T* weight, const float* bias, int rows, int depth,
+         Activation activation)
       : pool_(pool),
         activation_(activation),
         inputs_(depth),
         outputs_(gated() ? rows / 2 : rows),
         depth_(round_up(depth, BLOCK)),
         strips_(ceil_div(round_up(outputs_, LANES) * (gated() ? 2 : 1), STRIP)),
-        storage_(shelf.arena.allocate(strips_ * strip_bytes())),
-        next_(new Whereabouts{storage_.get(), strip_bytes(), strips_}),
+        storage_(weights.arena.allocate(strips_ * strip_bytes())),
+        next_(new PrefetchTarget{storage_.get(), strip_bytes(), strips_}),
         bias_(strips_ * STRIP) {
-    if (shelf.after_last) *shelf.after_last = *next_;
-    shelf.after_last = next_;
+    if (weights.after_last) *weights.after_last = *next_;
+    weights.after_last = next_;
     write_weight(0, weight, rows);
     if (bias) write_bias(0, bias, rows);
   }
@@ -228,7 +229,7 @@ class Linear {
   size_t depth_;  // inputs, padded to whole blocks
   int strips_;
   std::shared_ptr<char> storage_;
-  std::shared_ptr<Whereabouts> next_;
+  std::shared_ptr<PrefetchTarget> next_;
   std::vector<float> bias_;
 };
 

@@ -40,23 +40,23 @@ struct Draw {
   std::optional<Report> report;
 };
 
-struct Pick {
+struct TokenResult {
   int token;
   std::optional<float> logprob;
   int rank;
   std::vector<Candidate> alternatives, listed;
 };
 
-inline Pick describe(Distribution& distribution, int token, const Report& report) {
+inline TokenResult describe(Distribution& distribution, int token, const Report& report) {
   float log_total = distribution.log_total();
-  Pick pick{
+  TokenResult result{
       token, distribution[token] - log_total, distribution.rank(token), distribution.top(report.alternatives), {}};
-  for (Candidate& alternative : pick.alternatives) alternative.value -= log_total;
-  for (int listed : report.listed) pick.listed.push_back({listed, distribution[listed] - log_total});
-  return pick;
+  for (Candidate& alternative : result.alternatives) alternative.value -= log_total;
+  for (int listed : report.listed) result.listed.push_back({listed, distribution[listed] - log_total});
+  return result;
 }
 
-inline std::optional<Pick> score(const float* logits, int size, const Score& query) {
+inline std::optional<TokenResult> score(const float* logits, int size, const Score& query) {
   thread_local Distribution distribution;
   if (!distribution.assign(logits, size) || !distribution.temper(query.temperature)) return std::nullopt;
   return describe(distribution, query.token, query.report);
@@ -107,7 +107,7 @@ inline void penalise(Distribution& logits, const Draw& draw) {
   }
 }
 
-inline std::optional<Pick> sample(const float* logits, int size, const Draw& draw) {
+inline std::optional<TokenResult> sample(const float* logits, int size, const Draw& draw) {
   thread_local Distribution distribution;
   if (!distribution.assign(logits, size)) return std::nullopt;
   for (size_t i = 0; i < draw.bias.tokens.size(); i++) distribution[draw.bias.tokens[i]] += draw.bias.values[i];
@@ -127,7 +127,7 @@ inline std::optional<Pick> sample(const float* logits, int size, const Draw& dra
     token = gumbel_argmax(distribution, mix64(mix64(draw.seed) ^ draw.context_hash));
   }
 
-  if (!draw.report) return Pick{token, std::nullopt, 0, {}, {}};
+  if (!draw.report) return TokenResult{token, std::nullopt, 0, {}, {}};
   if (draw.mode != LogprobsMode::processed) {
     float reported = draw.mode == LogprobsMode::raw ? 1 : temperature;
     bool cut = !greedy && (draw.min_p > 0 || draw.top_k > 0 || draw.top_p < 1);

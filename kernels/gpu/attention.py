@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from samebit.base.integers import ceil_div
 from samebit.kernels import interface
 from samebit.kernels.gpu import UNFUSED
 from samebit.kernels.gpu.batch import PARTS, Batch, Job, Merge
@@ -162,7 +163,7 @@ class Attention:
         small = pool.dtype == torch.float32 or self._width > 128
         self._tile = _SMALL_TILE if small else _TILES.get(card.generation, _USUAL_TILE)
         self._height = max(self._tile.lines, triton.next_power_of_2(self._group))
-        self._programs_for_parts = -(-2 * card.processors // self._kv_heads)
+        self._programs_for_parts = ceil_div(2 * card.processors, self._kv_heads)
         self._part_sums = pool.new_empty((PARTS, heads, self._size), dtype=torch.float32)
         self._part_scales = pool.new_empty((PARTS, heads, 2), dtype=torch.float32)
 

@@ -14,9 +14,9 @@ from samebit.kernels.gpu.interpreter import INTERPRETED, correct_interpreter
 from samebit.kernels.gpu.linear import Linear
 from samebit.kernels.gpu.norm import Norm
 from samebit.kernels.gpu.rope import rotations
-from samebit.kernels.gpu.sampling import Questions
+from samebit.kernels.gpu.sampling import Queries
 from samebit.kernels.gpu.transfer import Uploader, pinned, upload
-from samebit.kernels.interface import PAGE_SIZE, Activation, Answers, Array, Draw, Score, Weights
+from samebit.kernels.interface import PAGE_SIZE, Activation, Array, Draw, QueryResults, Score, Weights
 
 if INTERPRETED:
     correct_interpreter()
@@ -66,8 +66,8 @@ class TritonKernels:
         pool = torch.empty((layers, 2, pages, kv_heads, PAGE_SIZE, head_size), dtype=self._dtype, device=self._device)
         return Attention(pool, heads, self._uploader, card_of(self._device))
 
-    def ask(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], Answers]:
-        return Questions(scores, draws, self._vocab_size, self._uploader)
+    def query(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], QueryResults]:
+        return Queries(scores, draws, self._vocab_size, self._uploader)
 
     def _tensor(self, weights: Weights, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return upload(weights, self._device, dtype)

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from samebit.base.integers import ceil_div
 from samebit.kernels.gpu.transfer import Uploader, aligned
-from samebit.kernels.interface import PAGE_SIZE, Answers, Span
+from samebit.kernels.interface import PAGE_SIZE, QueryResults, Span
 
 SEGMENT = 512
 """Attention adds up each run of so many positions by itself, counted from position 0."""
@@ -78,7 +79,7 @@ class Batch:
             slots.extend(
                 span.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE if at >= span.stored else -1 for at in own
             )
-            pages.extend(span.pages[: -(-own.stop // PAGE_SIZE)])
+            pages.extend(span.pages[: ceil_div(own.stop, PAGE_SIZE)])
         if not 0 <= np.min(pages) <= np.max(pages) < pool_pages:
             raise ValueError("a page is outside the pool")
 
@@ -98,7 +99,9 @@ class Batch:
 
     def most_words(self, context_length: int) -> int:
         """Of any batch with this one's layout."""
-        return self._starts[-1] + (self.rows + PARTS) * len(Job._fields) + self.rows * -(-context_length // PAGE_SIZE)
+        return (
+            self._starts[-1] + (self.rows + PARTS) * len(Job._fields) + self.rows * ceil_div(context_length, PAGE_SIZE)
+        )
 
     def move_to(self, buffer: torch.Tensor) -> None:
         """From now on, its inputs are whatever the buffer holds."""
@@ -123,10 +126,10 @@ class Batch:
     def wanted(self) -> torch.Tensor:
         return self.inputs.wanted
 
-    def fill(self, answers: list[Answers]) -> None:
+    def fill(self, results: list[QueryResults]) -> None:
         if self._drawn:
             rows, draws = self._drawn().chunk(2)
-            self.tokens[rows] = torch.cat([part.tokens for part in answers])[draws]
+            self.tokens[rows] = torch.cat([part.tokens for part in results])[draws]
 
 
 def _whole(row: int, positions: range, pages: int, tokens_per_job: int) -> list[Job]:

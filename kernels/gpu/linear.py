@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from samebit.base.integers import ceil_div
 from samebit.kernels.gpu import UNFUSED
 from samebit.kernels.interface import Activation
 
@@ -127,11 +128,11 @@ class Linear:
             self._outputs //= 2
         self.weight, self._bias, self._activation = weight.contiguous(), bias, activation
         self._tile = tile = _FLOAT_TILE if weight.dtype == torch.float32 else _HALF_TILE
-        self._column_tiles = -(-self._columns // tile.columns)
+        self._column_tiles = ceil_div(self._columns, tile.columns)
         # By the whole matrix, so that a rank's part of it is added up in the same order.
-        steps, whole_tiles = -(-self._inputs // tile.step), -(-(whole or self._columns) // tile.columns)
-        self._segment = -(-steps // max(1, min(_PROGRAMS // whole_tiles, steps // _SHORTEST_SEGMENT, 16)))
-        self._segments = -(-steps // self._segment)
+        steps, whole_tiles = ceil_div(self._inputs, tile.step), ceil_div(whole or self._columns, tile.columns)
+        self._segment = ceil_div(steps, max(1, min(_PROGRAMS // whole_tiles, steps // _SHORTEST_SEGMENT, 16)))
+        self._segments = ceil_div(steps, self._segment)
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         count, tile = len(x), self._tile
@@ -140,7 +141,7 @@ class Linear:
         x = x.to(self.weight.dtype)
         feeds_a_matmul = self._activation != "none" and residual is None
         y = x.new_empty((count, self._outputs), dtype=x.dtype if feeds_a_matmul else torch.float32)
-        tiles = -(-count // tile.rows) * self._column_tiles
+        tiles = ceil_div(count, tile.rows) * self._column_tiles
         spread = self._segments > 1 and 2 * tiles <= _PROGRAMS
         sums = x.new_empty((self._segments, count, self._columns), dtype=torch.float32) if spread else y
         _multiply[tiles, self._segments if spread else 1](
@@ -149,7 +150,7 @@ class Linear:
         )  # fmt: skip
         if spread:
             height = _FINISHED_AT_ONCE // tile.columns
-            _add_segments[-(-count // height), self._column_tiles](
+            _add_segments[ceil_div(count, height), self._column_tiles](
                 sums, self._bias, residual, y, count, self._columns, self._activation, self._segments,
                 height, tile.columns, **UNFUSED,
             )  # fmt: skip

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from samebit.base.integers import ceil_div
 from samebit.kernels.gpu import UNFUSED
 
 _ELEMENTS = 2048  # in a tile, unless one row has more
@@ -48,7 +49,7 @@ class Norm:
             raise ValueError("x does not match the weight")
         y, count, width = torch.empty_like(x, dtype=self.dtype), x.numel() // size, triton.next_power_of_2(size)
         height = max(1, _ELEMENTS // width)
-        _normalise[(-(-count // height),)](
+        _normalise[(ceil_div(count, height),)](
             x, self.weight, self.bias, y, count, self.epsilon, size, x.shape[1] // size, weighted, height, width,
             num_warps=8, **UNFUSED,
         )  # fmt: skip

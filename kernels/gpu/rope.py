@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from samebit.base.integers import ceil_div
 from samebit.kernels.gpu import UNFUSED
 from samebit.kernels.interface import PAGE_SIZE
 
@@ -29,7 +30,7 @@ def rotations(positions: torch.Tensor, frequencies: torch.Tensor, scale: float) 
     """For each position, the cosines and then the sines."""
     count, half = len(positions), len(frequencies)
     y = frequencies.new_empty((count, 2 * half))
-    _rotations[(-(-count * half // _ANGLES),)](positions, frequencies, y, count, scale, half, _ANGLES, **UNFUSED)
+    _rotations[(ceil_div(count * half, _ANGLES),)](positions, frequencies, y, count, scale, half, _ANGLES, **UNFUSED)
     return y
 
 
@@ -79,7 +80,7 @@ def rotate_and_store(
     count, (_, kv_heads, _, head_size) = len(qkv), keys.shape
     heads = qkv.shape[1] // head_size - 2 * kv_heads
     queries = keys.new_empty((count, heads * head_size))
-    _rotate_and_store[(-(-count * (heads + kv_heads) // _HEADS_AT_ONCE),)](
+    _rotate_and_store[(ceil_div(count * (heads + kv_heads), _HEADS_AT_ONCE),)](
         qkv, rotations, slots, queries, keys, values, count, heads, kv_heads, head_size // 2,
         _HEADS_AT_ONCE, triton.next_power_of_2(head_size // 2), num_warps=8, **UNFUSED,
     )  # fmt: skip

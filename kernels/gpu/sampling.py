@@ -1,4 +1,4 @@
-"""The host's side of scoring and drawing: questions into records, the launches, and results into picks."""
+"""The host's side of scoring and drawing: queries into records, the launches, and their output into results."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from samebit.base.generation import Pick
+from samebit.base.generation import TokenResult
+from samebit.base.integers import ceil_div
 from samebit.kernels.gpu import UNFUSED
 from samebit.kernels.gpu.draw import DrawRecord, draw_tokens
 from samebit.kernels.gpu.logprobs import HEAD, LogprobRecord, log_softmax
 from samebit.kernels.gpu.transfer import Uploader, Words, download
-from samebit.kernels.interface import Draw, PerToken, Picks, Score
+from samebit.kernels.interface import Draw, PerToken, Score, TokenResults
 
 DRAWS_AT_ONCE = 512  # each takes a row as long as the vocabulary, and many may come from one row of logits
 _BLOCK, _WARPS = 2048, 16
@@ -46,8 +47,8 @@ class _Report(NamedTuple):
     listed: tuple[int, ...]
 
 
-class Answers:
-    """Draws take the first places in the results, and scores the rest."""
+class QueryResults:
+    """Draws take the first places in the output, and scores the rest."""
 
     def __init__(self, output: torch.Tensor, draws: int, reports: list[_Report | None], scored: list[int]) -> None:
         self._drawn = output[:draws]
@@ -59,34 +60,34 @@ class Answers:
     def tokens(self) -> torch.Tensor:
         return self._drawn.clamp(min=0)
 
-    def wait(self) -> tuple[Picks, Picks]:
+    def wait(self) -> tuple[TokenResults, TokenResults]:
         output, draws, reports = self._output(), len(self._drawn), self._reports
         most, width = _widths(reports)
-        results = output[len(output) - len(reports) * width :].reshape(len(reports), width)
-        values = results.view(np.float32)
+        table = output[len(output) - len(reports) * width :].reshape(len(reports), width)
+        values = table.view(np.float32)
         # By value and not by logprob, which may round two values into one: that is the order that ranks follow.
-        order = np.lexsort((results[:, HEAD : HEAD + most], -values[:, HEAD + most : HEAD + 2 * most]))
+        order = np.lexsort((table[:, HEAD : HEAD + most], -values[:, HEAD + most : HEAD + 2 * most]))
         with np.errstate(all="ignore"):  # a token's id may read as a signalling NaN
             logprobs = values - values[:, 2:3]
         ids, best = (
             np.take_along_axis(part[:, start : start + most], order, 1).tolist()
-            for part, start in ((results, HEAD), (logprobs, HEAD + most))
+            for part, start in ((table, HEAD), (logprobs, HEAD + most))
         )
-        ranks, own, listed = results[:, 0].tolist(), logprobs[:, 1].tolist(), logprobs[:, HEAD + 2 * most :].tolist()
-        picks: Picks = []
+        ranks, own, listed = table[:, 0].tolist(), logprobs[:, 1].tolist(), logprobs[:, HEAD + 2 * most :].tolist()
+        results: TokenResults = []
         for place, (token, report) in enumerate(zip(output[:draws].tolist() + self._scored, reports, strict=True)):
             if token == _UNSET or (report and ranks[place] == _UNSET):
-                picks.append(None)
+                results.append(None)
             elif report is None:
-                picks.append(Pick(token))
+                results.append(TokenResult(token))
             else:
                 alternatives = tuple(zip(ids[place][: report.alternatives], best[place], strict=False))
                 others = tuple(zip(report.listed, listed[place], strict=False))
-                picks.append(Pick(token, own[place], ranks[place], alternatives, others))
-        return picks[draws:], picks[:draws]
+                results.append(TokenResult(token, own[place], ranks[place], alternatives, others))
+        return results[draws:], results[:draws]
 
 
-class Questions:
+class Queries:
     def __init__(self, scores: list[Score], draws: list[Draw], vocab_size: int, uploader: Uploader) -> None:
         lists = _Lists()
         self._scored, self._draws = [score.token for score in scores], len(draws)
@@ -118,11 +119,11 @@ class Questions:
         ]
         self._lists = uploader.add(np.concatenate(lists.parts))
 
-    def __call__(self, logits: torch.Tensor) -> Answers:
+    def __call__(self, logits: torch.Tensor) -> QueryResults:
         size, lists, (most, width) = logits.shape[1], self._lists(), _widths(self._reports)
         block = min(_BLOCK, triton.next_power_of_2(max(size, 512)))
         options = {"SIZE": size, "BLOCK": block, "num_warps": _WARPS, **UNFUSED}
-        drawn = -(-self._draws // 4) * 4  # keeps the results aligned
+        drawn = ceil_div(self._draws, 4) * 4  # keeps the table aligned
         output = torch.full((drawn + len(self._reports) * width,), _UNSET, dtype=torch.int32, device=logits.device)
 
         def report(rows: torch.Tensor, group: int) -> None:
@@ -136,11 +137,11 @@ class Questions:
             draw_tokens[(count,)](logits, processed, self._to_draw(), lists, output, first, **options)
             report(processed, group)
         report(logits, -1)
-        return Answers(output, self._draws, self._reports, self._scored)
+        return QueryResults(output, self._draws, self._reports, self._scored)
 
 
 def _widths(reports: list[_Report | None]) -> tuple[int, int]:
-    """The most alternatives that any has, and the words in a row of results."""
+    """The most alternatives that any has, and the words in a row of the table."""
     most = max((report.alternatives for report in reports if report), default=0)
     return most, HEAD + 2 * most + max((len(report.listed) for report in reports if report), default=0)
 

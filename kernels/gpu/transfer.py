@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from samebit.base.integers import ceil_div
+
 Words = NDArray[np.int32]
 ALIGNMENT = 4  # in words. Triton would compile a kernel anew for a pointer that is not a multiple of 16 bytes
 _PIECE = 1 << 22  # of a weight, in elements
 
 
 def aligned(words: int) -> int:
-    return -(-words // ALIGNMENT) * ALIGNMENT
+    return ceil_div(words, ALIGNMENT) * ALIGNMENT
 
 
 class _Parcel:

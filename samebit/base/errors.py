@@ -1,7 +1,7 @@
 """Failures that are reported as a message and not as a traceback."""
 
 
-class StartupError(RuntimeError):
+class FatalError(RuntimeError):
     """The server cannot start or go on. The message is one line that tells the operator why."""
 
 

@@ -10,7 +10,7 @@ Logprobs = tuple[tuple[int, float], ...]
 """(token, logprob) pairs."""
 
 
-class Pick(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class TokenResult(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A token, and what was asked about its position. Only the token is set where nothing was, or nothing exists."""
 
     token: int

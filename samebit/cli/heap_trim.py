@@ -16,7 +16,7 @@ def share_one_heap() -> None:
     _libc("mallopt")(_M_ARENA_MAX, 1)
 
 
-async def keep_house() -> NoReturn:
+async def trim_heap() -> NoReturn:
     """A request that is cut short is left in a cycle with its exception, and its backlog with it.
 
     Python starts a collection by the number of containers, which a backlog of any size hardly adds to.

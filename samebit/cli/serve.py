@@ -16,15 +16,15 @@ import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from samebit.cli.heap_trim import keep_house, share_one_heap
+from samebit.cli.heap_trim import share_one_heap, trim_heap
 from samebit.config.keys import Keys
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.engine import Engine, prepare_model
 from samebit.frontend.app import make_app, make_probes
-from samebit.frontend.transport.auth import Access
+from samebit.frontend.transport.auth import Auth
 from samebit.frontend.transport.listener import Listener
-from samebit.frontend.transport.load_limit import Gate
+from samebit.frontend.transport.load_limit import LoadLimit
 from samebit.multihost.relay import Relay
 from samebit.multihost.tcp_link import TcpLink
 
@@ -50,20 +50,20 @@ def serve(settings: Settings, keys: Keys) -> None:
 async def _serve_api(
     settings: Settings, config: ModelConfig, keys: Keys, listener: Listener, link: TcpLink | None
 ) -> None:
-    engine, gate = Engine(settings, config, link), Gate(settings)
+    engine, load_limit = Engine(settings, config, link), LoadLimit(settings)
     if link:
-        link.is_busy = lambda: gate.requests > 0
+        link.is_busy = lambda: load_limit.requests > 0
 
     async def once_ready() -> NoReturn:
         await engine.ready.wait()
         gc.freeze()  # otherwise each full collection walks all of transformers' objects
         print(_ready_line(engine, settings.model_name, listener.url), flush=True)
-        await keep_house()
+        await trim_heap()
 
     tending = asyncio.create_task(once_ready())
-    app = make_app(engine.manager, engine.meter, settings, Access(keys, listener.on_loopback), gate)
+    app = make_app(engine.manager, engine.meter, settings, Auth(keys, listener.on_loopback), load_limit)
     try:
-        await listener.serve(app, engine.run, gate.drain)
+        await listener.serve(app, engine.run, load_limit.drain)
     finally:
         tending.cancel()
 
@@ -84,12 +84,12 @@ async def _serve_probes(settings: Settings, config: ModelConfig, listener: Liste
 
 def _ready_line(engine: Engine, model_name: str, url: str) -> str:
     example = shlex.quote(json.dumps({"prompt": "The capital of France is", "max_tokens": 8, "logprobs": 1}))
-    facts = engine.facts
-    hardware = f"threads: {facts.threads}" if facts.device == "cpu" else facts.device
-    ranks = f", ranks: {facts.tp_size}" if facts.tp_size > 1 else ""
+    info = engine.runner_info
+    hardware = f"threads: {info.threads}" if info.device == "cpu" else info.device
+    ranks = f", ranks: {info.tp_size}" if info.tp_size > 1 else ""
     return (
-        f"samebit is ready at {url} ({model_name}, {facts.dtype}, {facts.kernels}, {hardware}{ranks}, "
-        f"KV tokens: {facts.kv_pages * facts.page_size}). Try: curl {url}/v1/completions -d {example}"
+        f"samebit is ready at {url} ({model_name}, {info.dtype}, {info.kernels}, {hardware}{ranks}, "
+        f"KV tokens: {info.kv_pages * info.page_size}). Try: curl {url}/v1/completions -d {example}"
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.base.nulls import without_nulls
 from samebit.config.model_files import read_chat_template, read_json
 from samebit.config.settings import Settings
@@ -85,13 +85,13 @@ def read_model_config(folder: Path, settings: Settings) -> ModelConfig:
         }
         config = msgspec.convert(fields, ModelConfig, strict=False)
     except KeyError as error:
-        raise StartupError(f"{path} has no {error}") from None
+        raise FatalError(f"{path} has no {error}") from None
     except (msgspec.ValidationError, TypeError, AttributeError, ZeroDivisionError) as error:
-        raise StartupError(f"{path} has a value that makes no sense: {error}") from None
+        raise FatalError(f"{path} has a value that makes no sense: {error}") from None
     if config.heads % config.kv_heads or config.head_size % 2:
-        raise StartupError(f"{path}: attention heads must form whole groups and have an even size")
+        raise FatalError(f"{path}: attention heads must form whole groups and have an even size")
     if config.context_length > config.max_positions:
-        raise StartupError(
+        raise FatalError(
             f"--context-length {config.context_length} is more than the model's {config.max_positions} positions"
         )
     return config
@@ -108,16 +108,16 @@ def _architecture(raw: dict[str, Any]) -> tuple[str, str]:
     # A bare base model will do if its head is tied; if not, loading names the missing tensor.
     family = re.sub("(forcausallm|lmheadmodel|model)$", "", name.lower())
     if family not in _READERS:
-        raise StartupError(f"the architecture {name} is not supported; samebit serves {', '.join(_READERS)}")
+        raise FatalError(f"the architecture {name} is not supported; samebit serves {', '.join(_READERS)}")
     if "quantization_config" in raw:
-        raise StartupError("quantized checkpoints are not supported")
+        raise FatalError("quantized checkpoints are not supported")
     return family, name
 
 
 def _require(raw: dict[str, Any], name: str, *supported: object) -> None:
     """The first supported value is also the default."""
     if raw.get(name, supported[0]) not in supported:
-        raise StartupError(f"config.json sets {name} to {raw[name]!r}, which is not supported")
+        raise FatalError(f"config.json sets {name} to {raw[name]!r}, which is not supported")
 
 
 def _read_llama(raw: dict[str, Any]) -> dict[str, Any]:
@@ -165,7 +165,7 @@ def _read_windows(raw: dict[str, Any], first_sliding: int) -> list[int | None]:
         "sliding_attention" if at >= first_sliding else "full_attention" for at in range(layers)
     ]
     if len(kinds) != layers or not set(kinds) <= set(by_kind):
-        raise StartupError(f"config.json's layer_types must name one of {', '.join(by_kind)} for each layer")
+        raise FatalError(f"config.json's layer_types must name one of {', '.join(by_kind)} for each layer")
     return [by_kind[kind] for kind in kinds]
 
 

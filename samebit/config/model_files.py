@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -26,11 +26,11 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())  # given bytes, json detects a BOM and UTF-16
     except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+        raise FatalError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}") from None
+        raise FatalError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
+        raise FatalError(f"{path} does not hold a JSON object")
     return value
 
 
@@ -40,10 +40,10 @@ def read_chat_template(file_or_template: str) -> str:
     try:
         template = _read_text(Path(file_or_template).expanduser())
     except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot read the chat template {file_or_template}: {error}") from None
+        raise FatalError(f"cannot read the chat template {file_or_template}: {error}") from None
     # A JSON file that holds a template would pass for one, with its quotes and escapes in every prompt.
     if "messages" not in template or re.match(r'\s*\{\s*"', template):
-        raise StartupError(f"{file_or_template} is not a Jinja template that reads `messages`")
+        raise FatalError(f"{file_or_template} is not a Jinja template that reads `messages`")
     return template
 
 
@@ -79,7 +79,7 @@ def find_model(model_path: str, needs_weights: bool = False, with_code: bool = F
     if folder.is_dir():
         return folder.resolve()
     if folder.exists() or model_path.startswith((".", "/", "~")):
-        raise StartupError(f"{model_path} is not a folder; give a model's folder or its Hub name")
+        raise FatalError(f"{model_path} is not a folder; give a model's folder or its Hub name")
     return _find_on_hub(model_path, needs_weights, with_code)
 
 
@@ -88,7 +88,7 @@ def fetch_weights(model_path: str, folder: Path) -> None:
         if path.is_file():
             continue
         if Path(model_path).expanduser().is_dir():
-            raise StartupError(f"{model_path} has no {path.name}; samebit reads weights from safetensors files")
+            raise FatalError(f"{model_path} has no {path.name}; samebit reads weights from safetensors files")
         _log.info("downloading %s", path.name)  # the Hub's own progress bar shows only on a terminal
         _download(model_path, str(path.relative_to(folder)), revision=folder.name)
 
@@ -99,7 +99,7 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / _WEIGHTS]
     shards = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(shards, dict):
-        raise StartupError(f"{folder / _INDEX} has no weight_map")
+        raise FatalError(f"{folder / _INDEX} has no weight_map")
     return sorted({folder / str(name) for name in shards.values()})
 
 
@@ -113,7 +113,7 @@ def _find_on_hub(name: str, needs_weights: bool, with_code: bool) -> Path:
         if cached := _cached_copy(name, needs_weights):
             _log.warning("using the cached copy of %s (%s)", name, _first_line(error))
             return cached
-        raise StartupError(
+        raise FatalError(
             f"{name!r} is not a folder, nor a model that could be found on the Hugging Face Hub ({_first_line(error)})"
         ) from None
     folder = _download(name, "config.json").parent
@@ -143,9 +143,9 @@ def _download(name: str, file: str, revision: str | None = None) -> Path:
     try:
         return Path(hf_hub_download(name, file, revision=revision))
     except errors.GatedRepoError:
-        raise StartupError(f"{name} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
+        raise FatalError(f"{name} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
     except Exception as error:
-        raise StartupError(f"cannot fetch {file} of {name} ({_first_line(error)})") from None
+        raise FatalError(f"cannot fetch {file} of {name} ({_first_line(error)})") from None
 
 
 def _first_line(error: Exception) -> str:

@@ -20,7 +20,7 @@ class BackgroundEngine:
     """Only functions that are handed to `submit` or `call` may touch the manager's state."""
 
     def __init__(self, settings: Settings) -> None:
-        """Returns when the model is loaded, or raises StartupError."""
+        """Returns when the model is loaded, or raises FatalError."""
         self._engine = Engine(settings, prepare_model(settings))
         self._process = os.getpid()
         self._loop = asyncio.SelectorEventLoop()

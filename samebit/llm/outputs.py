@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import msgspec
 
-from samebit.base.generation import Pick
+from samebit.base.generation import TokenResult
 from samebit.frontend.dialects.logprobs import ranked
 from samebit.llm.inputs import Call
 from samebit.protocol.messages import Chunk
@@ -82,11 +82,11 @@ class Fold:
         log = self._logs[chunk.choice - self._first]
         log.text += chunk.text
         log.last, log.versions = chunk, joined(log.versions + chunk.weight_versions)
-        for pick in chunk.picks:
-            log.token_ids.append(pick.token)
-            if pick.logprob is not None:
-                log.logprobs.append(self._position(pick))
-                log.cumulative_logprob += pick.logprob  # one by one, so that how they were grouped changes no bit
+        for result in chunk.results:
+            log.token_ids.append(result.token)
+            if result.logprob is not None:
+                log.logprobs.append(self._position(result))
+                log.cumulative_logprob += result.logprob  # one by one, so that how they were grouped changes no bit
         self.unfinished -= chunk.finish_reason is not None
 
     def take(self) -> RequestOutput:
@@ -124,11 +124,11 @@ class Fold:
 
     @functools.cached_property
     def _prompt_logprobs(self) -> list[dict[int, Logprob] | None]:
-        return [None if pick.logprob is None else self._position(pick) for pick in self._choices[0].scores]
+        return [None if result.logprob is None else self._position(result) for result in self._choices[0].scores]
 
-    def _position(self, pick: Pick) -> dict[int, Logprob]:
+    def _position(self, result: TokenResult) -> dict[int, Logprob]:
         labelled = self._call.sampling.detokenize
         return {
             token: Logprob(value, rank, self._labels[token] if labelled else None)
-            for token, value, rank in ranked(pick)
+            for token, value, rank in ranked(result)
         }

@@ -13,7 +13,7 @@ from samebit.base.errors import RingBroken
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.multihost.tcp_link import TcpLink
-from samebit.processes.supervisor import Children, until_one_fails
+from samebit.processes.supervisor import Supervisor, until_one_fails
 from samebit.protocol.messages import Goodbye, Hello
 
 
@@ -25,9 +25,9 @@ class Relay:
         self._link = link
 
     async def run(self) -> NoReturn:
-        """Serves until it is cancelled, or raises StartupError."""
+        """Serves until it is cancelled, or raises FatalError."""
         assert self._settings.role != "all"
-        async with self._link, Children.start([self._settings.role], self._settings, self._config) as child:
+        async with self._link, Supervisor.start([self._settings.role], self._settings, self._config) as child:
             await until_one_fails(child.watch(), self._link.watch(), self._carry_in(child), self._carry_out(child))
 
     async def drain(self, seconds: float) -> None:
@@ -35,7 +35,7 @@ class Relay:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._link.until_idle(), seconds)
 
-    async def _carry_in(self, child: Children) -> NoReturn:
+    async def _carry_in(self, child: Supervisor) -> NoReturn:
         greeted = False  # once anything may have been lost, nothing makes sense before the next Hello
         while True:
             try:
@@ -49,11 +49,11 @@ class Relay:
                 greeted = bool(messages)
             child.send(messages)
 
-    async def _carry_out(self, child: Children) -> NoReturn:
+    async def _carry_out(self, child: Supervisor) -> NoReturn:
         while True:
             messages = await child.receive()
             if child.loaded.is_set() and not self.ready.is_set():
-                self._link.own_trouble = ""
+                self._link.own_error = ""
                 self.ready.set()
             self._link.send(messages)
             await asyncio.sleep(0)

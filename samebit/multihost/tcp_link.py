@@ -13,12 +13,12 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from samebit.base.errors import RingBroken, StartupError
+from samebit.base.errors import FatalError, RingBroken
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.multihost.address import Address
 from samebit.multihost.identity import identity_of
-from samebit.multihost.link_monitor import Header, Upstream
+from samebit.multihost.link_monitor import Header, LinkMonitor
 from samebit.multihost.secret import RingSecret
 from samebit.processes.heartbeat import BEAT_SECONDS
 from samebit.processes.ipc import INCOMING
@@ -35,17 +35,17 @@ class TcpLink:
 
     def __init__(self, settings: Settings, config: ModelConfig, secret: str | None) -> None:
         assert settings.role != "all" and settings.ring_listen and settings.ring_next
-        self.own_trouble = "" if settings.role == "tokenizer-manager" else f"the {settings.role} is starting"
-        self.is_busy: Callable[[], bool] = lambda: self._upstream.busy  # the tokenizer manager knows better
+        self.own_error = "" if settings.role == "tokenizer-manager" else f"the {settings.role} is starting"
+        self.is_busy: Callable[[], bool] = lambda: self._monitor.busy  # the tokenizer manager knows better
         self._role = settings.role
         self._listen, self._next = Address.parse(settings.ring_listen), Address.parse(settings.ring_next)
         self._seconds = settings.peer_timeout
         self._secret = None if secret is None else RingSecret(secret)
         self._identity = identity_of(settings, config)
-        self._upstream = Upstream(settings.role, self._identity, settings.peer_timeout, self._on_change)
+        self._monitor = LinkMonitor(settings.role, self._identity, settings.peer_timeout, self._on_change)
         self._sender, self._numbers = secrets.randbits(63), itertools.count()
         self._arrivals: asyncio.Queue[list[Any] | RingBroken] = asyncio.Queue()
-        self._arrivals.put_nowait(RingBroken(self._upstream.trouble))
+        self._arrivals.put_nowait(RingBroken(self._monitor.link_error))
         self._headers = msgspec.msgpack.Decoder(Header)
         incoming: Any = INCOMING[settings.role]
         self._messages = msgspec.msgpack.Decoder(list[incoming])
@@ -72,36 +72,36 @@ class TcpLink:
 
     async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
         """The others learn at once, and why, that this role has gone."""
-        self.own_trouble = str(error) if isinstance(error, StartupError) else f"the {self._role} has shut down"
+        self.own_error = str(error) if isinstance(error, FatalError) else f"the {self._role} has shut down"
         self.send([], beat=True, last=True)
         self._closing.close()
 
     def send(self, messages: list[Any], beat: bool = False, last: bool = False) -> None:
         if not (messages or beat):
             return
-        # The ring begins at the tokenizer manager. If it passed trouble on, that would go round for ever.
-        trouble = self.own_trouble or ("" if self._role == "tokenizer-manager" else self._upstream.trouble)
+        # The ring begins at the tokenizer manager. If it passed an error on, that would go round for ever.
+        link_error = self.own_error or ("" if self._role == "tokenizer-manager" else self._monitor.link_error)
         identity = self._identity if beat else None
-        header = Header(self._sender, next(self._numbers), self._role, trouble, identity, self.is_busy(), last)
+        header = Header(self._sender, next(self._numbers), self._role, link_error, identity, self.is_busy(), last)
         with contextlib.suppress(zmq.Again):  # its number will be missed
             self._outbox.send_multipart([*map(msgspec.msgpack.encode, [header, messages])], zmq.DONTWAIT)
 
     async def receive(self) -> list[Any]:
-        """Raises RingBroken, in its place among the messages, for each new trouble upstream."""
+        """Raises RingBroken, in its place among the messages, for each new error upstream."""
         arrival = await self._arrivals.get()
         if isinstance(arrival, RingBroken):
             raise arrival
         return arrival
 
-    async def until_whole(self) -> None:
+    async def until_connected(self) -> None:
         """Drops what arrives meanwhile, but raises like `receive`."""
-        while self._upstream.trouble or not self._arrivals.empty():
+        while self._monitor.link_error or not self._arrivals.empty():
             await self.receive()
 
     async def until_idle(self) -> None:
         """Returns when, from now on, the ring has had no open request for a while."""
-        self._upstream.idle_seconds = 0
-        while self._upstream.idle_seconds <= _IDLE_SECONDS:  # noqa: ASYNC110 (it counts these same beats)
+        self._monitor.idle_seconds = 0
+        while self._monitor.idle_seconds <= _IDLE_SECONDS:  # noqa: ASYNC110 (it counts these same beats)
             await asyncio.sleep(BEAT_SECONDS)
 
     async def watch(self) -> NoReturn:
@@ -114,7 +114,7 @@ class TcpLink:
             inbox.ipv6 = address.is_ipv6
             inbox.bind(f"tcp://{address}")
         except (OSError, UnicodeError, zmq.ZMQError) as error:
-            raise StartupError(f"cannot listen on {self._listen} (--ring-listen): {error}") from None
+            raise FatalError(f"cannot listen on {self._listen} (--ring-listen): {error}") from None
 
     async def _read(self) -> NoReturn:
         while True:
@@ -124,7 +124,7 @@ class TcpLink:
                 header = self._headers.decode(head)
             except ValueError:
                 continue  # without a secret, any program of this host may write here
-            if self._upstream.admits(header) and (messages := self._messages.decode(body)):
+            if self._monitor.admits(header) and (messages := self._messages.decode(body)):
                 self._arrivals.put_nowait(messages)
             await asyncio.sleep(0)  # a full inbox must not hold up the beats
 
@@ -132,10 +132,10 @@ class TcpLink:
         while True:
             self.send([], beat=True)
             await asyncio.sleep(BEAT_SECONDS)
-            self._upstream.tick()
+            self._monitor.tick()
 
-    def _on_change(self, trouble: str) -> None:
-        if trouble:
-            _log.warning("not serving: %s", trouble)
-        self._arrivals.put_nowait(RingBroken(trouble) if trouble else [])
+    def _on_change(self, link_error: str) -> None:
+        if link_error:
+            _log.warning("not serving: %s", link_error)
+        self._arrivals.put_nowait(RingBroken(link_error) if link_error else [])
         self.send([], beat=True)  # now, since a loss is over by the next frame

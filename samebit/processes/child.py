@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import msgspec
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.processes.log import log_to_stderr
@@ -25,14 +25,14 @@ _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 5  # one that is stuck in a driver may never end, and nothing else should hang with it
 
 
-class Assignment(msgspec.Struct, frozen=True):
+class ChildConfig(msgspec.Struct, frozen=True):
     socket_folder: str
     settings: Settings
     config: ModelConfig
 
 
 @contextlib.asynccontextmanager
-async def child(name: str, module: list[str], assignment: Assignment) -> AsyncIterator[asyncio.Future[NoReturn]]:
+async def child(name: str, module: list[str], child_config: ChildConfig) -> AsyncIterator[asyncio.Future[NoReturn]]:
     """Runs a module with its arguments. Yields a future that fails when it ends. Leaving the block ends it."""
     # A fresh interpreter, since multiprocessing would import the caller's script again. -P keeps the working folder
     # off the import path. In a session of its own the child gets no Ctrl-C, which is the parent's to handle.
@@ -48,7 +48,7 @@ async def child(name: str, module: list[str], assignment: Assignment) -> AsyncIt
     with process.stdin:
         try:
             with contextlib.suppress(BrokenPipeError):  # the watcher has more to say about that
-                process.stdin.write(msgspec.json.encode(assignment) + b"\n")
+                process.stdin.write(msgspec.json.encode(child_config) + b"\n")
             yield ended
         finally:
             process.kill()  # children keep nothing that needs saving
@@ -58,19 +58,19 @@ async def child(name: str, module: list[str], assignment: Assignment) -> AsyncIt
 def _watch(name: str, process: subprocess.Popen[bytes], ended: Future[NoReturn]) -> None:
     code = process.wait()
     how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    ended.set_exception(StartupError(f"the {name} process {how}"))
+    ended.set_exception(FatalError(f"the {name} process {how}"))
 
 
-def join_parent(when_orphaned: signal.Signals) -> Assignment:
-    """Reads this child's assignment, and sees to it that the child does not outlive its parent."""
+def join_parent(when_orphaned: signal.Signals) -> ChildConfig:
+    """Reads this child's config, and sees to it that the child does not outlive its parent."""
     signal_when_orphaned(when_orphaned)
     line = sys.stdin.buffer.readline()
     if not line:
         sys.exit(1)
-    assignment = msgspec.json.decode(line, type=Assignment)
-    log_to_stderr(assignment.settings)
-    threading.Thread(target=_exit_with_parent, args=[Path(assignment.socket_folder)], daemon=True).start()
-    return assignment
+    child_config = msgspec.json.decode(line, type=ChildConfig)
+    log_to_stderr(child_config.settings)
+    threading.Thread(target=_exit_with_parent, args=[Path(child_config.socket_folder)], daemon=True).start()
+    return child_config
 
 
 def signal_when_orphaned(number: signal.Signals) -> None:

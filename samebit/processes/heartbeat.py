@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.protocol.messages import Alive
 
 BEAT_SECONDS = 0.25
@@ -46,7 +46,7 @@ class Watchdog:
         if max(self._silence.values()) > self._seconds:
             # Beats pass through the roles that follow, so the last one that is silent is the one to name.
             *_, role = (role for role, silence in self._silence.items() if silence > self._seconds / 2)
-            raise StartupError(f"the {role} process made no progress in {self._seconds:g} s (--watchdog-timeout)")
+            raise FatalError(f"the {role} process made no progress in {self._seconds:g} s (--watchdog-timeout)")
 
     async def watch(self) -> NoReturn:
         await self.has_heard_all.wait()  # loading takes as long as it takes

@@ -22,7 +22,7 @@ NEXT: dict[Role, Role] = {
 INCOMING: dict[Role, Any] = {"tokenizer-manager": ToManager, "scheduler": ToScheduler, "detokenizer": ToDetokenizer}
 
 
-class Link(Generic[_In]):
+class IpcLink(Generic[_In]):
     """One frame is a list of messages. `folder` holds the sockets, and must be private to this user."""
 
     def __init__(self, folder: Path, inbox: str, incoming: Any, outbox: str) -> None:
@@ -38,7 +38,7 @@ class Link(Generic[_In]):
         self.send = self.sender(outbox)
 
     @classmethod
-    def of(cls, role: Role, folder: Path) -> "Link[_In]":
+    def of(cls, role: Role, folder: Path) -> "IpcLink[_In]":
         return cls(folder, role, INCOMING[role], NEXT[role])
 
     def sender(self, name: str) -> Callable[[list[Any]], None]:

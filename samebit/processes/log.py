@@ -29,7 +29,7 @@ class _Json(logging.Formatter):
         return json.dumps(head | getattr(record, FIELDS, {}))
 
 
-class _Unhurried(logging.Handler):
+class _NonBlockingHandler(logging.Handler):
     """Writes from a thread, since a pipe that nobody reads would otherwise stop every request."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class _Unhurried(logging.Handler):
 
 def log_to_stderr(settings: Settings, in_background: bool = False) -> logging.Handler:
     """Closing the handler writes what still waits."""
-    handler = _Unhurried() if in_background else logging.StreamHandler()
+    handler = _NonBlockingHandler() if in_background else logging.StreamHandler()
     handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
     for name in "samebit", "aiohttp", "asyncio":
         logging.getLogger(name).addHandler(handler)

@@ -8,21 +8,23 @@ from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Role, Settings
-from samebit.processes.child import Assignment, child
+from samebit.processes.child import ChildConfig, child
 from samebit.processes.heartbeat import Watchdog
-from samebit.processes.ipc import INCOMING, NEXT, Link
+from samebit.processes.ipc import INCOMING, NEXT, IpcLink
 from samebit.protocol.messages import Alive, Fatal, Ready
 
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path has to fit in about 100 bytes
 
 
-class Children:
+class Supervisor:
     """`send` leads to the first of the roles, and `receive` has what the last one sends on."""
 
-    def __init__(self, folder: Path, link: Link[Any], ends: list[asyncio.Future[NoReturn]], watchdog: Watchdog) -> None:
+    def __init__(
+        self, folder: Path, link: IpcLink[Any], ends: list[asyncio.Future[NoReturn]], watchdog: Watchdog
+    ) -> None:
         self.send = link.send
         self.loaded = watchdog.has_heard_all
         self._folder = folder
@@ -32,18 +34,18 @@ class Children:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def start(cls, roles: Sequence[Role], settings: Settings, config: ModelConfig) -> AsyncIterator["Children"]:
+    async def start(cls, roles: Sequence[Role], settings: Settings, config: ModelConfig) -> AsyncIterator["Supervisor"]:
         async with contextlib.AsyncExitStack() as stack:
             fits = len(tempfile.gettempdir().encode()) <= _LONGEST_SOCKET_FOLDER
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="samebit-", dir=None if fits else "/tmp"))
-            link: Link[Any] = Link(Path(folder), NEXT[roles[-1]], INCOMING[NEXT[roles[-1]]], roles[0])
+            link: IpcLink[Any] = IpcLink(Path(folder), NEXT[roles[-1]], INCOMING[NEXT[roles[-1]]], roles[0])
             stack.callback(link.close)
-            assignment = Assignment(folder, settings, config)
-            ends = [await stack.enter_async_context(child(*one, assignment)) for one in _processes(roles, settings)]
+            child_config = ChildConfig(folder, settings, config)
+            ends = [await stack.enter_async_context(child(*one, child_config)) for one in _processes(roles, settings)]
             yield cls(Path(folder), link, ends, Watchdog(roles, settings.watchdog_timeout))
 
     async def receive(self) -> list[Any]:
-        """Raises StartupError if a child says that it cannot go on."""
+        """Raises FatalError if a child says that it cannot go on."""
         messages = []
         for message in await self._link.receive_async():
             match message:
@@ -51,17 +53,17 @@ class Children:
                     self._watchdog.hear(message)
                     continue
                 case Fatal():
-                    raise StartupError(message.reason)
+                    raise FatalError(message.reason)
                 case Ready():  # every socket is connected, so from now on no way of ending can leave a file behind
                     shutil.rmtree(self._folder, ignore_errors=True)
             messages.append(message)
         return messages
 
-    async def until_whole(self) -> None:
+    async def until_connected(self) -> None:
         """Between processes of one host nothing is lost: what is sent waits for its reader."""
 
     async def watch(self) -> NoReturn:
-        """Raises StartupError when a child ends or hangs."""
+        """Raises FatalError when a child ends or hangs."""
         await until_one_fails(self._watchdog.watch(), *map(_outcome, self._ends))
 
 

@@ -1,4 +1,4 @@
-"""What a trainer can tell the scheduler to do. Each goes round the ring in a Command, and is answered by Done.
+"""What a trainer can tell the scheduler to do. Each goes round the ring in a Command, and is answered by CommandResult.
 
 A `version` of None leaves it to the scheduler to name the new weights.
 """

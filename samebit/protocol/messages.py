@@ -7,7 +7,7 @@ Messages are frozen and hold only tuples, so one that waits in a queue shares no
 
 import msgspec
 
-from samebit.base.generation import FinishReason, GenerationParams, Pick
+from samebit.base.generation import FinishReason, GenerationParams, TokenResult
 from samebit.protocol.commands import Action, PauseMode
 from samebit.protocol.weight_versions import VersionRange
 
@@ -81,14 +81,14 @@ class State(msgspec.Struct, frozen=True):
         return self.released or self.paused is not None
 
 
-class Done(_Message, frozen=True):
+class CommandResult(_Message, frozen=True):
     number: int  # of the command
     ok: bool
     message: str
     state: State
 
 
-class Facts(msgspec.Struct, frozen=True):
+class RunnerInfo(msgspec.Struct, frozen=True):
     """What the scheduler made of its settings and its machine."""
 
     kv_pages: int
@@ -106,7 +106,7 @@ class Ready(_Message, frozen=True):
     """The answer to Hello."""
 
     session: int
-    facts: Facts
+    runner_info: RunnerInfo
     state: State
 
 
@@ -150,7 +150,9 @@ class Prefilled(_Message, frozen=True):
     choices: int
     last_tokens: tuple[int, ...]  # the prompt's end, as context for decoding
     cached_tokens: int
-    scores: tuple[Pick, ...]  # one per prompt token from prompt_logprobs_start on, or none if they were not asked for
+    scores: tuple[
+        TokenResult, ...
+    ]  # one per prompt token from prompt_logprobs_start on, or none if they were not asked for
     weight_version: str
     seconds: float = 0  # since it first ran. It is a duration, because the roles' clocks may differ
 
@@ -159,7 +161,7 @@ class Sampled(_Message, frozen=True):
     request: int
     choice: int
     position: int  # among the choice's output tokens
-    pick: Pick
+    result: TokenResult
     finish_reason: FinishReason | None
     weight_version: str
     stale_kv: bool = False
@@ -185,7 +187,7 @@ class Chunk(_Message, frozen=True):
     choice: int
     start: int
     end: int
-    picks: tuple[Pick, ...]
+    results: tuple[TokenResult, ...]
     text: str
     text_offsets: tuple[int, ...]  # where each token begins in the choice's whole text, in characters
     finish_reason: FinishReason | None = None
@@ -196,5 +198,5 @@ class Chunk(_Message, frozen=True):
 
 _Session = Hello | Goodbye
 ToScheduler = _Session | Generate | Abort | StopMatched | FlushCache | Command
-ToDetokenizer = _Session | Abort | Ready | Alive | Fatal | Load | Done | Opened | Prefilled | Sampled | Failed
-ToManager = Ready | Alive | Fatal | Load | Done | Prefilled | Failed | Chunk
+ToDetokenizer = _Session | Abort | Ready | Alive | Fatal | Load | CommandResult | Opened | Prefilled | Sampled | Failed
+ToManager = Ready | Alive | Fatal | Load | CommandResult | Prefilled | Failed | Chunk

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from samebit.base.integers import ceil_div
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.kv_cache.pages import PagePool
 from samebit.scheduler.kv_cache.radix_cache import RadixCache
 
 
-class KVMemory:
+class KVManager:
     def __init__(self, pages: int, caching: bool) -> None:
         self.pool = PagePool(pages)
         self.cache = RadixCache(self.pool)
@@ -103,7 +104,7 @@ class KVMemory:
         return (
             writing,
             shared,
-            max(0, -(-(len(sequence.tokens) + sequence.runs_ahead + ahead) // PAGE_SIZE) - len(pages)),
+            max(0, ceil_div(len(sequence.tokens) + sequence.runs_ahead + ahead, PAGE_SIZE) - len(pages)),
         )
 
     def _allocate(self) -> int:
@@ -120,11 +121,11 @@ class KVMemory:
                 break
             scores += [
                 replace(
-                    pick,
-                    alternatives=pick.alternatives[: params.prompt_logprobs],
-                    listed=pick.listed[: len(params.listed_tokens)],
+                    result,
+                    alternatives=result.alternatives[: params.prompt_logprobs],
+                    listed=result.listed[: len(params.listed_tokens)],
                 )
-                for pick in node.scores[len(scores) % PAGE_SIZE :]
+                for result in node.scores[len(scores) % PAGE_SIZE :]
             ]
 
     def _write_scores(self, sequence: Sequence, first_page: int) -> None:

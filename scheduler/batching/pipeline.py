@@ -5,10 +5,10 @@ from collections.abc import Callable, Container
 from typing import Protocol
 
 from samebit.base.faults import log_fault
-from samebit.kernels.interface import Picks
+from samebit.kernels.interface import TokenResults
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.batching.step import Flight, Work
-from samebit.scheduler.runner.interface import Forward, Pending, Questions, Runner
+from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending, Runner
 from samebit.scheduler.runner.self_check import run_blank_step
 
 
@@ -18,7 +18,9 @@ class Planner(Protocol):
 
     def plan(self, before: Flight) -> Flight: ...
 
-    def land(self, sequence: Sequence, work: Work, scores: Picks, draws: Picks, along_draft: Picks) -> None: ...
+    def land(
+        self, sequence: Sequence, work: Work, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
+    ) -> None: ...
 
     def fail(self, sequence: Sequence, reason: str) -> None: ...
 
@@ -30,7 +32,7 @@ class Pipeline:
         self._runner = runner
         self._planner = planner
         self._flights: list[Flight] = []  # that have not landed, oldest first
-        self._questions = Questions()  # about the oldest
+        self._questions = LogitQueries()  # about the oldest
         self._pending: Pending | None = None  # their answers
 
     @property
@@ -59,30 +61,30 @@ class Pipeline:
         self._flights += [following] if following.works else []
 
         def submit() -> None:
-            pending = self._runner.submit(self._questions if flying.works else Questions(), following.forward)
+            pending = self._runner.submit(self._questions if flying.works else LogitQueries(), following.forward)
             self._pending = pending if flying.works else None
 
         self._attempt(submit)
 
     def _fly_alone(self) -> None:
-        self._runner.submit(Questions(), self._flights[0].forward)
+        self._runner.submit(LogitQueries(), self._flights[0].forward)
         self._ask()
         self._pending = self._runner.submit(self._questions, Forward())
         self._land_oldest()
 
     def _ask(self) -> None:
         if self._flights:
-            self._questions = self._flights[0].questions(self._planner.admitted, self._runner.pulse)
+            self._questions = self._flights[0].questions(self._planner.admitted, self._runner.heartbeat)
 
     def _land_oldest(self) -> None:
         if self._pending is None:
             return
         answers, self._pending = self._pending(), None
-        for sequence, work, *picks in self._flights.pop(0).answers(*answers):
+        for sequence, work, *results in self._flights.pop(0).answers(*answers):
             if sequence in self._planner.admitted:  # otherwise it ended meanwhile, or will compute the same again
                 sequence.in_flight -= work.tokens
                 try:
-                    self._planner.land(sequence, work, *picks)
+                    self._planner.land(sequence, work, *results)
                 except BaseException as error:
                     self._planner.fail(sequence, log_fault(error))
 

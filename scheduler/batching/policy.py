@@ -1,4 +1,4 @@
-"""Which sequences run in a step, and how many tokens of each. Everything goes by their rank."""
+"""Which sequences run in a step, and how many tokens of each. Everything goes by their priority."""
 
 import heapq
 import itertools
@@ -8,12 +8,13 @@ from operator import attrgetter
 
 from sortedcontainers import SortedSet
 
+from samebit.base.integers import ceil_div
 from samebit.kernels.interface import PAGE_SIZE
-from samebit.scheduler.batching.kv_manager import KVMemory
+from samebit.scheduler.batching.kv_manager import KVManager
 from samebit.scheduler.batching.sequence import Sequence
 
 _LOOKAHEAD = 64  # how many waiting sequences one step may pass over
-_by_rank = attrgetter("rank")
+_by_priority = attrgetter("priority")
 
 
 class _PrefillBudget:
@@ -33,7 +34,7 @@ class _PrefillBudget:
             return
         plan[sequence] = min(needed, self._left)
         if needed > self._whole:
-            plan[sequence], self._only_below = -(-self._left // 2), needed
+            plan[sequence], self._only_below = ceil_div(self._left, 2), needed
             self._offering.append(sequence)
         self._left -= plan[sequence]
 
@@ -48,14 +49,14 @@ class BatchPolicy:
     The rest were forked or overtaken when the batch was full. They keep their pages for as long as nobody needs them.
     """
 
-    def __init__(self, memory: KVMemory, max_running: int, prefill_budget: int) -> None:
-        self.waiting: SortedSet[Sequence] = SortedSet(key=_by_rank)
-        self.admitted: SortedSet[Sequence] = SortedSet(key=_by_rank)
+    def __init__(self, kv_manager: KVManager, max_running: int, prefill_budget: int) -> None:
+        self.waiting: SortedSet[Sequence] = SortedSet(key=_by_priority)
+        self.admitted: SortedSet[Sequence] = SortedSet(key=_by_priority)
         self.waiting_tokens = 0
         self._waiting_choices = 0
         self._unforked: list[Sequence] = []  # the admitted ones that may stand for several choices
         self.preemptions = 0
-        self._memory = memory
+        self._kv_manager = kv_manager
         self._max_running = max_running
         self._prefill_budget = prefill_budget
 
@@ -63,7 +64,7 @@ class BatchPolicy:
     def serving(self) -> int:
         """The turn at the front."""
         return (
-            min(sequence.rank for sequence in self.admitted[:1] + self.waiting[:1]).turn
+            min(sequence.priority for sequence in self.admitted[:1] + self.waiting[:1]).turn
             if self.admitted or self.waiting
             else 0
         )
@@ -80,7 +81,7 @@ class BatchPolicy:
         self.waiting_tokens += len(sequence.tokens)
 
     def fork(self, sequence: Sequence, sibling: Sequence) -> None:
-        self._memory.share(sequence, sibling)
+        self._kv_manager.share(sequence, sibling)
         self.admitted.add(sibling)
 
     def remove(self, sequence: Sequence) -> None:
@@ -89,7 +90,7 @@ class BatchPolicy:
         self.admitted.discard(sequence)
         if sequence in self._unforked:
             self._unforked.remove(sequence)
-        self._memory.release(sequence)
+        self._kv_manager.release(sequence)
 
     def retract(self, sequences: Iterable[Sequence]) -> None:
         """Takes their pages. They wait, and are computed again."""
@@ -132,20 +133,20 @@ class BatchPolicy:
     def _candidates(self) -> Iterable[Sequence]:
         if not self.waiting:
             return self._running()
-        return heapq.merge(self._running(), self.waiting[: self._max_running + _LOOKAHEAD], key=_by_rank)
+        return heapq.merge(self._running(), self.waiting[: self._max_running + _LOOKAHEAD], key=_by_priority)
 
     def _attach(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
         """Starts it from the cache, unless the cache is about to have more for it."""
-        self._memory.attach(sequence)
-        if self._memory.caching and any(_will_cache_next_page(other, sequence) for other in prefilling):
-            self._memory.release(sequence)
+        self._kv_manager.attach(sequence)
+        if self._kv_manager.caching and any(_will_cache_next_page(other, sequence) for other in prefilling):
+            self._kv_manager.release(sequence)
             return False
         return True
 
     def _admit(self, sequence: Sequence, spare: int) -> bool:
-        lacking, behind = self._memory.lacking(sequence, spare), self.admitted.irange(sequence)
-        if (lacking and self._memory.held_only_by(behind) < lacking) or not self._make_room(sequence, spare):
-            self._memory.release(sequence)
+        lacking, behind = self._kv_manager.lacking(sequence, spare), self.admitted.irange(sequence)
+        if (lacking and self._kv_manager.held_only_by(behind) < lacking) or not self._make_room(sequence, spare):
+            self._kv_manager.release(sequence)
             return False
         self._dequeue(sequence)
         self.admitted.add(sequence)
@@ -155,9 +156,9 @@ class BatchPolicy:
         return True
 
     def _make_room(self, sequence: Sequence, spare: int = 0) -> bool:
-        """Preempts those that rank behind it, last first, until it has its pages."""
-        while not self._memory.reserve(sequence, spare):
-            if not self.admitted or self.admitted[-1].rank <= sequence.rank:
+        """Preempts those that priority behind it, last first, until it has its pages."""
+        while not self._kv_manager.reserve(sequence, spare):
+            if not self.admitted or self.admitted[-1].priority <= sequence.priority:
                 return False
             self._preempt(self.admitted[-1])
         return True

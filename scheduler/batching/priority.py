@@ -13,7 +13,7 @@ from samebit.protocol.messages import Generate
 _MOST_PER_TURN = 16  # choices. A group of rollouts on one prompt mostly stays together
 
 
-class Rank(NamedTuple):
+class Priority(NamedTuple):
     priority: int
     turn: int
     request: int
@@ -25,7 +25,7 @@ class _Arrival(NamedTuple):
     batch: int
 
 
-class Ranking:
+class PriorityOrder:
     def __init__(self, max_running: int) -> None:
         self.arrivals: dict[int, _Arrival] = {}  # of the open requests, in ascending order
         self._batches: Counter[int] = Counter()  # how many open requests each has
@@ -39,9 +39,9 @@ class Ranking:
         self.arrivals[request.request] = arrival
         self._batches[arrival.batch] += 1
 
-    def rank(self, request: Generate, choice: int) -> Rank:
+    def priority(self, request: Generate, choice: int) -> Priority:
         turn = self.arrivals[request.request].turn + choice // self._per_turn
-        return Rank(request.priority, turn, request.request, choice)
+        return Priority(request.priority, turn, request.request, choice)
 
     def forget(self, request: int) -> None:
         if arrival := self.arrivals.pop(request, None):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from samebit.base.generation import Pick
+from samebit.base.generation import TokenResult
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.protocol.messages import Generate
-from samebit.scheduler.batching.priority import Rank, Ranking
+from samebit.scheduler.batching.priority import Priority, PriorityOrder
 from samebit.scheduler.kv_cache.radix_cache import Node
 from samebit.scheduler.sampling.sampler import Sampler, SamplingRules
 
@@ -21,7 +21,7 @@ class Sequence:
     """
 
     request: Generate
-    rank: Rank
+    priority: Priority
     prompt: tuple[int, ...]
     tokens: list[int]  # the prompt, then the output
     sampler: Sampler
@@ -30,21 +30,23 @@ class Sequence:
     computed: int = 0  # how many positions have been through the model
     in_flight: int = 0  # how many more are on their way through it
     cached_tokens: int | None = None  # how many the first admission skipped
-    scores: list[Pick] = field(default_factory=list)  # of the prompt's tokens, by position, until they are sent
+    scores: list[TokenResult] = field(default_factory=list)  # of the prompt's tokens, by position, until they are sent
     first_ran: float | None = None  # for the metrics alone
     stale_kv: bool = False  # some of its pages were computed by earlier weights
 
     @classmethod
-    def first_of(cls, request: Generate, number: int, rules: SamplingRules, ranking: Ranking) -> Sequence:
+    def first_of(cls, request: Generate, number: int, rules: SamplingRules, order: PriorityOrder) -> Sequence:
         params, prompt = request.params, request.prompts[number]
         unscored = () if params.prompt_logprobs is None else prompt[: params.prompt_logprobs_start + 1]
-        choice, scores = request.first_choice + number * params.n, [Pick(token) for token in unscored]
-        return cls(request, ranking.rank(request, choice), prompt, list(prompt), Sampler(rules, prompt), scores=scores)
+        choice, scores = request.first_choice + number * params.n, [TokenResult(token) for token in unscored]
+        return cls(
+            request, order.priority(request, choice), prompt, list(prompt), Sampler(rules, prompt), scores=scores
+        )
 
-    def siblings(self, count: int, ranking: Ranking) -> Iterator[Sequence]:
+    def siblings(self, count: int, order: PriorityOrder) -> Iterator[Sequence]:
         for choice, sampler in enumerate(self.sampler.siblings(count), start=self.choice + 1):
-            rank = ranking.rank(self.request, choice)
-            yield Sequence(self.request, rank, self.prompt, list(self.prompt), sampler)
+            priority = order.priority(self.request, choice)
+            yield Sequence(self.request, priority, self.prompt, list(self.prompt), sampler)
 
     def restart_prompt(self) -> None:
         """Forgets what it has learnt of its prompt so far, so that all of that comes from one set of weights."""
@@ -53,7 +55,7 @@ class Sequence:
 
     @property
     def choice(self) -> int:
-        return self.rank.choice
+        return self.priority.choice
 
     @property
     def request_id(self) -> int:

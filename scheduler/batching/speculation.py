@@ -6,7 +6,7 @@ before it gave the draft's tokens. So speculation changes no bit, at any tempera
 
 import sys
 
-from samebit.scheduler.batching.kv_manager import KVMemory
+from samebit.scheduler.batching.kv_manager import KVManager
 from samebit.scheduler.batching.sequence import Sequence
 
 _SPARE_ROWS = 12  # up to about so many rows, a step mostly waits for the weights, and one more costs little
@@ -41,10 +41,10 @@ class _Lookup:
 
 
 class Speculator:
-    def __init__(self, memory: KVMemory, enabled: bool) -> None:
+    def __init__(self, kv_manager: KVManager, enabled: bool) -> None:
         self.drafted = 0  # tokens
         self.accepted = 0
-        self._memory = memory
+        self._kv_manager = kv_manager
         self._enabled = enabled
         self._lookups: dict[Sequence, _Lookup] = {}
 
@@ -60,7 +60,7 @@ class Speculator:
                 lookup = self._lookups.setdefault(sequence, _Lookup())
                 awaited = int(sequence.awaits_token)  # the first guess is for that one, which has its row already
                 draft = lookup.draft(sequence.tokens, min(share + awaited, sequence.tokens_left - 1))[awaited:]
-                if draft and self._memory.reserve(sequence, spare=len(plan), ahead=len(draft)):
+                if draft and self._kv_manager.reserve(sequence, spare=len(plan), ahead=len(draft)):
                     drafts[sequence] = draft
                     self.drafted += len(draft)
         return drafts

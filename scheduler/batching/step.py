@@ -7,9 +7,9 @@ each sampler to know the last token, so they are asked later. That is why overla
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
-from samebit.kernels.interface import Picks, Score, Span
+from samebit.kernels.interface import Score, Span, TokenResults
 from samebit.scheduler.batching.sequence import Sequence
-from samebit.scheduler.runner.interface import Forward, Questions
+from samebit.scheduler.runner.interface import Forward, LogitQueries
 
 
 @dataclass(slots=True)
@@ -56,13 +56,13 @@ class Flight:
         self._rows += len(span.tokens)
         sequence.in_flight += tokens
 
-    def questions(self, admitted: Container[Sequence], pulse: Callable[[], None]) -> Questions:
+    def questions(self, admitted: Container[Sequence], heartbeat: Callable[[], None]) -> LogitQueries:
         """All earlier flights must have landed."""
-        questions = Questions()
+        questions = LogitQueries()
         for sequence, work in self.works.items():
             if sequence not in admitted:
                 continue
-            pulse()  # a grammar's mask can take a while
+            heartbeat()  # a grammar's mask can take a while
             params, first_score, first_draw = sequence.request.params, len(questions.scores), len(questions.draws)
             if work.scored:
                 report = params.prompt_logprobs or 0, params.prompt_logprobs_temperature, params.listed_tokens
@@ -76,7 +76,9 @@ class Flight:
                 questions.draws += sequence.sampler.draws_along(work.draft, row + 1, *sequence.seeds)
         return questions
 
-    def answers(self, scores: Picks, draws: Picks) -> Iterator[tuple[Sequence, Work, Picks, Picks, Picks]]:
+    def answers(
+        self, scores: TokenResults, draws: TokenResults
+    ) -> Iterator[tuple[Sequence, Work, TokenResults, TokenResults, TokenResults]]:
         """For each sequence that was asked about: its scores, its draws, and the draws along its draft."""
         for sequence, work in self.works.items():
             if work.scores is not None and work.draws is not None:

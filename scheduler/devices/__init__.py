@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.interface import Array, Batch, Kernels
@@ -43,7 +43,7 @@ def open_device(settings: Settings, config: ModelConfig, rank: int = 0) -> Devic
     if settings.device == "auto" and settings.kernels == "auto" and _driver_sees_a_gpu():
         try:
             return _open_triton(settings, config, rank)
-        except StartupError as error:
+        except FatalError as error:
             if settings.tp_size > 1:  # another rank may have got its GPU
                 raise
             logging.getLogger("samebit").warning("serving on the CPU, because %s", error)
@@ -54,7 +54,7 @@ def _open_triton(settings: Settings, config: ModelConfig, rank: int) -> Device:
     try:
         from samebit.scheduler.devices import gpu  # here, since torch takes seconds that a CPU has no need of
     except ImportError as error:
-        raise StartupError(f"the GPU kernels need a CUDA build of torch, and Triton: {error}") from None
+        raise FatalError(f"the GPU kernels need a CUDA build of torch, and Triton: {error}") from None
     return gpu.open_gpu(settings, config, rank)
 
 

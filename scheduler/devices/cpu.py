@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.backend import CpuKernels
@@ -19,7 +19,7 @@ class Cpu:
 
     def __init__(self, settings: Settings, config: ModelConfig) -> None:
         if settings.dtype == "float16":
-            raise StartupError("--dtype float16 needs a GPU; on a CPU, choose bfloat16 or float32")
+            raise FatalError("--dtype float16 needs a GPU; on a CPU, choose bfloat16 or float32")
         # float16 weights would lose three bits in bfloat16, so they are served as float32.
         self.dtype: str = "float32" if config.dtype == "float16" else config.dtype
         self.threads = settings.threads or max(1, usable_cores() // settings.tp_size)

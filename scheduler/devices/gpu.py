@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import triton
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.gpu.backend import TritonKernels
@@ -69,12 +69,12 @@ class Cuda(_Triton):
         free, total = torch.cuda.mem_get_info()
         share, most = int(self._fraction * total) - weights, free - step - _HEADROOM
         if most <= 0:
-            raise StartupError(
+            raise FatalError(
                 f"the GPU has {free / 2**30:.1f} GiB left beside the weights, and a step needs "
                 f"{(step + _HEADROOM) / 2**30:.1f}; free some, or lower --chunked-prefill-size"
             )
         if share <= 0:
-            raise StartupError(
+            raise FatalError(
                 f"--mem-fraction-static {self._fraction} leaves no KV pool: the weights take {weights / total:.2f}"
             )
         return min(share, most), most
@@ -84,33 +84,29 @@ def open_gpu(settings: Settings, config: ModelConfig, rank: int) -> Interpreter 
     if INTERPRETED and settings.kernels == "triton" and settings.device != "cuda":
         return Interpreter("cpu", settings, config)
     if settings.device == "cpu":
-        raise StartupError("--kernels triton runs on a CPU only under Triton's interpreter; set TRITON_INTERPRET=1")
+        raise FatalError("--kernels triton runs on a CPU only under Triton's interpreter; set TRITON_INTERPRET=1")
     if torch.version.cuda is None:
-        raise StartupError(f"torch {torch.__version__} is not a CUDA build")
+        raise FatalError(f"torch {torch.__version__} is not a CUDA build")
     if not torch.cuda.is_available():
-        raise StartupError(f"torch {torch.__version__} finds no GPU that it can use")
+        raise FatalError(f"torch {torch.__version__} finds no GPU that it can use")
     if INTERPRETED:
-        raise StartupError("TRITON_INTERPRET is set, and the interpreter does not run on a GPU")
+        raise FatalError("TRITON_INTERPRET is set, and the interpreter does not run on a GPU")
     if settings.tp_size > 1:
         _take_own_gpu(rank, settings.tp_size)
     if torch.cuda.get_device_capability() < (8, 0):
-        raise StartupError(
-            f"the GPU kernels need compute capability 8.0, which the {torch.cuda.get_device_name()} lacks"
-        )
+        raise FatalError(f"the GPU kernels need compute capability 8.0, which the {torch.cuda.get_device_name()} lacks")
     try:
         torch.empty(1, device="cuda")
         triton.runtime.driver.active.get_current_target()  # which builds a small C module
     except Exception as error:  # of every kind: from the driver, the C compiler or the linker
         cause = str(error).strip().partition("\n")[0]
-        raise StartupError(
-            f"Triton cannot use the GPU; it needs a C compiler, Python.h and libcuda ({cause})"
-        ) from None
+        raise FatalError(f"Triton cannot use the GPU; it needs a C compiler, Python.h and libcuda ({cause})") from None
     return Cuda("cuda", settings, config)
 
 
 def _take_own_gpu(rank: int, ranks: int) -> None:
     if (count := torch.cuda.device_count()) < ranks:
-        raise StartupError(f"--tp-size {ranks} needs as many GPUs, and torch finds {count}")
+        raise FatalError(f"--tp-size {ranks} needs as many GPUs, and torch finds {count}")
     if len(kinds := {torch.cuda.get_device_name(other) for other in range(ranks)}) > 1:
-        raise StartupError(f"--tp-size needs GPUs of one kind, since the bits differ: {', '.join(sorted(kinds))}")
+        raise FatalError(f"--tp-size needs GPUs of one kind, since the bits differ: {', '.join(sorted(kinds))}")
     torch.cuda.set_device(rank)

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from samebit.base.generation import GenerationParams, Pick
+from samebit.base.generation import GenerationParams, TokenResult
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.kv_cache.pages import PagePool
 
@@ -20,7 +20,7 @@ class Node:
     siblings: dict[_Key, Node]  # the table that leads to this node
     children: dict[_Key, Node] = field(default_factory=dict)
     # A token's score depends only on the tokens up to it, which the path to its node spells out.
-    scores: Sequence[Pick] = ()
+    scores: Sequence[TokenResult] = ()
     alternatives: int = -1
     temperature: float = 1.0
     listed: tuple[int, ...] = ()
@@ -32,7 +32,7 @@ class Node:
             and params.listed_tokens in ((), self.listed)
         )
 
-    def keep_scores(self, scores: Sequence[Pick], params: GenerationParams) -> None:
+    def keep_scores(self, scores: Sequence[TokenResult], params: GenerationParams) -> None:
         self.scores, self.alternatives = scores, params.prompt_logprobs or 0
         self.temperature, self.listed = params.prompt_logprobs_temperature, params.listed_tokens
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from samebit.kernels.interface import Draw, Picks, Score, Span, Weights
-from samebit.protocol.messages import Facts
+from samebit.kernels.interface import Draw, Score, Span, TokenResults, Weights
+from samebit.protocol.messages import RunnerInfo
 from samebit.scheduler.weights.parameters import Layout
 
 
@@ -17,25 +17,25 @@ class Forward:
 
 
 @dataclass(slots=True)
-class Questions:
+class LogitQueries:
     """A `row` is a place in the forward pass's `wanted`. Each list is in order of rows."""
 
     scores: list[Score] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
 
 
-Pending = Callable[[], tuple[Picks, Picks]]
+Pending = Callable[[], tuple[TokenResults, TokenResults]]
 """Waits for one result per score, and one per draw."""
 
 
 class Runner(Protocol):
     layout: Layout
     vocab_size: int
-    facts: Facts
+    info: RunnerInfo
     overlaps: bool  # whether to plan a forward pass while the one before it runs
-    pulse: Callable[[], None]  # to be called again and again while a step gets on
+    heartbeat: Callable[[], None]  # to be called again and again while a step gets on
 
-    def submit(self, questions: Questions, forward: Forward) -> Pending:
+    def submit(self, questions: LogitQueries, forward: Forward) -> Pending:
         """Queues the questions about the last forward pass, and then the next one. Either may be empty.
 
         The pages are copied even if it raises. It keeps nothing of what it is given, so the caller may change that.

@@ -1,4 +1,4 @@
-"""Rank 0 alone schedules and samples. Before it does anything with its shard, it has the others do the same."""
+"""Priority 0 alone schedules and samples. Before it does anything with its shard, it has the others do the same."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from samebit.kernels.interface import Array, Span, Weights
-from samebit.processes.ipc import Link
+from samebit.processes.ipc import IpcLink
 from samebit.protocol.commands import Ping, Tensor
 from samebit.scheduler.runner.shard import NoRoom, Pass, Shard
 
@@ -109,7 +109,7 @@ class Leader:
             raise OutOfStep from error
 
 
-def follow(shard: Shard, link: Link[Order]) -> NoReturn:
+def follow(shard: Shard, link: IpcLink[Order]) -> NoReturn:
     while True:
         for order in link.receive(timeout=None):
             match order:
@@ -120,7 +120,7 @@ def follow(shard: Shard, link: Link[Order]) -> NoReturn:
                 case Logits():
                     shard.logits(order.first, order.end)
                 case Write(part):
-                    shard.parameters.write(part.name, np.ndarray(part.shape, part.dtype, part.data), shard.pulse)
+                    shard.parameters.write(part.name, np.ndarray(part.shape, part.dtype, part.data), shard.heartbeat)
                 case Ping():
                     shard.meet()
                 case ReleasePool():

@@ -7,14 +7,15 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
+from samebit.base.integers import ceil_div
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
-from samebit.kernels.interface import PAGE_SIZE, Answers, Array, Draw, Picks, Score, Weights
-from samebit.protocol.messages import Facts
+from samebit.kernels.interface import PAGE_SIZE, Array, Draw, QueryResults, Score, TokenResults, Weights
+from samebit.protocol.messages import RunnerInfo
 from samebit.scheduler.devices import Device
 from samebit.scheduler.parallel.ranks import Ranks
-from samebit.scheduler.runner.interface import Forward, Pending, Questions
+from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending
 from samebit.scheduler.runner.padding import padded_sizes
 from samebit.scheduler.runner.rank_sync import Leader, Order
 from samebit.scheduler.runner.self_check import check_exactness, run_blank_step
@@ -30,8 +31,8 @@ class ModelRunner:
         self.device = device
         self.vocab_size = config.vocab_size
         self.overlaps = device.queues and not settings.disable_overlap_schedule
-        self.pulse: Callable[[], None] = lambda: None
-        self.shard = Shard(config, settings, device, ranks, lambda: self.pulse())
+        self.heartbeat: Callable[[], None] = lambda: None
+        self.shard = Shard(config, settings, device, ranks, lambda: self.heartbeat())
         self.layout = self.shard.parameters.layout
         self._shards: Shard | Leader = self.shard
 
@@ -40,7 +41,7 @@ class ModelRunner:
         recorded = device.queues and not settings.disable_cuda_graph
         self.shard.open_pool(pages, padded_sizes(most_rows) if recorded else [])
         hardware = device.kernels.name, device.dtype, device.threads, device.name
-        self.facts = Facts(pages, PAGE_SIZE, *hardware, device.prefill_budget, ranks.size, device.card)
+        self.info = RunnerInfo(pages, PAGE_SIZE, *hardware, device.prefill_budget, ranks.size, device.card)
         if device.queues:
             check_exactness(self, min(config.context_length, pages * PAGE_SIZE), most_rows)
 
@@ -59,7 +60,7 @@ class ModelRunner:
     def move_weights(self, to_host: bool) -> None:
         self._shards.move_weights(to_host)
 
-    def submit(self, questions: Questions, forward: Forward) -> Pending:
+    def submit(self, questions: LogitQueries, forward: Forward) -> Pending:
         shards = self._shards
         if forward.copies:
             shards.copy_pages(forward.copies)
@@ -72,12 +73,12 @@ class ModelRunner:
             shards.forward(prepared)
         return lambda: _joined(answers)
 
-    def _slices(self, questions: Questions) -> Iterator[tuple[slice, Callable[[Array], Answers]]]:
+    def _slices(self, questions: LogitQueries) -> Iterator[tuple[slice, Callable[[Array], QueryResults]]]:
         """Logits exist for only so many rows at once, however long a scored prompt is."""
         count = 1 + max(queries[-1].row for queries in (questions.scores, questions.draws) if queries)
         for first in range(0, count, self.device.logit_rows):
             rows = slice(first, min(count, first + self.device.logit_rows))
-            yield rows, self.device.kernels.ask(_within(rows, questions.scores), _within(rows, questions.draws))
+            yield rows, self.device.kernels.query(_within(rows, questions.scores), _within(rows, questions.draws))
 
     def _pool_pages(self, settings: Settings, ranks: Ranks, most_rows: int) -> int:
         """A page is the same tokens on every rank, so the one with the least room decides."""
@@ -85,10 +86,8 @@ class ModelRunner:
         usual, fitting = (ranks.least(size // self.shard.token_bytes) for size in room)
         tokens = settings.max_total_tokens or max(PAGE_SIZE, usual)
         if tokens > fitting:
-            raise StartupError(
-                f"--max-total-tokens {tokens} needs more memory than is free; {fitting} tokens would fit"
-            )
-        return -(-tokens // PAGE_SIZE)
+            raise FatalError(f"--max-total-tokens {tokens} needs more memory than is free; {fitting} tokens would fit")
+        return ceil_div(tokens, PAGE_SIZE)
 
 
 def _within(rows: slice, queries: list[_Query]) -> list[_Query]:
@@ -96,6 +95,6 @@ def _within(rows: slice, queries: list[_Query]) -> list[_Query]:
     return [replace(query, row=query.row - rows.start) for query in queries[first:end]] if rows.start else queries[:end]
 
 
-def _joined(answers: list[Answers]) -> tuple[Picks, Picks]:
+def _joined(answers: list[QueryResults]) -> tuple[TokenResults, TokenResults]:
     parts = [part.wait() for part in answers]
-    return [pick for scores, _ in parts for pick in scores], [pick for _, draws in parts for pick in draws]
+    return [result for scores, _ in parts for result in scores], [result for _, draws in parts for result in draws]

@@ -32,7 +32,7 @@ class NoRoom(MemoryError):
 
 class Shard:
     def __init__(
-        self, config: ModelConfig, settings: Settings, device: Device, ranks: Ranks, pulse: Callable[[], None]
+        self, config: ModelConfig, settings: Settings, device: Device, ranks: Ranks, heartbeat: Callable[[], None]
     ):
         """It starts with a pool of one page, which is enough to measure a step."""
         quiet = ranks.rank > 0 or settings.log_format == "json"
@@ -42,7 +42,7 @@ class Shard:
         self._model = MODELS[config.architecture](config, self.parameters)
         checkpoint.finish()
 
-        self.pulse = pulse
+        self.heartbeat = heartbeat
         self._config = config
         self._device = device
         self._ranks = ranks
@@ -73,13 +73,13 @@ class Shard:
 
     def move_weights(self, to_host: bool) -> None:
         try:
-            self._on_all_ranks(lambda: self.parameters.move(to_host, self.pulse))
+            self._on_all_ranks(lambda: self.parameters.move(to_host, self.heartbeat))
         finally:
             self._device.give_back_memory()
 
     def write_weights(self, tensors: Mapping[str, Weights]) -> None:
         for name, tensor in tensors.items():
-            self.parameters.write(name, self.parameters.cut(name, tensor, self._ranks.rank), self.pulse)
+            self.parameters.write(name, self.parameters.cut(name, tensor, self._ranks.rank), self.heartbeat)
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
         for source, target in copies:
@@ -99,7 +99,7 @@ class Shard:
 
     def logits(self, first: int, end: int) -> Array:
         """Of these among the last pass's wanted rows."""
-        self.pulse()
+        self.heartbeat()
         return self._model.logits(self._hidden[first:end])
 
     def meet(self) -> None:
@@ -112,7 +112,7 @@ class Shard:
 
     def _compute(self, batch: Batch) -> Array:
         def attend(*arguments: Any) -> Array:
-            self.pulse()
+            self.heartbeat()
             return self._ranks.gather(self._attention(*arguments), self._attended)
 
         return self._model.forward(batch, attend)

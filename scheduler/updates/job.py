@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Executor
 from typing import TypeVar
 
-from samebit.base.errors import InvalidRequest, StartupError
+from samebit.base.errors import FatalError, InvalidRequest
 from samebit.base.faults import log_fault
 
 _Result = TypeVar("_Result")
@@ -20,7 +20,7 @@ def in_thread(threads: Executor, work: Callable[[], _Result]) -> Generator[None,
         yield
     try:
         return future.result()
-    except (InvalidRequest, StartupError) as error:
+    except (InvalidRequest, FatalError) as error:
         reason = str(error)
     except MemoryError:
         reason = "there is not enough memory to hold the new weights"

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.model_files import weight_files
 from samebit.kernels.interface import Weights
 
@@ -47,7 +47,7 @@ class SafetensorsCheckpoint:
             for stored_name in self._files[path].keys():  # noqa: SIM118 (it is no dict)
                 name = plain_name(stored_name)
                 if name in self._unread:
-                    raise StartupError(f"{stored_name} is stored twice: in {self._unread[name][0]} and in {path}")
+                    raise FatalError(f"{stored_name} is stored twice: in {self._unread[name][0]} and in {path}")
                 if name is not None:
                     self._unread[name] = path, stored_name
         self._progress = tqdm(
@@ -59,16 +59,16 @@ class SafetensorsCheckpoint:
 
     def take(self, name: str, *shape: int) -> Weights:
         if name not in self._unread:
-            raise StartupError(f"the checkpoint in {self._folder} has no tensor {name}")
+            raise FatalError(f"the checkpoint in {self._folder} has no tensor {name}")
         path, stored_name = self._unread.pop(name)
         with _reading(path):
             header = self._files[path].get_slice(stored_name)
             if tuple(header.get_shape()) != shape:
-                raise StartupError(
+                raise FatalError(
                     f"{stored_name} in {path} has shape {header.get_shape()}, but config.json implies {list(shape)}"
                 )
             if (dtype := header.get_dtype()) not in ("BF16", "F16", "F32", "F64"):
-                raise StartupError(f"{stored_name} in {path} is {dtype}; quantized checkpoints are not supported")
+                raise FatalError(f"{stored_name} in {path} is {dtype}; quantized checkpoints are not supported")
             tensor: Weights = self._files[path].get_tensor(stored_name)
         self._progress.update()
         return tensor
@@ -78,9 +78,9 @@ class SafetensorsCheckpoint:
         self._files.clear()
         for path, stamp in self._stamps.items():
             if _stamp(path) != stamp:
-                raise StartupError(f"{path} changed while it was read")
+                raise FatalError(f"{path} changed while it was read")
         for path, stored_name in self._unread.values():
-            raise StartupError(f"{stored_name} in {path} is not part of the model that config.json describes")
+            raise FatalError(f"{stored_name} in {path} is not part of the model that config.json describes")
 
 
 class DummyCheckpoint:
@@ -121,7 +121,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, OSError) as error:
-        raise StartupError(f"cannot read {path}: {_where_it_breaks_off(path) or error}") from None
+        raise FatalError(f"cannot read {path}: {_where_it_breaks_off(path) or error}") from None
 
 
 def _where_it_breaks_off(path: Path) -> str | None:

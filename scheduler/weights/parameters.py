@@ -123,16 +123,16 @@ class Parameters:
         """A rank's part of a tensor that fits the layout."""
         return self._cuts[name](tensor, rank)
 
-    def write(self, name: str, part: Weights, pulse: Callable[[], None]) -> None:
+    def write(self, name: str, part: Weights, heartbeat: Callable[[], None]) -> None:
         place, step = self._places[name], max(1, _WRITTEN_AT_ONCE // part[0].size)
         for row in range(0, len(part), step):
             place.write(place.layer, place.first + row, part[row : row + step])
-            pulse()
+            heartbeat()
 
-    def move(self, to_host: bool, pulse: Callable[[], None]) -> None:
+    def move(self, to_host: bool, heartbeat: Callable[[], None]) -> None:
         for place in self._places.values():
             self.kernels.move_weight(place.layer, to_host)
-            pulse()
+            heartbeat()
 
     def _linear(
         self,

@@ -10,9 +10,9 @@ import sys
 import numpy as np
 import pytest
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.keys import Key, Keys
-from samebit.frontend.transport.auth import Access
+from samebit.frontend.transport.auth import Auth
 from samebit.protocol.commands import Continue, Pause
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, audit, events, until, whole
@@ -153,7 +153,7 @@ async def test_files_as_people_save_them(check, plain, write):
 )
 async def test_a_bad_record_is_named_by_its_line(check, plain, change, cause):
     bad = change if isinstance(change, bytes) else json.dumps(plain | change).encode()
-    with pytest.raises(StartupError, match=f"rollouts.jsonl, line 3: .*{cause}"):
+    with pytest.raises(FatalError, match=f"rollouts.jsonl, line 3: .*{cause}"):
         await check(json.dumps(plain).encode() + b"\n\n" + bad)
 
 
@@ -166,7 +166,7 @@ async def test_a_response_that_lacks_something_says_what(client, check):
         (stream[0], "one event of a stream"),
         (stream[-1], "one event of a stream"),
     ]:
-        with pytest.raises(StartupError, match=cause):
+        with pytest.raises(FatalError, match=cause):
             await check([record])
 
 
@@ -176,7 +176,7 @@ async def test_weights_that_change_meanwhile_give_no_verdict(ring, check, plain)
     await until(lambda: ring.manager.requests)
     for action in weights(1), Continue():
         await ring.manager.commands.run(action)
-    with pytest.raises(StartupError, match="changed from 'default' to '1'"):
+    with pytest.raises(FatalError, match="changed from 'default' to '1'"):
         await checking
 
 
@@ -189,7 +189,7 @@ async def test_the_commands_exit_status(plain):
         return process.returncode, " ".join(output.split())
 
     ring = Ring()
-    ring.access = Access(Keys(Key("secret")), on_loopback=True)
+    ring.auth = Auth(Keys(Key("secret")), on_loopback=True)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         async with ring.serve() as client:

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from samebit.base.generation import GenerationParams, Pick
+from samebit.base.generation import GenerationParams, TokenResult
 from samebit.config.model_files import find_model
-from samebit.detokenizer.chunker import ChoiceCutter
+from samebit.detokenizer.chunker import Chunker
 from samebit.protocol.messages import Sampled
 from samebit.text.vocabulary import Vocabulary
 from samebit.tokenizer_manager.tokenizer import Tokenizer
@@ -25,10 +25,10 @@ awkward_tokens = st.sampled_from([*b"ast ", 0xE2, 0x82, 0xAC, 0xED, 0xA0, 0xF0, 
 
 def cut(vocabulary, tokens, context=(0,), **params):
     params = GenerationParams(**params)
-    cutter, chunks = ChoiceCutter(0, 0, params, vocabulary.decoder(params.skip_special_tokens, context)), []
+    chunker, chunks = Chunker(0, 0, params, vocabulary.decoder(params.skip_special_tokens, context)), []
     for position, token in enumerate(tokens):
         finish_reason = "length" if position == len(tokens) - 1 else None
-        if chunk := cutter.feed(Sampled(0, 0, position, Pick(token, -1.0 - position), finish_reason, "1")):
+        if chunk := chunker.feed(Sampled(0, 0, position, TokenResult(token, -1.0 - position), finish_reason, "1")):
             chunks.append(chunk)
             if chunk.finish_reason:
                 break
@@ -42,7 +42,9 @@ def text_of(*args, **kwargs):
 @given(st.lists(awkward_tokens, min_size=1, max_size=20), st.booleans())
 def test_each_chunk_has_the_text_of_its_own_tokens(tokens, skip):
     chunks = cut(TOY_VOCABULARY, tokens, skip_special_tokens=skip, stop=("weedy", "€!"))
-    assert [pick for chunk in chunks for pick in chunk.picks] == [Pick(t, -1.0 - i) for i, t in enumerate(tokens)]
+    assert [result for chunk in chunks for result in chunk.results] == [
+        TokenResult(t, -1.0 - i) for i, t in enumerate(tokens)
+    ]
     assert [chunk.start for chunk in chunks] == [0] + [chunk.end for chunk in chunks[:-1]]
     assert "".join(chunk.text for chunk in chunks) == TOY.decode(tokens, skip)
     for chunk in chunks:

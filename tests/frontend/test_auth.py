@@ -7,11 +7,11 @@ from pathlib import Path
 import openai
 import pytest
 
-from samebit.base.errors import InvalidRequest, StartupError
+from samebit.base.errors import FatalError, InvalidRequest
 from samebit.cli.flags import parse_flags
 from samebit.config.keys import Key, Keys
 from samebit.frontend.app import _ROUTES
-from samebit.frontend.transport.auth import Access
+from samebit.frontend.transport.auth import Auth
 from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 
@@ -41,7 +41,7 @@ ADMIN |= {"/init_weights_update_group", "/destroy_weights_update_group", "/begin
     ],
 )
 async def test_who_may_call_each_route(ring, api, admin, on_loopback, given, others, admin_routes):
-    ring.access = Access(Keys(api and Key(api), admin and Key(admin)), on_loopback)
+    ring.auth = Auth(Keys(api and Key(api), admin and Key(admin)), on_loopback)
     headers = {} if given is None else {"Authorization": f"bearer {given}"}
     async with ring.serve() as client:
         for method, path, *_ in _ROUTES:
@@ -106,7 +106,7 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path):
     (folder / "own.py").write_text("\n".join(lines))
     config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    with pytest.raises(StartupError, match="only with --trust-remote-code"):
+    with pytest.raises(FatalError, match="only with --trust-remote-code"):
         Tokenizer.load(str(folder))
     assert not ran.exists()
     with launch(folder, "--trust-remote-code", env=os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}):

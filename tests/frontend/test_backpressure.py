@@ -9,11 +9,11 @@ import threading
 
 import pytest
 
-from samebit.cli.heap_trim import keep_house
+from samebit.cli.heap_trim import trim_heap
 from samebit.frontend.routes import generate
 from samebit.frontend.routes.completions import _Completion
 from samebit.frontend.transport import context
-from samebit.processes.ipc import Link
+from samebit.processes.ipc import IpcLink
 from samebit.protocol.messages import Abort
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 from samebit.tokenizer_manager.stream import OutputStream
@@ -49,7 +49,7 @@ async def test_a_full_queue_answers_429_and_can_still_be_watched_and_emptied(set
             assert (await client.get(path)).status == 200
         assert (await client.post("/abort_request", json={"abort_all": True})).status == 200
         await asyncio.gather(*asking)
-        await until(lambda: ring.gate.requests == 0)
+        await until(lambda: ring.load_limit.requests == 0)
         ring.steps_per_turn = 1
         await whole(client, **BODY)
 
@@ -58,9 +58,9 @@ async def test_bodies_that_arrive_side_by_side_are_bounded_too():
     ring = Ring(max_queued_bytes=1000)
     async with ring.serve() as client:
         connections = [await open_request(client.port, COMPLETIONS, b"", length=9000) for _ in range(2)]
-        await until(lambda: ring.gate.requests == 2)
+        await until(lambda: ring.load_limit.requests == 2)
         connections[0][1].write(b" " * 3000)
-        await until(lambda: ring.gate._bytes == 3000)
+        await until(lambda: ring.load_limit._bytes == 3000)
         connections[1][1].write(b" ")
         assert b" 429 " in await connections[1][0].readline()
         for _, writer in connections:
@@ -74,8 +74,8 @@ async def test_a_reader_that_stalls_holds_up_nobody_and_is_cut_off_without_a_fin
     async with ring.serve() as client:
         expected = await whole(client, **BODY)
         reader, writer = await open_request(client.port, COMPLETIONS, json.dumps(LARGE | {"stream": stream}).encode())
-        await until(lambda: ring.gate.requests == 1)
-        while ring.gate.requests:
+        await until(lambda: ring.load_limit.requests == 1)
+        while ring.load_limit.requests:
             assert (await whole(client, **BODY))["choices"] == expected["choices"]
         await until(lambda: not ring.busy)
         ring.assert_empty()
@@ -101,7 +101,7 @@ async def test_what_is_being_sent_waits_as_bytes_and_not_as_objects(route, strea
             ring.step(700)
             await reader.readexactly(10**4)
             await until(lambda: sys.getallocatedblocks() - before < 24 * 600 * 20)  # an alternative takes two
-            assert ring.gate.requests == 1 and not ring.busy
+            assert ring.load_limit.requests == 1 and not ring.busy
 
 
 async def test_a_reader_that_was_cut_off_leaves_no_backlog_behind(monkeypatch):
@@ -114,12 +114,12 @@ async def test_a_reader_that_was_cut_off_leaves_no_backlog_behind(monkeypatch):
     ring.checked, ring.runner.window = False, 2
     gc.collect()
     gc.disable()  # as good as what a quiet server does by itself
-    before, keeping = streams(), asyncio.create_task(keep_house())
+    before, keeping = streams(), asyncio.create_task(trim_heap())
     try:
         async with ring.serve() as client:
             _, writer = await open_request(client.port, COMPLETIONS, json.dumps(LARGE | {"stream": True}).encode())
-            await until(lambda: ring.gate.requests == 1)
-            await until(lambda: ring.gate.requests == 0)
+            await until(lambda: ring.load_limit.requests == 1)
+            await until(lambda: ring.load_limit.requests == 0)
             await until(lambda: streams() == before)
             writer.close()
     finally:
@@ -174,7 +174,7 @@ async def test_a_small_chat_does_not_queue_for_a_thread_behind_large_work(ring, 
     served, encode = threading.Event(), Tokenizer.encode
     monkeypatch.setattr(Tokenizer, "encode", lambda *a, **k: (len(a[1]) < 1000 or served.wait(20)) and encode(*a, **k))
     large = [asyncio.create_task(whole(client, "/tokenize", prompt="a" * 1000, user="x" * 300000)) for _ in range(33)]
-    await until(lambda: ring.gate.requests == 33)
+    await until(lambda: ring.load_limit.requests == 33)
     await asyncio.wait_for(whole(client, CHAT, messages=[{"role": "user", "content": "a"}], max_tokens=1), 10)
     served.set()
     await asyncio.gather(*large)
@@ -182,7 +182,7 @@ async def test_a_small_chat_does_not_queue_for_a_thread_behind_large_work(ring, 
 
 def test_the_ring_drops_nothing_and_blocks_nobody_while_a_process_does_not_read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ring")
-    sender, receiver = Link.of("tokenizer-manager", folder), Link.of("scheduler", folder)
+    sender, receiver = IpcLink.of("tokenizer-manager", folder), IpcLink.of("scheduler", folder)
     frames = [[Abort(number)] * 20 for number in range(30000)]  # far more than a socket and ZeroMQ's usual marks hold
     sending = threading.Thread(target=lambda: [sender.send(frame) for frame in frames], daemon=True)
     sending.start()

@@ -5,7 +5,7 @@ import codecs
 import pytest
 from transformers import AutoTokenizer
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.model_files import find_model
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
@@ -214,5 +214,5 @@ def test_the_chat_template_flag_takes_a_file_as_any_editor_saves_it(tmp_path):
         ("chatml", "cannot read"),
         ("\n{% for m in messages %}", "line 2"),
     ):
-        with pytest.raises(StartupError, match=says):
+        with pytest.raises(FatalError, match=says):
             loaded_template(folder, flag)

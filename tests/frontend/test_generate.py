@@ -2,6 +2,8 @@
 
 import pytest
 
+from samebit.base.integers import ceil_div
+
 from support.client import GENERATE, TOKENS, events, fold_frames, refusal, streamed, whole
 from support.scripted import Ring
 from support.toy_tokenizers import EOS, VOCAB_SIZE, ids
@@ -37,7 +39,7 @@ async def test_backlogged_events_each_match_their_own_lists(incremental, steps_p
         ring.runner.script(1, *outputs)
         replies = steady(await whole(client, GENERATE, **body))
     assert steady(fold_frames(frames, cumulative=not incremental)) == replies
-    assert len([frame for frame in frames if frame["index"] == 0]) == -(-26 // steps_per_turn)
+    assert len([frame for frame in frames if frame["index"] == 0]) == ceil_div(26, steps_per_turn)
     assert [reply["output_ids"] for reply in replies] == outputs
     assert [(reply["text"][:6], reply["meta_info"]["finish_reason"]) for reply in replies] == [
         ("abcdef", {"type": "length", "length": 26}),

@@ -129,7 +129,7 @@ async def test_errors_are_counted_and_logged_by_cause_even_after_a_200(lines):
                 writer.transport.abort()
             await until(lambda count=count: len(lines()) == count)
             writer.close()
-        await ring.gate.drain(0)
+        await ring.load_limit.drain(0)
         await client.post(COMPLETIONS, json={"prompt": "Sea"})
         assert (await client.get("/ready")).status == 503 and (await metrics(client))["samebit:ready"].value == 0
     causes = ["invalid", "too_large", "not_found", "denied", "internal", "disconnected", "slow_client", "unavailable"]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from shapes import SHAPES, matrices, write_shape
 
 from samebit.base.generation import GenerationParams
+from samebit.base.integers import ceil_div
 from samebit.config.model_config import read_model_config
 from samebit.config.settings import Settings
 from samebit.kernels.gpu.batch import SEGMENT
@@ -116,7 +117,7 @@ class AttentionCase:
     """Two sequences in scattered pages that start out full of NaN, so that a stray read shows."""
 
     def __init__(self, dtype, heads, kv_heads, head_size, window=None, length=301):
-        pages = -(-length // PAGE_SIZE)
+        pages = ceil_div(length, PAGE_SIZE)
         self.window, self.kernels = window, triton_kernels(dtype)
         self.attention = self.kernels.attention(2, heads, kv_heads, head_size, 2 * pages)
         self.attention._pool.fill_(torch.nan)
@@ -235,7 +236,7 @@ def test_logits_past_two_to_the_31_elements():
     logits, far = torch.empty((2**31 // size + 1, size), device=DEVICE), 2**31 // size
     logits[0] = logits[far] = torch.randn(size)
     scores, draws = [Score(row, 5, 2) for row in (0, far)], [Draw(row, GenerationParams(), 0, 0) for row in (0, far)]
-    for near, distant in triton_kernels("float32", size).ask(scores, draws)(logits).wait():
+    for near, distant in triton_kernels("float32", size).query(scores, draws)(logits).wait():
         assert near == distant != None  # noqa: E711
 
 

@@ -40,8 +40,8 @@ SMALL = {"kernels": "triton", "context_length": 64, "max_running_requests": 4}
 )
 def test_float32_matches_transformers(tmp_path, make):
     model = make()
-    picks, _ = run(load(save(model, tmp_path), dtype="float32", **SMALL), TOKENS)
-    assert errors(picks, reference_logprobs(model, TOKENS)).max() < 1e-4
+    results, _ = run(load(save(model, tmp_path), dtype="float32", **SMALL), TOKENS)
+    assert errors(results, reference_logprobs(model, TOKENS)).max() < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -71,13 +71,13 @@ def test_a_step_makes_one_upload_and_never_waits_for_the_device(tmp_path, monkey
     scheduler = load(save(tiny_llama(num_hidden_layers=1), tmp_path), chunked_prefill_size=20, **SMALL)
     runner, uploads, waits, send = scheduler._runner, [], Waits(), _Parcel.send
 
-    def submit(questions, forward, real=runner.submit):
+    def submit(queries, forward, real=runner.submit):
         uploads.append(set())
         if ON_GPU:
             torch.cuda.set_sync_debug_mode("error")
         try:
             with waits if not ON_GPU else torch.no_grad():
-                return real(questions, forward)
+                return real(queries, forward)
         finally:
             if ON_GPU:
                 torch.cuda.set_sync_debug_mode("default")
@@ -95,9 +95,9 @@ def test_a_step_makes_one_upload_and_never_waits_for_the_device(tmp_path, monkey
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_full_size_model_rescores_its_own_samples_in_a_pool_of_the_default_size(tmp_path, shape):
     scheduler = load(write_shape(shape, tmp_path), load_format="dummy", max_total_tokens=None, disable_radix_cache=True)
-    scheduler.memory.pool.free.reverse()  # the last pages first
+    scheduler.kv_manager.pool.free.reverse()  # the last pages first
     prompt, output = run(scheduler, list(range(1000, 6000)), max_tokens=200, prompt_logprobs=5, logprobs=5)
-    assert run(scheduler, [pick.token for pick in prompt + output], prompt_logprobs=5)[0] == prompt + output
+    assert run(scheduler, [result.token for result in prompt + output], prompt_logprobs=5)[0] == prompt + output
 
 
 @pytest.fixture(autouse=True)

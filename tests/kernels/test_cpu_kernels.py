@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.base.generation import GenerationParams
 from samebit.kernels.cpu import backend
 from samebit.kernels.cpu.backend import CpuKernels
@@ -223,5 +223,5 @@ def test_dispatch_agrees_with_what_the_system_says_of_the_cpu():
 
 def test_a_build_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setattr("samebit.kernels._portable.cpu_features", list)
-    with pytest.raises(StartupError, match=r"cannot run --kernels avx2; choose from auto, portable$"):
+    with pytest.raises(FatalError, match=r"cannot run --kernels avx2; choose from auto, portable$"):
         backend.choose_build("avx2")

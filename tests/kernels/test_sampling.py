@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from samebit.base.generation import GenerationParams, Pick
+from samebit.base.generation import GenerationParams, TokenResult
 from samebit.kernels.cpu.backend import CpuKernels
 from samebit.kernels.interface import Draw, Score
 from samebit.protocol.messages import Generate
@@ -60,8 +60,8 @@ def goodness_of_fit(observed, expected):
 
 
 def sample_one(kernels, logits, seed=0, **params):
-    [pick] = kernels.sample(np.array([logits], np.float32), [Draw(0, GenerationParams(**params), seed, 0)])
-    return pick
+    [result] = kernels.sample(np.array([logits], np.float32), [Draw(0, GenerationParams(**params), seed, 0)])
+    return result
 
 
 @pytest.mark.parametrize("size", [1, 5, 50257])
@@ -69,12 +69,12 @@ def sample_one(kernels, logits, seed=0, **params):
 def test_scores_match_the_reference(kernels, size, temperature):
     logits = random_logits(size, 4) - 100
     expected = (logits[0].double() / temperature).log_softmax(-1)
-    [pick] = kernels.score(logits.numpy(), [Score(0, size - 1, 20, temperature, listed=(size // 2, 0))])
-    assert (pick.token, pick.logprob) == (size - 1, pytest.approx(expected[-1].item(), abs=1e-5))
-    assert pick.rank == (expected >= expected[-1]).sum()
-    assert [token for token, _ in pick.alternatives] == expected.topk(min(size, 20)).indices.tolist()
-    assert [token for token, _ in pick.listed] == [size // 2, 0]
-    for token, value in pick.alternatives + pick.listed:
+    [result] = kernels.score(logits.numpy(), [Score(0, size - 1, 20, temperature, listed=(size // 2, 0))])
+    assert (result.token, result.logprob) == (size - 1, pytest.approx(expected[-1].item(), abs=1e-5))
+    assert result.rank == (expected >= expected[-1]).sum()
+    assert [token for token, _ in result.alternatives] == expected.topk(min(size, 20)).indices.tolist()
+    assert [token for token, _ in result.listed] == [size // 2, 0]
+    for token, value in result.alternatives + result.listed:
         assert value == pytest.approx(expected[token].item(), abs=1e-5)
 
 
@@ -83,18 +83,18 @@ def test_a_mask_leaves_just_its_tokens(kernels, size):
     allowed = np.random.default_rng(size).random(size) < 0.5
     allowed[-1] = True
     logits, params = random_logits(size), GenerationParams(logprobs=size, logprobs_mode="processed")
-    [pick] = kernels.sample(logits.numpy(), [Draw(0, params, 0, 0, allowed=np.packbits(allowed, bitorder="little"))])
+    [result] = kernels.sample(logits.numpy(), [Draw(0, params, 0, 0, allowed=np.packbits(allowed, bitorder="little"))])
     expected = logits[0].masked_fill(torch.tensor(~allowed), -math.inf).log_softmax(-1)
-    np.testing.assert_allclose([value for _, value in sorted(pick.alternatives)], expected, atol=1e-5)
+    np.testing.assert_allclose([value for _, value in sorted(result.alternatives)], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize(("size", "spread"), [(43, 2), (3001, 0.01), (3001, 3)])
 def test_the_processed_distribution_matches_a_full_sort(kernels, settings, size, spread):
     logits, params = random_logits(size, spread), GenerationParams(logprobs=size, logprobs_mode="processed", **settings)
-    [pick] = kernels.sample(logits.numpy(), [draw_after_output(params, size)])
+    [result] = kernels.sample(logits.numpy(), [draw_after_output(params, size)])
     expected = reference.processed_logprobs(logits[0], params, PROMPT, OUTPUT)
-    np.testing.assert_allclose([value for _, value in sorted(pick.alternatives)], expected, atol=1e-5)
+    np.testing.assert_allclose([value for _, value in sorted(result.alternatives)], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
@@ -106,8 +106,8 @@ def test_draws_fit_their_distribution(kernels, settings, varying):
     logits, params = random_logits(size), GenerationParams(**settings)
     base = draw_after_output(params, size)
     keys = [(i, 0) if varying == "seed" else (0, i) for i in range(count)]
-    picks = kernels.sample(logits.numpy(), [Draw(0, params, *key, base.bias, base.history) for key in keys])
-    observed = np.bincount([pick.token for pick in picks], minlength=size)
+    results = kernels.sample(logits.numpy(), [Draw(0, params, *key, base.bias, base.history) for key in keys])
+    observed = np.bincount([result.token for result in results], minlength=size)
     expected = count * reference.processed_logprobs(logits[0], params, PROMPT, OUTPUT).exp().numpy()
     assert not observed[expected == 0].any()
     bins = np.where(expected < 10, size, np.arange(size))  # rare tokens count together
@@ -131,18 +131,18 @@ def test_a_draw_reports_what_scoring_does_among_any_other_questions(kernels, mod
     params = GenerationParams(temperature=0.7, top_k=9, logprobs=3, logprobs_mode=mode, listed_tokens=(4202, 0))
     others = [GenerationParams(), GenerationParams(min_p=0.1, logprobs=7, logprobs_mode="processed")]
     draws = [Draw(seed % 2, own, seed, 0) for seed, own in enumerate([*others, params, *others])]
-    picks = kernels.sample(logits, draws)
-    assert picks == [kernels.sample(logits, [draw])[0] for draw in draws]
-    query = Score(0, picks[2].token, 3, 0.7 if mode == "tempered" else 1, (4202, 0))
-    assert kernels.score(logits, [Score(1, 5, 11), query])[1] == picks[2]
+    results = kernels.sample(logits, draws)
+    assert results == [kernels.sample(logits, [draw])[0] for draw in draws]
+    query = Score(0, results[2].token, 3, 0.7 if mode == "tempered" else 1, (4202, 0))
+    assert kernels.score(logits, [Score(1, 5, 11), query])[1] == results[2]
 
 
 def test_equal_values_far_apart_are_cut_by_id(kernels):
     logits = np.zeros(9000)
     logits[[8999, 5000]], logits[[8500, 4100, 4090, 17]] = 2, 1
-    pick = sample_one(kernels, logits, top_k=5, logprobs=6, logprobs_mode="processed")
-    assert [token for token, _ in pick.alternatives] == [5000, 8999, 17, 4090, 4100, 0]
-    assert pick.alternatives[-1][1] == -math.inf
+    result = sample_one(kernels, logits, top_k=5, logprobs=6, logprobs_mode="processed")
+    assert [token for token, _ in result.alternatives] == [5000, 8999, 17, 4090, 4100, 0]
+    assert result.alternatives[-1][1] == -math.inf
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -152,14 +152,14 @@ def test_top_k_and_top_p_cut_rows_full_of_ties_as_a_sort_does(kernels, seed):
     logits[generator.random(2500) < 0.1] = -math.inf
     for cut in {"top_k": 2}, {"top_k": 1234}, {"top_k": 2499}, {"top_p": 0.3007}, {"top_k": 701, "top_p": 0.7007}:
         params = GenerationParams(logprobs=2500, logprobs_mode="processed", **cut)
-        [pick] = kernels.sample(logits[None], [Draw(0, params, 0, 0)])
+        [result] = kernels.sample(logits[None], [Draw(0, params, 0, 0)])
         expected = reference.processed_logprobs(torch.tensor(logits), params, (), [])
-        np.testing.assert_allclose([value for _, value in sorted(pick.alternatives)], expected, atol=1e-5)
+        np.testing.assert_allclose([value for _, value in sorted(result.alternatives)], expected, atol=1e-5)
 
 
 def test_a_mask_that_leaves_nothing_fails_the_draw(kernels):
     draws = [Draw(0, GenerationParams(logprobs=1), 0, 0, allowed=np.uint8([bits])) for bits in (0, 4)]
-    assert [pick and pick.token for pick in kernels.sample(random_logits(5).numpy(), draws)] == [None, 2]
+    assert [result and result.token for result in kernels.sample(random_logits(5).numpy(), draws)] == [None, 2]
 
 
 def test_a_long_tail_of_rare_tokens_gets_its_share():
@@ -168,7 +168,7 @@ def test_a_long_tail_of_rare_tokens_gets_its_share():
     logits = np.zeros((1, 49152), np.float32)
     logits[0, 0] = math.log(49151)  # half of the mass
     draws = [Draw(0, GenerationParams(), seed, 0) for seed in range(8000)]
-    tokens = np.array([pick.token for pick in CpuKernels("auto", "float32", 2).sample(logits, draws)])
+    tokens = np.array([result.token for result in CpuKernels("auto", "float32", 2).sample(logits, draws)])
     assert stats.binomtest(int((tokens == 0).sum()), len(tokens)).pvalue > 1e-3
     assert stats.kstest(tokens[tokens > 0] / 49152, "uniform").pvalue > 1e-3
 
@@ -177,7 +177,7 @@ def test_successive_draws_and_sibling_choices_are_independent():
     kernels, logits = CpuKernels("auto", "float32", 1), np.zeros((1, 8), np.float32)
     sampler, tokens = new_sampler(GenerationParams(), 8), []
     for _ in range(6000):
-        tokens.append([pick.token for pick in kernels.sample(logits, sampler.draws(0, choice_seeds(41, 2)))])
+        tokens.append([result.token for result in kernels.sample(logits, sampler.draws(0, choice_seeds(41, 2)))])
         sampler.accept(tokens[-1][0])
     first, second = np.array(tokens).T
     for pairs in 8 * first[:-1:2] + first[1::2], 8 * first + second:
@@ -186,8 +186,8 @@ def test_successive_draws_and_sibling_choices_are_independent():
 
 @pytest.mark.parametrize(("mode", "expected"), [("raw", -0.2231), ("tempered", -0.0308), ("processed", 0)])
 def test_each_mode_reports_its_own_distribution(kernels, mode, expected):
-    pick = sample_one(kernels, np.log([0.8, 0.2]), temperature=0.4, top_p=0.7, logprobs=0, logprobs_mode=mode)
-    assert (pick.token, pick.logprob) == (0, pytest.approx(expected, abs=1e-4))
+    result = sample_one(kernels, np.log([0.8, 0.2]), temperature=0.4, top_p=0.7, logprobs=0, logprobs_mode=mode)
+    assert (result.token, result.logprob) == (0, pytest.approx(expected, abs=1e-4))
 
 
 def test_ties_go_to_the_lowest_id(kernels):
@@ -196,28 +196,28 @@ def test_ties_go_to_the_lowest_id(kernels):
     assert {sample_one(kernels, logits, seed, top_k=3).token for seed in range(15)} == {21, 22, 23}
     assert {sample_one(kernels, logits, seed, top_p=1e-30).token for seed in range(8)} == {21}
     assert [token for token, _ in sample_one(kernels, logits, logprobs=3).alternatives] == [21, 22, 23]
-    picks = kernels.score(np.array([logits], np.float32), [Score(0, token, 0) for token in (21, 22, 50, 0, 20)])
-    assert [pick.rank for pick in picks] == [1, 2, 30, 31, 51]
+    results = kernels.score(np.array([logits], np.float32), [Score(0, token, 0) for token in (21, 22, 50, 0, 20)])
+    assert [result.rank for result in results] == [1, 2, 30, 31, 51]
 
 
 def test_top_k_reaches_tokens_far_below_the_best(kernels):
-    pick = sample_one(kernels, [0, -50, -70, -60], top_k=3, logprobs=4, logprobs_mode="processed")
-    assert pick.alternatives == ((0, 0), (1, -50), (3, -60), (2, -math.inf))
+    result = sample_one(kernels, [0, -50, -70, -60], top_k=3, logprobs=4, logprobs_mode="processed")
+    assert result.alternatives == ((0, 0), (1, -50), (3, -60), (2, -math.inf))
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-38, 1e-45])
 def test_a_vanishing_temperature_is_greedy(kernels, temperature):
-    pick = sample_one(kernels, [1, 30, -5], temperature=temperature, top_p=0.5, logprobs=1, logprobs_mode="processed")
-    assert pick == Pick(1, 0, 1, ((1, 0),))
+    result = sample_one(kernels, [1, 30, -5], temperature=temperature, top_p=0.5, logprobs=1, logprobs_mode="processed")
+    assert result == TokenResult(1, 0, 1, ((1, 0),))
 
 
 def test_more_alternatives_change_nothing(kernels):
     logits = random_logits(999)[0].tolist()
-    pick = sample_one(kernels, logits, logprobs=999)
-    assert pick.alternatives[pick.rank - 1] == (pick.token, pick.logprob)
+    result = sample_one(kernels, logits, logprobs=999)
+    assert result.alternatives[result.rank - 1] == (result.token, result.logprob)
     for count in 0, 1, 20:
-        assert sample_one(kernels, logits, logprobs=count) == replace(pick, alternatives=pick.alternatives[:count])
-    assert sample_one(kernels, logits) == Pick(pick.token)
+        assert sample_one(kernels, logits, logprobs=count) == replace(result, alternatives=result.alternatives[:count])
+    assert sample_one(kernels, logits) == TokenResult(result.token)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

@@ -3,7 +3,7 @@
 import pytest
 
 from samebit.base.errors import RequestError
-from samebit.detokenizer.chunker import ChoiceCutter
+from samebit.detokenizer.chunker import Chunker
 from samebit.detokenizer.detokenizer import Detokenizer
 from samebit.frontend.routes.completions import _Completion
 from samebit.scheduler.sampling.sampler import Sampler, SamplingRules
@@ -33,7 +33,7 @@ PLACES = {
     "the model": (ScriptedRunner, "_compute", lambda _, forward, __: any(s.start == 43 for s in forward.spans)),
     "the sampler": (ScriptedRunner, "_draw", lambda _, __, draw: marked(draw.params)),
     "starting to decode": (Detokenizer, "_start", lambda self, sent: marked(self.requests[sent.request].params)),
-    "decoding": (ChoiceCutter, "feed", lambda cutter, sampled: marked(cutter._params) and sampled.position == 3),
+    "decoding": (Chunker, "feed", lambda chunker, sampled: marked(chunker._params) and sampled.position == 3),
 }
 
 

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 import zmq
 
-from samebit.base.errors import RingBroken, StartupError
+from samebit.base.errors import FatalError, RingBroken
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
 from samebit.multihost.link_monitor import Header
@@ -168,7 +168,7 @@ def handshake(monitor):
 
 
 async def test_a_taken_ring_port_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match=r"--ring-listen.*in use"):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(FatalError, match=r"--ring-listen.*in use"):
         async with link_of(SCHEDULER, taken.getsockname()[1], 1):
             pass
 
@@ -177,7 +177,7 @@ def test_only_the_scheduler_needs_the_weights(folder, tmp_path):
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     for role in MANAGER, DETOKENIZER:
         assert prepare_model(Settings(model_path=str(tmp_path), role=role)).layers == 2
-    with pytest.raises(StartupError, match=r"has no model\.safetensors"):
+    with pytest.raises(FatalError, match=r"has no model\.safetensors"):
         prepare_model(Settings(model_path=str(tmp_path), role=SCHEDULER))
 
 

@@ -12,7 +12,7 @@ import time
 import pytest
 from shapes import write_shape
 
-from samebit.base.errors import StartupError, Unavailable
+from samebit.base.errors import FatalError, Unavailable
 from samebit.config.settings import Settings
 from samebit.engine import Engine, prepare_model
 from samebit.processes.heartbeat import BEAT_SECONDS, Watchdog
@@ -101,14 +101,14 @@ def test_a_long_step_beats_at_each_layer_and_that_keeps_the_watchdog_quiet(tmp_p
     scheduler = load(save(tiny_llama(num_hidden_layers=9), tmp_path))
     watchdog = Watchdog(["scheduler"], 2 * BEAT_SECONDS)
     beats = []
-    scheduler._runner.pulse = lambda: beats.append(Alive("scheduler"))
+    scheduler._runner.heartbeat = lambda: beats.append(Alive("scheduler"))
     run(scheduler, range(100))
-    assert len(beats) == 9 + 3  # and for its message, its questions and its one slice of logits
+    assert len(beats) == 9 + 3  # and for its message, its queries and its one slice of logits
     for beat in beats:
         watchdog.hear(beat)
         watchdog.tick()
     watchdog.tick()
-    with pytest.raises(StartupError, match="no progress"):
+    with pytest.raises(FatalError, match="no progress"):
         watchdog.tick()
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from samebit import AsyncEngineArgs
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.cli.flags import parse_flags
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
@@ -79,7 +79,7 @@ def test_with_a_gpu_auto_is_the_gpu_unless_a_flag_says_otherwise(opened, card):
 
 def test_a_gpu_that_cannot_serve_is_an_error_if_it_was_asked_for_and_otherwise_a_warning(opened, card, caplog):
     card.capability = 7, 5
-    with pytest.raises(StartupError, match=r"need compute capability 8\.0, which the Tesla T4 lacks"):
+    with pytest.raises(FatalError, match=r"need compute capability 8\.0, which the Tesla T4 lacks"):
         opened(device="cuda")
     assert opened().name == "cpu"
     assert "serving on the CPU, because the GPU kernels need compute capability" in caplog.text
@@ -92,7 +92,7 @@ def test_each_rank_takes_a_gpu_of_its_own_and_none_falls_back_to_the_cpu(folder,
     monkeypatch.setattr(torch.cuda, "get_device_name", names.__getitem__)
     monkeypatch.setattr(torch.cuda, "set_device", taken.append)
     for names[:], message in (["H100"], "needs as many GPUs, and torch finds 1"), (["H100", "A100"], "of one kind"):
-        with pytest.raises(StartupError, match=message):
+        with pytest.raises(FatalError, match=message):
             open_device(settings, config, rank=1)
     names[:] = ["H100", "H100", "A100"]
     assert (open_device(settings, config, rank=1).name, taken) == ("cuda", [1])
@@ -100,7 +100,7 @@ def test_each_rank_takes_a_gpu_of_its_own_and_none_falls_back_to_the_cpu(folder,
 
 def test_a_missing_compiler_is_named_before_the_weights_load(opened, card):
     gpu.triton.runtime.driver.active.get_current_target.side_effect = RuntimeError("Failed to find C compiler.")
-    with pytest.raises(StartupError, match=r"needs a C compiler.*\(Failed to find C compiler"):
+    with pytest.raises(FatalError, match=r"needs a C compiler.*\(Failed to find C compiler"):
         opened(device="cuda")
 
 
@@ -116,17 +116,17 @@ def test_a_missing_compiler_is_named_before_the_weights_load(opened, card):
 )
 def test_what_cannot_run_is_refused(opened, monkeypatch, flags, message):
     monkeypatch.setattr(gpu, "INTERPRETED", False)
-    with pytest.raises(StartupError, match=message):
+    with pytest.raises(FatalError, match=message):
         opened(**flags)
 
 
 def test_the_pool_gets_its_share_but_leaves_room_for_the_largest_step(opened, card):
     assert opened(mem_fraction_static=0.5).kv_bytes(card.step) == (24 * GIB, 60 * GIB)
     assert opened(mem_fraction_static=1).kv_bytes(card.step) == (60 * GIB, 60 * GIB)
-    with pytest.raises(StartupError, match=r"0\.1 leaves no KV pool: the weights take 0\.20"):
+    with pytest.raises(FatalError, match=r"0\.1 leaves no KV pool: the weights take 0\.20"):
         opened(mem_fraction_static=0.1).kv_bytes(card.step)
     card.free = 2 * GIB
-    with pytest.raises(StartupError, match=r"2\.0 GiB left beside the weights, and a step needs 3\.0"):
+    with pytest.raises(FatalError, match=r"2\.0 GiB left beside the weights, and a step needs 3\.0"):
         opened().kv_bytes(card.step)
 
 
@@ -139,7 +139,7 @@ def test_a_device_whose_bits_depend_on_the_batch_or_are_nan_does_not_serve(folde
     monkeypatch.setattr(Cpu, "queues", True)
     load(folder)
     monkeypatch.setattr(backend._Attention, "__call__", lambda *args: attend(*args) * factor(len(args[2])))
-    with pytest.raises(StartupError, match=message):
+    with pytest.raises(FatalError, match=message):
         load(folder)
 
 

@@ -9,7 +9,7 @@ from samebit.engine import prepare_model
 from samebit.kernels.interface import Span
 from samebit.protocol.messages import Generate, Load, Opened
 from samebit.scheduler.devices.cpu import Cpu
-from samebit.scheduler.runner.interface import Forward, Questions
+from samebit.scheduler.runner.interface import Forward, LogitQueries
 from samebit.scheduler.runner.padding import padded_sizes
 from samebit.scheduler.runner.runner import ModelRunner
 from samebit.scheduler.scheduler import Scheduler
@@ -31,7 +31,8 @@ async def outputs(ring, *requests):
     ring.drain()
     ring.assert_empty()
     return [
-        ([c.scores for c in stream.choices], [(c.picks, c.finish_reason) for c in chunks]) for stream, chunks in answers
+        ([c.scores for c in stream.choices], [(c.results, c.finish_reason) for c in chunks])
+        for stream, chunks in answers
     ]
 
 
@@ -39,8 +40,8 @@ async def test_the_next_forward_pass_is_queued_before_anything_waits_for_this_on
     ring, events = Ring(overlap=True, chunked_prefill_size=4), []
     submit = ring.runner.submit
 
-    def recording(questions, forward):
-        asked, pending = len(ring.runner.steps), submit(questions, forward)
+    def recording(queries, forward):
+        asked, pending = len(ring.runner.steps), submit(queries, forward)
         events.extend([f"queue {asked + 1}"] * bool(forward.spans))
         return lambda: events.append(f"wait {asked}") or pending()
 
@@ -70,9 +71,13 @@ async def test_draws_that_depend_on_the_last_token_still_overlap(sent):
 async def test_a_row_that_ran_past_the_end_is_dropped_and_not_cached():
     ring = Ring(overlap=True)
     ring.runner.script(1, [5, EOS, 7])
-    [(_, [(picks, finish_reason)])] = await outputs(ring, request(range(14)))
-    assert ([pick.token for pick in picks], finish_reason, ring.runner.steps) == ([5, EOS], "stop", [[14], [1], [1]])
-    assert not ring.scheduler.memory.cache.roots
+    [(_, [(results, finish_reason)])] = await outputs(ring, request(range(14)))
+    assert ([result.token for result in results], finish_reason, ring.runner.steps) == (
+        [5, EOS],
+        "stop",
+        [[14], [1], [1]],
+    )
+    assert not ring.scheduler.kv_manager.cache.roots
 
 
 async def test_a_failed_draw_fails_its_request_alone():
@@ -142,5 +147,5 @@ def test_all_running_choices_and_a_prefill_beside_them_are_one_recorded_pass(tmp
     runner = ModelRunner(config, settings, device := QueueingCpu(settings, config))
     device.sizes.clear()
     decodes = [Span([0], 0, [0], stored=1)] * settings.max_running_requests
-    runner.submit(Questions(), Forward([], [*decodes, Span([0] * 250, 0, [*range(16)])], wanted=[0]))
+    runner.submit(LogitQueries(), Forward([], [*decodes, Span([0] * 250, 0, [*range(16)])], wanted=[0]))
     assert device.sizes == [(512, 512)]

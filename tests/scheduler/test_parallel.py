@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 from shapes import TINY, write_shape
 
 from samebit import LLM, SamplingParams
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.base.generation import GenerationParams
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
@@ -125,7 +125,7 @@ def test_a_rank_holds_only_its_share_and_the_fullest_sizes_the_pool(tmp_path, on
 
     def work(scheduler, runner, rank):
         table = runner.shard.parameters.cut("embed_tokens.weight", load_file(folder / FILE)["lm_head.weight"], rank)
-        return runner.shard.token_bytes, runner.facts.kv_pages, round(len(table) / runner.vocab_size, 1)
+        return runner.shard.token_bytes, runner.info.kv_pages, round(len(table) / runner.vocab_size, 1)
 
     assert on_ranks(2, folder, work, max_total_tokens=None) == [(320, 10, 0.5), (640, 10, 0.5)]
 
@@ -158,7 +158,7 @@ def test_a_fault_among_the_ranks_ends_the_scheduler_and_one_in_sampling_only_its
 
 
 def test_more_ranks_than_heads_are_refused(tmp_path):
-    with pytest.raises(StartupError, match="--tp-size 7 is more than the model's 6 attention heads"):
+    with pytest.raises(FatalError, match="--tp-size 7 is more than the model's 6 attention heads"):
         prepare_model(Settings(model_path=str(save(tiny_llama(), tmp_path)), tp_size=7))
 
 

@@ -16,8 +16,8 @@ async def test_a_chunked_prompt_gets_one_score_per_token():
     await run_checked(ring, scoring)
     assert ring.runner.steps == [[19], [19], [19], [19], [1]]
     [scores], _ = await alone(scoring)
-    assert tuple(pick.token for pick in scores) == tokens(77)
-    assert [pick.logprob is None for pick in scores] == [True] + [False] * 76
+    assert tuple(result.token for result in scores) == tokens(77)
+    assert [result.logprob is None for result in scores] == [True] + [False] * 76
 
 
 async def test_decodes_go_on_while_a_prompt_is_prefilled():
@@ -52,7 +52,7 @@ async def test_cached_scores_serve_only_requests_that_they_cover(ring):
 
 async def test_output_tokens_are_cached_for_the_next_turn(ring):
     [(_, [chunk])] = await ring.run(request(tokens(10), max_tokens=30))
-    assert await run_checked(ring, request(tokens(10) + tuple(pick.token for pick in chunk.picks))) == [32]
+    assert await run_checked(ring, request(tokens(10) + tuple(result.token for result in chunk.results))) == [32]
 
 
 async def test_a_salt_partitions_the_cache(ring):
@@ -88,10 +88,10 @@ async def test_n_choices_fork_from_one_prefill_and_each_replays_alone(length, ca
     params = {"max_tokens": 20, "frequency_penalty": 0.5}
     [(stream, chunks)] = await ring.run(request(tokens(length), n=5, **params))
     assert ring.runner.steps == [[length]] + [[1] * 5] * 19
-    assert len({chunk.picks for chunk in chunks}) == 5
+    assert len({chunk.results for chunk in chunks}) == 5
     for choice, chunk in zip(stream.choices, chunks, strict=True):
         _, [replay] = await alone(request(tokens(length), seed=choice.seed, **params))
-        assert replay.picks == chunk.picks
+        assert replay.results == chunk.results
 
 
 async def test_no_step_has_more_choices_than_max_running_requests():
@@ -119,7 +119,7 @@ async def test_a_large_n_does_not_wait_for_an_empty_batch():
 
 async def test_a_requests_parameters_are_not_copied_for_each_prompt_or_choice(ring):
     draws, submit = [], ring.runner.submit
-    ring.runner.submit = lambda questions, forward: draws.extend(questions.draws) or submit(questions, forward)
+    ring.runner.submit = lambda queries, forward: draws.extend(queries.draws) or submit(queries, forward)
     stop = tuple(str(number) * 500 for number in range(60))
     params = {"n": 3, "min_tokens": 1, "max_tokens": 1, "logit_bias": ((5, 1.0),), "presence_penalty": 1, "stop": stop}
     await ring.run(request(*[(1,)] * 50, **params))

@@ -57,7 +57,7 @@ class Reader:
     def read(self):
         for chunk in self.stream._take():
             own = self.chunks[chunk.choice]
-            assert chunk.start == (own[-1].end if own else 0) and chunk.end - chunk.start == len(chunk.picks)
+            assert chunk.start == (own[-1].end if own else 0) and chunk.end - chunk.start == len(chunk.results)
             assert not (own and own[-1].finish_reason)
             own.append(chunk)
 
@@ -72,7 +72,7 @@ class Reader:
         for choice, own, own_scores, solo in zip(self.stream.choices, self.chunks, scores, expected, strict=True):
             got = replace(merge(own), request=0)
             if got.finish_reason == "abort":
-                assert got.picks == solo.picks[: got.end] and solo.text.startswith(got.text)
+                assert got.results == solo.results[: got.end] and solo.text.startswith(got.text)
             else:
                 assert (choice.scores, got) == (own_scores, solo)
             seen.update([got.finish_reason])
@@ -88,7 +88,7 @@ async def simulate(seed, seen):
         disable_radix_cache=rng.random() < 0.2,
         disable_speculation=rng.random() < 0.3,
     )
-    compute, evict = ring.runner._compute, ring.scheduler.memory.cache.evict
+    compute, evict = ring.runner._compute, ring.scheduler.kv_manager.cache.evict
 
     def compute_or_raise(forward, drawn):
         compute(forward, drawn)
@@ -96,7 +96,7 @@ async def simulate(seed, seen):
             raise ValueError("cursed")
 
     ring.runner._compute = compute_or_raise
-    ring.scheduler.memory.cache.evict = lambda: seen.update(["evicted"]) or evict()
+    ring.scheduler.kv_manager.cache.evict = lambda: seen.update(["evicted"]) or evict()
     readers = []
     for number in range(14):
         sent, stack = random_request(rng, str(number)), contextlib.AsyncExitStack()

@@ -34,7 +34,7 @@ async def outputs(ring, *requests):
     answers = await ring.run(*requests)
     ring.drain()
     ring.assert_empty()
-    return [[(chunk.picks, chunk.text, chunk.finish_reason) for chunk in chunks] for _, chunks in answers]
+    return [[(chunk.results, chunk.text, chunk.finish_reason) for chunk in chunks] for _, chunks in answers]
 
 
 # With two tokens to choose from, and a bias towards one, drafts are often right and often wrong.
@@ -66,7 +66,7 @@ def test_any_requests_give_the_same_bits_with_and_without(overlap):
         expected = asyncio.run(outputs(Ring(), *batch))
         assert asyncio.run(outputs(ring, *batch)) == expected
         # Again with the output in the prompt, which reads the pages that speculation wrote and the cache kept.
-        tokens = batch[0].prompts[0] + tuple(pick.token for pick in expected[0][0][0])
+        tokens = batch[0].prompts[0] + tuple(result.token for result in expected[0][0][0])
         again = request(tokens[:-1], max_tokens=1)
         assert asyncio.run(outputs(ring, again)) == asyncio.run(outputs(Ring(), again))
         load = ring.manager.load
@@ -99,16 +99,16 @@ async def test_wrong_guesses_soon_cost_nothing():
     output = list(range(100, 140))
     prompt = [token for i in range(38) for token in (*output[i : i + 3], 0)]
     ring.runner.script(1, [*output[:4], 0, 0, 0, output[4], 0, *output[5:]])  # the zeros go to the drafts' rows
-    [[(picks, _, _)]] = await outputs(ring, request(prompt, max_tokens=40))
-    assert [pick.token for pick in picks] == output
+    [[(results, _, _)]] = await outputs(ring, request(prompt, max_tokens=40))
+    assert [result.token for result in results] == output
     assert ring.runner.steps[3:] == [[4], [2]] + [[1]] * 35
 
 
 async def test_an_end_token_in_the_middle_of_a_right_guess_ends_the_choice():
     ring = speculating()
     ring.runner.script(1, [A, A, B, EOS, A, A])
-    [[(picks, _, finish_reason)]] = await outputs(ring, request([A, A, B, EOS] * 5))
-    assert ([pick.token for pick in picks], finish_reason, len(ring.runner.steps)) == ([A, A, B, EOS], "stop", 2)
+    [[(results, _, finish_reason)]] = await outputs(ring, request([A, A, B, EOS] * 5))
+    assert ([result.token for result in results], finish_reason, len(ring.runner.steps)) == ([A, A, B, EOS], "stop", 2)
     assert ring.manager.load.accepted_tokens == 2
 
 

@@ -17,10 +17,10 @@ from triton.backends.compiler import GPUTarget
 from samebit.base.generation import GenerationParams
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
-from samebit.kernels.gpu.sampling import Answers
+from samebit.kernels.gpu.sampling import QueryResults
 from samebit.kernels.interface import Draw, Score, Span
 from samebit.scheduler.devices.gpu import Cuda, Interpreter
-from samebit.scheduler.runner.interface import Forward, Questions
+from samebit.scheduler.runner.interface import Forward, LogitQueries
 from samebit.scheduler.runner.runner import ModelRunner
 
 
@@ -49,10 +49,10 @@ def serve_assorted_steps(runner):
             forward = Forward(
                 [(spans % 128, 16)], [Span([0] * length, 700, list(range(128)))] * spans, list(range(wanted))
             )
-            runner.submit(Questions(), forward)
+            runner.submit(LogitQueries(), forward)
             params = GenerationParams(logprobs=rows % 21, logprobs_mode="processed", listed_tokens=(1,) * (spans % 4))
             draws = [Draw(row, params, 0, 0, bias) for row in range(wanted)]
-            runner.submit(Questions([Score(row, 0, 0) for row in range(wanted)], draws), Forward())()
+            runner.submit(LogitQueries([Score(row, 0, 0) for row in range(wanted)], draws), Forward())()
 
 
 def facts(kernel):
@@ -76,7 +76,7 @@ if __name__ == "__main__":
     kernels = compile_for(int(capability))
     settings = Settings(model_path=folder, dtype=dtype, load_format="dummy", max_total_tokens=2048)
     config = prepare_model(settings)
-    Answers.wait = lambda _: ([], [])  # nothing has run
+    QueryResults.wait = lambda _: ([], [])  # nothing has run
     runner = ModelRunner(config, settings, Compiling("cpu", settings, config))
     at_start = set(kernels)
     serve_assorted_steps(runner)

@@ -23,5 +23,5 @@ class TritonSampler:
         return self._ask(logits, [], draws)[1]
 
     def _ask(self, logits, scores, draws):
-        ask = triton_kernels("float32", logits.shape[1]).ask(scores, draws)
+        ask = triton_kernels("float32", logits.shape[1]).query(scores, draws)
         return ask(torch.as_tensor(logits, device=DEVICE)).wait()

@@ -11,7 +11,7 @@ from samebit.base.generation import GenerationParams
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
 from samebit.kernels.cpu.backend import runnable_builds
-from samebit.protocol.messages import Command, Done, Generate, Prefilled, Sampled
+from samebit.protocol.messages import Command, CommandResult, Generate, Prefilled, Sampled
 from samebit.scheduler.devices import open_device
 from samebit.scheduler.runner.runner import ModelRunner
 from samebit.scheduler.scheduler import Scheduler
@@ -108,20 +108,20 @@ def load(model_path, **settings):
 
 
 def run(scheduler, tokens, **params):
-    """The picks for the prompt's tokens, and for the output's."""
+    """The results for the prompt's tokens, and for the output's."""
     params = GenerationParams(**{"max_tokens": 0, "prompt_logprobs": 0, "logprobs": 0} | params)
     messages = scheduler.step([Generate(0, (tuple(tokens),), params, seeds=(0,))])
     while not scheduler.idle:
         messages += scheduler.step([])
     [scores] = [message.scores for message in messages if isinstance(message, Prefilled)]
-    return list(scores), [message.pick for message in messages if isinstance(message, Sampled)]
+    return list(scores), [message.result for message in messages if isinstance(message, Sampled)]
 
 
 def carry_out(scheduler, action):
     messages = scheduler.step([Command(0, action)])
     while not scheduler.idle:
         messages += scheduler.step([])
-    [done] = [message for message in messages if isinstance(message, Done)]
+    [done] = [message for message in messages if isinstance(message, CommandResult)]
     return done
 
 
@@ -131,9 +131,13 @@ def reference_logprobs(model, tokens):
         return model(torch.tensor([tokens])).logits[0, :-1].double().log_softmax(-1)
 
 
-def errors(picks, reference):
-    """How far each logprob and alternative of picks[1:] lies from the reference."""
-    rows = zip(picks[1:], reference, strict=True)
+def errors(results, reference):
+    """How far each logprob and alternative of results[1:] lies from the reference."""
+    rows = zip(results[1:], reference, strict=True)
     return torch.tensor(
-        [abs(value - row[t]) for pick, row in rows for t, value in [(pick.token, pick.logprob), *pick.alternatives]]
+        [
+            abs(value - row[t])
+            for result, row in rows
+            for t, value in [(result.token, result.logprob), *result.alternatives]
+        ]
     )

@@ -61,8 +61,8 @@ async def check_ranges(sent, choice, chunk):
     ranges = chunk.weight_versions
     assert [0, *(part.end for part in ranges)] == [*(part.start for part in ranges), chunk.end]
     for part in (part for part in ranges if not part.stale_kv):
-        before = choice.prompt.tokens + tuple(pick.token for pick in chunk.picks[: part.start])
+        before = choice.prompt.tokens + tuple(result.token for result in chunk.results[: part.start])
         params = replace(sent.params, n=1, seed=choice.seed, max_tokens=part.end - part.start)
         [scores], [fresh] = await alone(replace(sent, prompts=(before,), params=params), part.version)
-        assert chunk.picks[part.start : part.end] == fresh.picks
+        assert chunk.results[part.start : part.end] == fresh.results
         assert part.start or choice.scores == scores

@@ -15,11 +15,11 @@ from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.detokenizer.detokenizer import Detokenizer
 from samebit.frontend.app import make_app
-from samebit.frontend.transport.auth import Access
-from samebit.frontend.transport.load_limit import Gate
+from samebit.frontend.transport.auth import Auth
+from samebit.frontend.transport.load_limit import LoadLimit
 from samebit.kernels.cpu.backend import CpuKernels
 from samebit.kernels.interface import PAGE_SIZE
-from samebit.protocol.messages import Facts, Hello, ToDetokenizer, ToManager, ToScheduler
+from samebit.protocol.messages import Hello, RunnerInfo, ToDetokenizer, ToManager, ToScheduler
 from samebit.scheduler.sampling.grammar import GrammarCompiler
 from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.weights.parameters import Layout
@@ -49,7 +49,7 @@ class ScriptedRunner:
 
     def __init__(self, kv_pages, prefill_budget, overlaps):
         self.kv_pages, self.overlaps = kv_pages, overlaps
-        self.facts = Facts(kv_pages, PAGE_SIZE, "scripted", "float32", 1, "cpu", prefill_budget)
+        self.info = RunnerInfo(kv_pages, PAGE_SIZE, "scripted", "float32", 1, "cpu", prefill_budget)
         self.steps = []  # the number of tokens in each span of each step
         self.window = None  # how many positions the model reads; None for all
         self.scripts = {}
@@ -62,7 +62,7 @@ class ScriptedRunner:
         self.restore_pool()
         self._kernels = CpuKernels("auto", "float32", 1)
 
-    def pulse(self):
+    def heartbeat(self):
         pass
 
     def write_weights(self, tensors):
@@ -85,13 +85,13 @@ class ScriptedRunner:
             own: iter(output) for own, output in zip(choice_seeds(seed, len(outputs)), outputs, strict=True)
         }
 
-    def submit(self, questions, forward):
+    def submit(self, queries, forward):
         for source, target in forward.copies:
             self._pages[target] = self._pages[source]
-        scores = [self._kernels.score(self._logits(query), [_first_row(query)])[0] for query in questions.scores]
-        draws = [self._draw(self._logits(query), _first_row(query)) for query in questions.draws]
+        scores = [self._kernels.score(self._logits(query), [_first_row(query)])[0] for query in queries.scores]
+        draws = [self._draw(self._logits(query), _first_row(query)) for query in queries.draws]
         if forward.spans:
-            self._compute(forward, [pick.token if pick else 0 for pick in draws])
+            self._compute(forward, [result.token if result else 0 for result in draws])
         return lambda: (scores, draws)
 
     def _compute(self, forward, drawn):
@@ -136,7 +136,7 @@ def _first_row(query):
 
 
 def check_invariants(scheduler):
-    memory, policy = scheduler.memory, scheduler.policy
+    memory, policy = scheduler.kv_manager, scheduler.policy
     nodes, frontier = [], list(memory.cache.roots.values())
     while frontier:
         nodes.append(frontier.pop())
@@ -186,7 +186,7 @@ class Ring:
         self._config = config
         self._tokenizer = Tokenizer(tokenizer.to_str(), None, ChatTemplate(template, {"eos_token": "<eos>"}))
         self.open_session()
-        self.access, self.gate = Access(Keys(), on_loopback=True), Gate(self.settings)
+        self.auth, self.load_limit = Auth(Keys(), on_loopback=True), LoadLimit(self.settings)
         self.checked = True
         self.wire_bytes = 0
         self.steps_per_turn = 1  # while serving HTTP: how many steps pass before the readers get to run
@@ -229,8 +229,8 @@ class Ring:
 
     def assert_empty(self):
         assert not (self.detokenizer.requests or self.manager.requests) and self.scheduler.idle
-        assert not (self.scheduler.ranking.arrivals or self.scheduler.ranking._batches)
-        assert self.scheduler.memory.available == self.runner.kv_pages
+        assert not (self.scheduler.order.arrivals or self.scheduler.order._batches)
+        assert self.scheduler.kv_manager.available == self.runner.kv_pages
         assert (self.manager.load.running, self.manager.load.waiting, self.manager.load.used_pages) == (0, 0, 0)
 
     async def run(self, *requests):
@@ -249,7 +249,7 @@ class Ring:
                         self.step()
                 await asyncio.sleep(0 if self.busy else 0.001)
 
-        server = TestServer(make_app(lambda: self.manager, self.meter, self.settings, self.access, self.gate))
+        server = TestServer(make_app(lambda: self.manager, self.meter, self.settings, self.auth, self.load_limit))
         async with TestClient(server, timeout=ClientTimeout(total=30)) as client:
             pumping = asyncio.create_task(pump())
             try:

@@ -10,7 +10,7 @@ from samebit.cli.flags import parse_flags
 from samebit.config.settings import Settings
 from samebit.frontend.dialects.sampling import grammar_for
 from samebit.multihost.identity import identity_of
-from samebit.multihost.link_monitor import Header, Upstream
+from samebit.multihost.link_monitor import Header, LinkMonitor
 from samebit.multihost.relay import Relay
 from samebit.protocol.commands import Continue, Pause
 from samebit.protocol.messages import Abort, Goodbye, Hello, Load, Ready
@@ -29,8 +29,8 @@ def changes():
 
 
 @pytest.fixture
-def upstream(changes):
-    return Upstream("detokenizer", OWN, 1, changes.append)
+def monitor(changes):
+    return LinkMonitor("detokenizer", OWN, 1, changes.append)
 
 
 def beat(number, sender=1, **more):
@@ -41,36 +41,36 @@ def frame(number, sender=1, **more):
     return beat(number, sender, identity=None, **more)
 
 
-def test_nothing_counts_before_a_beat_has_shown_who_sends(upstream, changes):
-    assert [upstream.admits(header) for header in (frame(5), beat(6), frame(7))] == [False, True, True]
+def test_nothing_counts_before_a_beat_has_shown_who_sends(monitor, changes):
+    assert [monitor.admits(header) for header in (frame(5), beat(6), frame(7))] == [False, True, True]
     assert changes == [""]
 
 
-def test_a_lost_frame_is_trouble_once_even_if_only_a_beat_follows(upstream, changes):
-    assert all(upstream.admits(header) for header in (beat(0), frame(1), beat(3), frame(4)))
+def test_a_lost_frame_is_trouble_once_even_if_only_a_beat_follows(monitor, changes):
+    assert all(monitor.admits(header) for header in (beat(0), frame(1), beat(3), frame(4)))
     assert changes == ["", "messages from the scheduler to the detokenizer were lost", ""]
 
 
-def test_trouble_further_up_is_passed_on_and_its_frames_are_dropped(upstream, changes):
-    headers = beat(0), frame(1, trouble="far off"), beat(2, trouble="far off"), frame(3)
-    assert [upstream.admits(header) for header in headers] == [True, False, False, True]
+def test_trouble_further_up_is_passed_on_and_its_frames_are_dropped(monitor, changes):
+    headers = beat(0), frame(1, link_error="far off"), beat(2, link_error="far off"), frame(3)
+    assert [monitor.admits(header) for header in headers] == [True, False, False, True]
     assert changes == ["", "far off", ""]
 
 
-def test_a_second_sender_takes_over_only_from_one_that_has_gone_silent(upstream, changes):
+def test_a_second_sender_takes_over_only_from_one_that_has_gone_silent(monitor, changes):
     for number in range(10):
-        assert upstream.admits(beat(number)) and not upstream.admits(beat(number, sender=2))
-        upstream.tick()
+        assert monitor.admits(beat(number)) and not monitor.admits(beat(number, sender=2))
+        monitor.tick()
     for number in range(10, 14):
-        assert changes == [""] and not upstream.admits(beat(number, sender=2))
-        upstream.tick()
-    assert upstream.admits(beat(14, sender=2)) and not upstream.admits(beat(10))
+        assert changes == [""] and not monitor.admits(beat(number, sender=2))
+        monitor.tick()
+    assert monitor.admits(beat(14, sender=2)) and not monitor.admits(beat(10))
     assert changes == ["", "the detokenizer has heard nothing from the scheduler in 1 s (--peer-timeout)", ""]
 
 
-def test_one_that_has_said_farewell_is_not_waited_for(upstream, changes):
-    headers = beat(0, busy=True), beat(1, trouble="it has shut down", last=True), beat(0, sender=2)
-    assert [(upstream.admits(header), upstream.busy) for header in headers] == [
+def test_one_that_has_said_farewell_is_not_waited_for(monitor, changes):
+    headers = beat(0, busy=True), beat(1, link_error="it has shut down", last=True), beat(0, sender=2)
+    assert [(monitor.admits(header), monitor.busy) for header in headers] == [
         (True, True),
         (False, False),
         (True, False),
@@ -79,7 +79,7 @@ def test_one_that_has_said_farewell_is_not_waited_for(upstream, changes):
 
 
 @pytest.mark.parametrize(
-    ("stranger", "trouble"),
+    ("stranger", "link_error"),
     [
         ({"identity": OWN | {"version": "9.0"}}, f"a scheduler whose version is 9.0 and not {OWN['version']}"),
         ({"identity": identity_of(Settings(model_path="other"), CONFIG)}, "whose model is other and not toy"),
@@ -90,10 +90,10 @@ def test_one_that_has_said_farewell_is_not_waited_for(upstream, changes):
         ({"role": "tokenizer-manager"}, "the tokenizer-manager's --ring-next leads to the detokenizer"),
     ],
 )
-def test_a_stranger_is_refused_by_name_and_does_not_keep_the_right_one_out(upstream, changes, stranger, trouble):
-    assert not any(upstream.admits(header) for header in (beat(0, **stranger), frame(1), beat(2, **stranger)))
-    assert len(changes) == 1 and trouble in changes[0]
-    assert upstream.admits(beat(0, sender=2))
+def test_a_stranger_is_refused_by_name_and_does_not_keep_the_right_one_out(monitor, changes, stranger, link_error):
+    assert not any(monitor.admits(header) for header in (beat(0, **stranger), frame(1), beat(2, **stranger)))
+    assert len(changes) == 1 and link_error in changes[0]
+    assert monitor.admits(beat(0, sender=2))
 
 
 def test_a_models_folder_may_differ_between_hosts():

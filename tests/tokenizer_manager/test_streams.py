@@ -70,21 +70,21 @@ async def test_queued_chunks_have_just_their_own_logprobs_and_bounds(ring, backl
     async with ring.manager.generate(request(max_tokens=backlog + 5)) as stream:
         for _ in range(backlog):
             ring.step_scheduler()
-        picks = [message.pick for message in ring.to_detokenizer if isinstance(message, Sampled)]
+        results = [message.result for message in ring.to_detokenizer if isinstance(message, Sampled)]
         ring.step_detokenizer()
         queued = [message for message in ring.to_manager if isinstance(message, Chunk)]
-        assert [(c.start, c.end, c.picks) for c in queued] == [(i, i + 1, (picks[i],)) for i in range(backlog)]
+        assert [(c.start, c.end, c.results) for c in queued] == [(i, i + 1, (results[i],)) for i in range(backlog)]
 
         ring.step_manager()
         updates = stream.updates()
         [taken] = await anext(updates)
-        assert (taken.start, taken.end, taken.picks) == (0, backlog, tuple(picks))
+        assert (taken.start, taken.end, taken.results) == (0, backlog, tuple(results))
         assert (taken.text, taken.text_offsets) == (bytes(LETTERS[:backlog]).decode(), tuple(range(backlog)))
 
         before = copy.deepcopy([taken, queued])
         ring.drain()
         [rest] = await anext(updates)
-        assert (rest.start, rest.end, len(rest.picks)) == (backlog, backlog + 5, 5)
+        assert (rest.start, rest.end, len(rest.results)) == (backlog, backlog + 5, 5)
         assert [taken, queued] == before
 
 

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.cli.bench.client import Run, Server, WrongAnswer, measure
 from samebit.cli.bench.launched import launched
 from samebit.cli.bench.report import HEADING, Figures, summarise
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     """The exit status is 1 if the first server failed. A peer may well lack what a workload needs."""
     names = [*(["samebit"] if arguments.launch else []), *(name for name, _ in arguments.servers)]
     if not names or len(set(names)) < len(names):
-        raise StartupError("give --launch or at least one URL, and each server a name of its own")
+        raise FatalError("give --launch or at least one URL, and each server a name of its own")
     figures: list[Figures] = []
     _write(arguments.json, figures)  # now, so that a bad path costs no run
     with contextlib.ExitStack() as stack:
@@ -83,4 +83,4 @@ def _write(path: Path | None, figures: list[Figures]) -> None:
         elif path:
             path.open("a").close()  # what an earlier run wrote stays until there is something new
     except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}") from None
+        raise FatalError(f"cannot write {path}: {error.strerror}") from None

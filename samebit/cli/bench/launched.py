@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def launched(flags: Sequence[str]) -> Iterator[tuple[str, int]]:
             assert server.stdout is not None
             ready = re.match(r"(samebit is ready at (\S+) .*)\. Try: ", server.stdout.readline())
             if ready is None:
-                raise StartupError("the server did not start")
+                raise FatalError("the server did not start")
             print(ready[1], file=sys.stderr)
             yield ready[2], server.pid
         finally:

@@ -17,7 +17,7 @@ from typing import Any
 
 import aiohttp
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.cli.parsing import number, server_url, whole_number
 from samebit.cli.verify.records import BadRecord, Claim, claims_of
 from samebit.cli.verify.report import Report
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(report)
     if not report.tokens:
         hint = "; serve their weights, or pass --ignore-versions" if report.skipped else ""
-        raise StartupError(f"{arguments.file} has no token that could be checked{hint}")
+        raise FatalError(f"{arguments.file} has no token that could be checked{hint}")
     return int(report.differing > 0)
 
 
@@ -63,7 +63,7 @@ async def verify(arguments: argparse.Namespace) -> Report:
                 with _at(arguments.file, line):
                     logprobs, version = await rescoring
                 if version != served:
-                    raise StartupError(f"the server's weights changed from {served!r} to {version!r} meanwhile")
+                    raise FatalError(f"the server's weights changed from {served!r} to {version!r} meanwhile")
                 report.compare(line, claim, logprobs)
 
         try:
@@ -98,7 +98,7 @@ def _records(name: str) -> Iterator[tuple[int, list[Claim]]]:
                     with _at(name, line):
                         yield line, claims_of(_decoded(text))
     except (OSError, EOFError, zlib.error) as error:
-        raise StartupError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+        raise FatalError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 @contextlib.contextmanager
@@ -123,4 +123,4 @@ def _at(name: str, line: int) -> Iterator[None]:
     try:
         yield
     except BadRecord as error:
-        raise StartupError(f"{name}, line {line}: {error}") from None
+        raise FatalError(f"{name}, line {line}: {error}") from None

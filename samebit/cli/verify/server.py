@@ -7,7 +7,7 @@ from typing import Any
 
 import aiohttp
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.cli.verify.records import BadRecord, Claim
 
 
@@ -48,15 +48,15 @@ class Rescorer:
             async with self._session.request(method, self._url + route, **options) as response:
                 reply = json.loads(await response.read())
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise StartupError(f"cannot reach {self._url}: {error or type(error).__name__}") from None
+            raise FatalError(f"cannot reach {self._url}: {error or type(error).__name__}") from None
         except ValueError:
             reply = None
         if not isinstance(reply, dict):
-            raise StartupError(f"{self._url}{route} did not answer as samebit does")
+            raise FatalError(f"{self._url}{route} did not answer as samebit does")
         return response.status, reply
 
-    def _refusal(self, status: int, reply: dict[str, Any]) -> StartupError:
-        return StartupError(f"{self._url} answered {status}: {_message(reply)}")
+    def _refusal(self, status: int, reply: dict[str, Any]) -> FatalError:
+        return FatalError(f"{self._url} answered {status}: {_message(reply)}")
 
 
 def _message(reply: dict[str, Any]) -> str:

@@ -22,8 +22,8 @@ def case(request):
 @pytest.mark.parametrize("build", REAL_MODEL_BUILDS)
 def test_float32_logprobs_are_within_a_thousandth(case, build):
     folder, tokens, exact, _ = case
-    picks, _ = run(load(folder, kernels=build, dtype="float32"), tokens, prompt_logprobs=20)
-    worst = errors(picks, exact).max()
+    results, _ = run(load(folder, kernels=build, dtype="float32"), tokens, prompt_logprobs=20)
+    worst = errors(results, exact).max()
     print(f"\n{len(tokens)} tokens, largest error {worst:.1e}")
     assert worst < 1e-3
 
@@ -31,8 +31,8 @@ def test_float32_logprobs_are_within_a_thousandth(case, build):
 @pytest.mark.parametrize("build", REAL_MODEL_BUILDS)
 def test_bfloat16_is_no_further_off_than_transformers_own(case, build):
     folder, tokens, exact, rounded = case
-    picks, _ = run(load(folder, kernels=build, dtype="bfloat16"), tokens)
-    ours = errors(picks, exact).mean()
+    results, _ = run(load(folder, kernels=build, dtype="bfloat16"), tokens)
+    ours = errors(results, exact).mean()
     theirs = (rounded - exact)[range(len(exact)), tokens[1:]].abs().mean()
     print(f"\nmean error {ours:.4f}, transformers' {theirs:.4f}")
     assert ours <= theirs

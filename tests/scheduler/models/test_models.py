@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from samebit.base.errors import StartupError
+from samebit.base.errors import FatalError
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
 from samebit.scheduler.devices import cpu
@@ -91,7 +91,7 @@ def test_decoding_and_rescoring_give_the_same_bits(tmp_path, build, dtype, make)
     settings = {"kernels": build, "dtype": dtype}
     prompt, output = run(load(save(make(), tmp_path), threads=1, **settings), TOKENS[:21], max_tokens=53)
     rescorer = load(tmp_path, threads=3, chunked_prefill_size=19, **settings)
-    assert run(rescorer, [pick.token for pick in prompt + output])[0] == prompt + output
+    assert run(rescorer, [result.token for result in prompt + output])[0] == prompt + output
 
 
 def test_logits_are_computed_in_slices_and_only_for_rows_that_need_them(folder, monkeypatch):
@@ -112,7 +112,7 @@ def test_shards_follow_the_index_and_a_missing_one_fails(folder, tmp_path):
     (sharded / "model-00009-of-00009.safetensors").write_text("left over from another run")
     assert scores(sharded) == scores(folder)
     shards[1].unlink()
-    with pytest.raises(StartupError, match=f"has no {shards[1].name}"):
+    with pytest.raises(FatalError, match=f"has no {shards[1].name}"):
         load(sharded)
 
 
@@ -138,7 +138,7 @@ def test_other_spellings_of_the_architecture(folder, architectures):
 @pytest.mark.parametrize(("dtype", "name"), [(torch.int8, "I8"), (torch.float8_e4m3fn, "F8_E4M3")])
 def test_quantized_tensors_are_refused(folder, dtype, name):
     edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"].to(dtype)})
-    with pytest.raises(StartupError, match=f"lm_head.weight in .* is {name}"):
+    with pytest.raises(FatalError, match=f"lm_head.weight in .* is {name}"):
         load(folder)
 
 
@@ -153,7 +153,7 @@ def test_a_cached_model_starts_when_the_hub_does_not_answer(folder, tmp_path, mo
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert scores("lab/tiny") == scores(folder)
         (repository / "snapshots" / commit / "model.safetensors").unlink()
-        with pytest.raises(StartupError, match="nor a model that could be found"):
+        with pytest.raises(FatalError, match="nor a model that could be found"):
             load("lab/tiny")
 
 
@@ -223,7 +223,7 @@ def test_dtype_auto_never_rounds_the_checkpoint(folder, key, stored, served):
 def test_dummy_weights_need_no_checkpoint_and_repeat(folder):
     (folder / "model.safetensors").unlink()
     assert scores(folder, load_format="dummy") == scores(folder, load_format="dummy")
-    with pytest.raises(StartupError, match=r"has no model\.safetensors"):
+    with pytest.raises(FatalError, match=r"has no model\.safetensors"):
         load(folder)
 
 
@@ -247,7 +247,7 @@ def test_dummy_weights_need_no_checkpoint_and_repeat(folder):
 )
 def test_a_config_that_cannot_be_served_as_it_is_names_the_cause(folder, changes, message):
     edit_json(folder / "config.json", **changes)
-    with pytest.raises(StartupError, match=message):
+    with pytest.raises(FatalError, match=message):
         load(folder)
 
 
@@ -262,20 +262,20 @@ def test_a_config_that_cannot_be_served_as_it_is_names_the_cause(folder, changes
 )
 def test_a_truncated_file_is_named_with_the_tensor_that_it_ends_in(folder, name, kept, message):
     (folder / name).write_bytes((folder / name).read_bytes()[:kept])
-    with pytest.raises(StartupError, match=message):
+    with pytest.raises(FatalError, match=message):
         load(folder)
 
 
 @pytest.mark.parametrize("make", [tiny_llama, tiny_gpt2])
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path, make):
     make().save_pretrained(tmp_path)
-    with pytest.raises(StartupError, match="tokenizer"):
+    with pytest.raises(FatalError, match="tokenizer"):
         Tokenizer.load(str(tmp_path))
 
 
 def test_limits_beyond_the_model_or_the_machine_are_refused(folder, monkeypatch):
-    with pytest.raises(StartupError, match="257 is more than the model's 256 positions"):
+    with pytest.raises(FatalError, match="257 is more than the model's 256 positions"):
         load(folder, context_length=257)
     monkeypatch.setattr(cpu, "free_memory", lambda: 64000)
-    with pytest.raises(StartupError, match="100 tokens would fit"):
+    with pytest.raises(FatalError, match="100 tokens would fit"):
         load(folder)

@@ -102,7 +102,7 @@ def test_a_bad_checkpoint_leaves_the_old_weights_whole(tmp_path, spoil, cause):
     spoil(trained(old, tmp_path / "new", 1))
     done = carry_out(scheduler, UpdateFromDisk(str(tmp_path / "new"), "1"))
     assert not done.ok and done.state.weight_version == "default" and re.search(cause, done.message)
-    scheduler.memory.cache.flush()
+    scheduler.kv_manager.cache.flush()
     assert sample(scheduler) == before
 
 

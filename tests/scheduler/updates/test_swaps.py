@@ -89,7 +89,7 @@ async def test_kept_in_place_a_choice_says_so_and_shares_nothing(overlap):
         chunks = await finish(ring, stream)
     assert {rows for step in ring.runner.steps[steps:] for rows in step} == {1}
     assert chunks[0].weight_versions == (VersionRange("default", 0, before), VersionRange("1", before, 60, True))
-    again = request(tokens(40) + tuple(pick.token for pick in chunks[0].picks), prompt_logprobs=None)
+    again = request(tokens(40) + tuple(result.token for result in chunks[0].results), prompt_logprobs=None)
     assert await run_checked(ring, again) == [0]
 
 
