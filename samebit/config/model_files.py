@@ -1,6 +1,5 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub."""
 
-import codecs
 import contextlib
 import json
 import logging
@@ -17,7 +16,6 @@ _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = {_INDEX, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"}
 _SMALL_FILES |= {"vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
 _SMALL_FILES |= {"additional_chat_templates/tool_use.jinja"}
-_UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 _HUB_TIMEOUT_SECONDS = 10
 _log = logging.getLogger(__name__)
 
@@ -51,14 +49,12 @@ def read_chat_template(file_or_template: str) -> str:
 def without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """The folder, or a stand-in for it. transformers refuses a mark in JSON, and puts a template's in every prompt."""
     texts = [folder / name for name in (*_SMALL_FILES, "config.json") if not name.endswith(".model")]
-    marked = [
-        path for path in texts if path.is_file() and path.read_bytes().startswith((codecs.BOM_UTF8, *_UTF16_MARKS))
-    ]
+    marked = [path for path in texts if path.is_file() and json.detect_encoding(path.read_bytes()) != "utf-8"]
     if not marked:
         yield folder
         return
     with tempfile.TemporaryDirectory() as stand_in:
-        for path in {*filter(Path.is_file, texts), *filter(Path.is_file, folder.iterdir())}:
+        for path in filter(Path.is_file, {*texts, *folder.iterdir()}):
             copy = Path(stand_in, path.relative_to(folder))
             copy.parent.mkdir(exist_ok=True)
             if path in marked:
@@ -69,8 +65,7 @@ def without_byte_order_marks(folder: Path) -> Iterator[Path]:
 
 
 def _read_text(path: Path) -> str:
-    data = path.read_bytes()
-    return data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
+    return (data := path.read_bytes()).decode(json.detect_encoding(data))
 
 
 def find_model(model_path: str, needs_weights: bool = False, with_code: bool = False) -> Path:
@@ -138,6 +133,7 @@ def _cached_copy(name: str, needs_weights: bool) -> Path | None:
 
 
 def _download(name: str, file: str, revision: str | None = None) -> Path:
+    """File by file, since snapshot_download draws its progress bar also into a log that is no terminal."""
     from huggingface_hub import errors, hf_hub_download
 
     try:

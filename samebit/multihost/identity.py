@@ -1,14 +1,14 @@
 """What the roles of one ring must agree on."""
 
 import importlib.metadata
-import inspect
+import typing
 import zlib
 
 import msgspec
 
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
-from samebit.protocol import commands, messages, weight_versions
+from samebit.processes.ipc import INCOMING
 
 Identity = dict[str, str]
 
@@ -18,13 +18,20 @@ _MAY_DIFFER = {"folder", "dtype", "sampling_defaults", "chat_template"}
 
 def identity_of(settings: Settings, config: ModelConfig) -> Identity:
     # Two checkouts may have one version number and other messages.
-    wire = zlib.crc32("".join(map(inspect.getsource, [messages, commands, weight_versions])).encode())
+    wire = zlib.crc32(msgspec.json.encode([*map(schema_of, INCOMING.values())]))
     model = {
         f"model's {name}": msgspec.json.encode(value).decode()
         for name, value in msgspec.structs.asdict(config).items()
         if name not in _MAY_DIFFER
     }
     return {"version": f"{importlib.metadata.version('samebit')}+{wire:08x}", "model": settings.model_name} | model
+
+
+def schema_of(kind: typing.Any) -> object:
+    """The names, order and types of a message's fields. msgspec's JSON schema has docstrings, and lacks the names."""
+    if hasattr(kind, "__struct_fields__"):
+        return kind.__name__, [(field.name, schema_of(field.type)) for field in msgspec.structs.fields(kind)]
+    return [*map(schema_of, typing.get_args(kind))] or getattr(kind, "__name__", str(kind))
 
 
 def difference(own: Identity, theirs: Identity) -> str:

@@ -5,12 +5,12 @@ import datetime
 import json
 import logging
 import queue
-import threading
+from logging.handlers import QueueHandler, QueueListener
 
 from samebit.config.settings import Settings
 
 _MOST_WAITING = 10000  # lines
-_CLOSING_SECONDS = 1
+_CLOSING_SECONDS = 2
 
 FIELDS = "fields"
 """In a record's `extra`: a dict that goes after the message, or into the JSON object."""
@@ -29,39 +29,37 @@ class _Json(logging.Formatter):
         return json.dumps(head | getattr(record, FIELDS, {}))
 
 
-class _NonBlockingHandler(logging.Handler):
+class _NonBlockingHandler(QueueHandler):
     """Writes from a thread, since a pipe that nobody reads would otherwise stop every request."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._lines: queue.Queue[str | None] = queue.Queue(_MOST_WAITING)
+        self._lines: queue.Queue[logging.LogRecord] = queue.Queue()
+        super().__init__(self._lines)
         self._dropped = 0
-        self._writer = threading.Thread(target=self._write, daemon=True)
-        self._writer.start()
+        QueueListener(self._lines, _StandardError()).start()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if self._lines.qsize() >= _MOST_WAITING:
+            self._dropped += 1
+            return
         if self._dropped:
             setattr(record, FIELDS, getattr(record, FIELDS, {}) | {"dropped_before": self._dropped})
-        try:
-            self._lines.put_nowait(self.format(record))
-            self._dropped = 0
-        except queue.Full:
-            self._dropped += 1
+        self._dropped = 0
+        super().emit(record)
 
     def close(self) -> None:
-        with contextlib.suppress(queue.Full):
-            self._lines.put(None, timeout=_CLOSING_SECONDS)
-            self._writer.join(_CLOSING_SECONDS)
+        """The listener's own `stop` would wait for ever for such a pipe."""
+        with self._lines.all_tasks_done:
+            self._lines.all_tasks_done.wait_for(lambda: not self._lines.unfinished_tasks, _CLOSING_SECONDS)
         super().close()
 
-    def _write(self) -> None:
-        # Not through sys.stderr, whose lock it would hold while it waits.
-        with (
-            contextlib.suppress(OSError),
-            open(2, "w", errors="backslashreplace", buffering=1, closefd=False) as stderr,
-        ):
-            while (line := self._lines.get()) is not None:
-                stderr.write(f"{line}\n")
+
+class _StandardError(logging.Handler):
+    def handle(self, record: logging.LogRecord) -> bool:
+        """It takes no lock, of its own or of sys.stderr, since it may have to wait."""
+        with contextlib.suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+            stderr.write(f"{record.msg}\n")
+        return True
 
 
 def log_to_stderr(settings: Settings, in_background: bool = False) -> logging.Handler:

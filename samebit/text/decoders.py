@@ -1,11 +1,16 @@
 """Incremental decoding of tokens into text, at constant cost per token."""
 
 import codecs
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Protocol
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 
 class Decoder(Protocol):
+    """Turns one choice's tokens into text, a token at a time."""
+
     @property
     def pending(self) -> bool:
         """Whether the tokens so far end in the middle of a character."""
@@ -18,7 +23,7 @@ class Decoder(Protocol):
 
 
 class ByteDecoder:
-    """For tokenizers in which each token stands for fixed bytes."""
+    """A decoder for tokenizers in which each token stands for fixed bytes."""
 
     def __init__(self, table: Mapping[int, bytes], skipped: Container[int], strip_space: bool) -> None:
         self._table = table
@@ -53,16 +58,19 @@ def _may_be_utf8(data: bytes) -> bool:
     return True
 
 
-class WindowDecoder:
-    """For any other tokenizer: a token's text is what it adds to the decoding of the few tokens before it."""
+class StreamDecoder:
+    """A decoder for any other tokenizer, on the library's DecodeStream."""
 
-    _WINDOW = 8  # tokens; more than any one character takes
+    _MOST_PENDING = 8  # tokens; more than any one character takes
 
-    def __init__(self, decode: Callable[[list[int]], str], skipped: Container[int], context: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(self, tokenizer: Tokenizer, skipped: Container[int], context: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
         self._skipped = skipped
-        self._context = list(context)
         self._pending: list[int] = []
+        self._context = list(context)  # the latest tokens that spell whole characters
+        while "\ufffd" in self._decode(self._context):  # byte fallback spoils a whole run that has one stray byte
+            del self._context[0]
+        self._stream = DecodeStream(self._context)
 
     @property
     def pending(self) -> bool:
@@ -72,12 +80,19 @@ class WindowDecoder:
         if token in self._skipped:
             return "", ""
         self._pending.append(token)
-        if len(self._pending) < self._WINDOW and self._decode(self._context + self._pending).endswith("\ufffd"):
-            return "", ""
-        return "", self.flush()
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # it has no class for this: a stray byte has changed text that it had given out
+            return "", self.flush()
+        if text is None:
+            return "", self.flush() if len(self._pending) == self._MOST_PENDING else ""
+        self._context, self._pending = self._pending, []
+        return "", text
 
     def flush(self) -> str:
-        text = self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
-        self._context = (self._context + self._pending)[-self._WINDOW :]
-        self._pending = []
-        return text
+        pending, self._pending, self._stream = self._pending, [], DecodeStream(self._context)
+        before, text = self._decode(self._context), self._decode(self._context + pending)
+        return text[len(before) :] if text.startswith(before) else self._decode(pending)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))

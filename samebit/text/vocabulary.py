@@ -7,14 +7,17 @@ from typing import Any
 
 import tokenizers
 
-from samebit.text.decoders import ByteDecoder, Decoder, WindowDecoder
+from samebit.text.decoders import ByteDecoder, Decoder, StreamDecoder
 
 _MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary:
-    """A model may have more ids than its tokenizer has tokens. Those spell nothing."""
+    """A tokenizer's tokens as bytes, labels and text.
+
+    A model may have more ids than its tokenizer has tokens. Those spell nothing.
+    """
 
     def __init__(self, tokenizer_json: str) -> None:
         self.tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
@@ -38,7 +41,7 @@ class Vocabulary:
         special = self.special_but_markup if keep_markup else self._special
         skipped = special if skip_special else frozenset()
         if self._bytes is None:
-            return WindowDecoder(lambda ids: self.tokenizer.decode(ids, skip_special_tokens=False), skipped, context)
+            return StreamDecoder(self.tokenizer, skipped, context)
         return ByteDecoder(self._bytes, skipped, strip_space=self._strips_first_space and not context)
 
     @property

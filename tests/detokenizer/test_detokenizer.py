@@ -106,6 +106,26 @@ def test_the_fallback_holds_back_a_split_character():
     assert [(chunk.text, chunk.end) for chunk in chunks] == [("Sea", 1), ("€", 4), (".", 5)]
 
 
+def with_unusual_byte_fallback():
+    tokenizer, steps = toy_tokenizers.sentencepiece(), toy_tokenizers.decoders
+    tokenizer.decoder = steps.Sequence([steps.ByteFallback(), steps.Replace("▁", " "), steps.Fuse()])
+    return Vocabulary(tokenizer.to_str())
+
+
+@given(st.lists(st.sampled_from(["潮", "🌊", "é", " marsh", "A"]), min_size=1).map("".join), st.integers(0, 9))
+def test_the_fallback_keeps_long_runs_of_bytes_whole(text, context):
+    before, tokens = ([3 + byte for byte in part.encode()] for part in ("潮が満", text))
+    assert text_of(with_unusual_byte_fallback(), tokens, before[context:]) == text
+
+
+def test_the_fallback_gets_over_stray_bytes_and_does_not_hold_them_back():
+    tide, marsh = [3 + byte for byte in "潮".encode()], PIECES.token_to_id("▁marsh")
+    assert text_of(with_unusual_byte_fallback(), [*tide, 3 + 0xFF, marsh, marsh]) == "潮\ufffd marsh marsh"
+    assert [chunk.text for chunk in cut(with_unusual_byte_fallback(), [3 + 0xFF] * 20)] == [
+        "\ufffd" * n for n in (8, 8, 4)
+    ]
+
+
 def test_labels_never_collide():
     labels = Vocabulary(PIECES.to_str()).labels(PIECES.get_vocab_size() + 2)
     assert len(set(labels)) == len(labels)
