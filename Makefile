@@ -13,7 +13,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable
 WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
 # -S skips the hook that would find samebit in the checkout.
-WITHOUT_EDITABLE_INSTALL = PYTHONPATH=build/typed:$(wildcard .venv/lib/python*/site-packages) $(BIN)/python -S
+WITHOUT_EDITABLE_INSTALL = PYTHONPATH=../../$(wildcard .venv/lib/python*/site-packages) ../../$(BIN)/python -S
 ON_EACH_BUILD := tests/scheduler/models/test_accuracy.py tests/e2e/test_exactness.py tests/scheduler/test_speculation.py
 OF_DEPLOY := tests/deploy/test_deploy.py tests/deploy/test_alerts.py
 
@@ -62,16 +62,17 @@ test-gpu: $(SET_UP)
 gpu-bundle:
 	$(PYTHON) tests/bundle/build.py dist
 
-# mypy and import-linter can't follow the wheel's folder mapping, so they read a tree of links laid out like the wheel.
+# mypy and import-linter can't follow the wheel's folder mapping, so they read a copy that is laid out like the wheel.
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	rm -rf build/typed && mkdir -p build/typed
-	cp -rs "$$PWD"/samebit "$$PWD"/benchmarks/*.py "$$PWD"/examples/*.py build/typed
-	cp -rs $(addprefix "$$PWD"/,$(FOLDERS)) build/typed/samebit && touch build/typed/samebit/kernels/__init__.py
-	$(WITHOUT_EDITABLE_INSTALL) $(BIN)/lint-imports --no-cache --no-logo
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy samebit *.py
+	cp -r samebit benchmarks/*.py examples/*.py build/typed
+	cp -r $(FOLDERS) build/typed/samebit && touch build/typed/samebit/kernels/__init__.py
+	cp pyproject.toml build/typed
+	cd build/typed && $(WITHOUT_EDITABLE_INSTALL) ../../$(BIN)/lint-imports --no-cache --no-logo
+	cd build/typed && ../../$(BIN)/mypy --cache-dir ../mypy samebit *.py
 
 fmt: .venv/installed-dev
 	$(BIN)/ruff format .

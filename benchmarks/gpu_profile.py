@@ -48,7 +48,7 @@ def kernel_microseconds(scheduler: Scheduler) -> dict[str, float]:
 
 
 def report(settings: Settings, config: ModelConfig) -> None:
-    scheduler = Scheduler(ModelRunner(config, settings, open_device(settings, config)), settings, grammars=None)  # type: ignore[arg-type]
+    scheduler = Scheduler(ModelRunner(config, settings, open_device(settings, config)), settings)
     gc.freeze()  # as a server does
     for number, (streams, length, params) in enumerate([(2, 4, LOADS[1][2])] if INTERPRETED else LOADS):
         prompts = tuple(tuple(random.choices(range(config.vocab_size), k=length)) for _ in range(streams))

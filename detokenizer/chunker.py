@@ -18,6 +18,8 @@ class _Held:
 
 
 class Chunker:
+    """One choice's held-back tokens, which it releases as chunks once their text is certain."""
+
     def __init__(self, request: int, choice: int, params: GenerationParams, decoder: Decoder) -> None:
         self._request = request
         self._choice = choice
@@ -70,15 +72,17 @@ class Chunker:
             released.append(self._held.popleft())
         tokens = [held.sampled for held in released]
         return Chunk(
-            self._request,
-            self._choice,
-            tokens[0].position,
-            end,
-            tuple(token.result for token in tokens),
-            "".join(held.text for held in released)[: text_end - released[0].offset],
-            tuple(min(held.offset, text_end) for held in released),
-            finish_reason,
-            stop_reason,
-            tokens[-1].weight_version,
-            joined([VersionRange(t.weight_version, t.position, t.position + 1, t.stale_kv) for t in tokens]),
+            request=self._request,
+            choice=self._choice,
+            start=tokens[0].position,
+            end=end,
+            results=tuple(token.result for token in tokens),
+            text="".join(held.text for held in released)[: text_end - released[0].offset],
+            text_offsets=tuple(min(held.offset, text_end) for held in released),
+            finish_reason=finish_reason,
+            stop_reason=stop_reason,
+            weight_version=tokens[-1].weight_version,
+            weight_versions=joined(
+                [VersionRange(t.weight_version, t.position, t.position + 1, t.stale_kv) for t in tokens]
+            ),
         )

@@ -29,6 +29,8 @@ class _Request:
 
 
 class Detokenizer:
+    """The detokenizer's work loop: a chunker for each open choice. All other messages pass through."""
+
     _vocabulary: Vocabulary  # from Hello, which comes before any request
 
     def __init__(self) -> None:
@@ -71,9 +73,7 @@ class Detokenizer:
         params = request.params
         for choice in range(prefilled.first_choice, prefilled.first_choice + prefilled.choices):
             if params.max_tokens == 0:
-                yield self._finish(
-                    Chunk(prefilled.request, choice, 0, 0, (), "", (), "length", None, prefilled.weight_version)
-                )
+                yield self._finish(Chunk.empty(prefilled.request, choice, 0, "length", prefilled.weight_version))
             else:
                 decoder = self._vocabulary.decoder(
                     params.skip_special_tokens, prefilled.last_tokens, params.keep_markup

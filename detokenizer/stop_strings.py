@@ -4,11 +4,15 @@ from typing import NamedTuple
 
 
 class Match(NamedTuple):
+    """A stop string that was found."""
+
     start: int  # in the whole text
     stop: str
 
 
 class StopMatcher:
+    """One choice's search for its stop strings."""
+
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.undecided = ""  # the longest end of the text that may yet become a stop string
         self._stops = stops

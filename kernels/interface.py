@@ -48,7 +48,7 @@ class Span(msgspec.Struct):
 
 
 class Score(msgspec.Struct):
-    """Asks for the logprob of `token` under one row of logits."""
+    """A query for the logprob of `token` under one row of logits."""
 
     row: int
     token: int
@@ -73,7 +73,7 @@ class Draw(msgspec.Struct):
 
 
 class QueryResults(Protocol):
-    """To some scores and draws. The device may still be working on them."""
+    """The results of some scores and draws. The device may still be working on them."""
 
     @property
     def tokens(self) -> Array:
@@ -100,6 +100,8 @@ class Batch(Protocol):
 
 
 class Linear(Protocol):
+    """A packed weight matrix, with its bias and activation."""
+
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
         """activation(x @ weight.T + bias) + residual, for x of [rows, inputs]."""
 
@@ -108,6 +110,8 @@ class Linear(Protocol):
 
 
 class Norm(Protocol):
+    """An RMSNorm or a LayerNorm, with its weights."""
+
     def __call__(self, x: Array, /) -> Array: ...
 
 
@@ -134,7 +138,10 @@ class Attention(Protocol):
 
 
 class Kernels(Protocol):
-    """A call may only queue its work. Batches and queries made before any is used reach the device together."""
+    """A back end: it makes a model's layers, its KV pool and its sampler.
+
+    A call may only queue its work. Batches and queries made before any is used reach the device together.
+    """
 
     name: str
 

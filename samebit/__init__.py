@@ -1,7 +1,7 @@
 """samebit: an LLM server where the same request gives the same bits.
 
-The public surface is the names in `__all__`, the `launch_server` and `samebit` commands, and the HTTP routes. Modules
-whose names begin with an underscore are private, and may change in any release.
+The public surface is the names in `__all__`, the `launch_server` and `samebit` commands, and the HTTP routes. The
+modules behind them are private, and may change in any release.
 """
 
 import importlib

@@ -39,7 +39,10 @@ def prepare_model(settings: Settings) -> ModelConfig:
 
 
 class Engine:
-    """It serves in sessions, each from a Hello until the ring breaks. On one host there is just one."""
+    """The three roles running together, behind the HTTP server or the Python classes.
+
+    It serves in sessions, each from a Hello until the ring breaks. On one host there is just one.
+    """
 
     runner_info: RunnerInfo  # once it is ready
 

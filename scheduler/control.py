@@ -20,7 +20,10 @@ from samebit.scheduler.updates.updater import Updater
 
 
 class Control:
-    """A command is refused by InvalidRequest. Any other fault leaves the weights in doubt, so it ends the process."""
+    """The state that commands change, and the commands that are under way.
+
+    A command is refused by InvalidRequest. Any other fault leaves the weights in doubt, so it ends the process.
+    """
 
     def __init__(
         self, runner: Runner, pipeline: Pipeline, policy: BatchPolicy, kv_manager: KVManager, settings: Settings
@@ -43,7 +46,7 @@ class Control:
 
     def swap(self, tensors: Mapping[str, Weights], version: str | None, suffix: str = "", path: str = "") -> str:
         """The one place where weights change. Nothing that the old ones computed is left, unless it is marked stale."""
-        self._pipeline.settle()
+        self._pipeline.drain()
         in_place = self.state.paused == "in_place"
         self._policy.retract(sequence for sequence in self._policy.admitted if not (in_place and sequence.decoding))
         for sequence in self._policy.waiting:
@@ -72,7 +75,7 @@ class Control:
             case Ping():
                 return ""
             case Pause():
-                self._pipeline.settle()
+                self._pipeline.drain()
                 self._policy.retract(self._policy.admitted if action.mode == "retract" else [])
                 self.state = replace(self.state, paused=action.mode)
                 return "Generation is paused."
@@ -88,7 +91,7 @@ class Control:
 
     def _release(self, asked: ReleaseMemory) -> str:
         if asked.pool:
-            self._pipeline.settle()
+            self._pipeline.drain()
             self._policy.retract(self._policy.admitted)
             self._kv_manager.cache.flush()
             self._runner.release_pool()

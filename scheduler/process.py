@@ -1,16 +1,14 @@
-"""The scheduler's process: loads the model, then steps the core."""
+"""The scheduler's process: loads the model, then steps the scheduler."""
 
 import gc
 import signal
 from pathlib import Path
 
-from samebit.base.deep_stack import DeepStackPool
 from samebit.processes.child import join_parent
 from samebit.processes.heartbeat import BEAT_SECONDS, Heartbeat
 from samebit.processes.ipc import IpcLink
 from samebit.protocol.messages import ToScheduler
 from samebit.scheduler.runner.rank_sync import OutOfStep, inbox_of
-from samebit.scheduler.sampling.grammar import GrammarCompiler
 from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.startup import reporting_rank, reporting_startup, start_runner
 
@@ -25,7 +23,7 @@ def main() -> None:
     with reporting_rank(link.send, 0, OutOfStep):
         if settings.tp_size > 1:
             runner.lead([link.sender(inbox_of(rank)) for rank in range(1, settings.tp_size)])
-        scheduler = Scheduler(runner, settings, GrammarCompiler(runner.vocab_size, DeepStackPool()))
+        scheduler = Scheduler(runner, settings)
         gc.freeze()  # otherwise each full collection walks all that was imported
         runner.heartbeat = beat = Heartbeat("scheduler", link.send)
         while True:

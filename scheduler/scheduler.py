@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from typing import TypeGuard
 
+from samebit.base.deep_stack import DeepStackPool
 from samebit.base.faults import log_fault
 from samebit.base.generation import TokenResult
 from samebit.config.settings import Settings
@@ -32,7 +33,7 @@ from samebit.scheduler.batching.policy import BatchPolicy
 from samebit.scheduler.batching.priority import PriorityOrder
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.batching.speculation import Speculator
-from samebit.scheduler.batching.step import Flight, Work
+from samebit.scheduler.batching.step import Step, StepEntry
 from samebit.scheduler.control import Control
 from samebit.scheduler.runner.interface import Runner
 from samebit.scheduler.sampling.grammar import GrammarCompiler, Matcher
@@ -42,10 +43,18 @@ _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer ge
 
 
 class Scheduler:
+    """The scheduler's work loop: it takes messages, plans a step, runs it, and turns its results into messages.
+
+    `threads` compile grammars beside the steps. The `clock` is only for the metrics, and decides nothing.
+    """
+
     def __init__(
-        self, runner: Runner, settings: Settings, grammars: GrammarCompiler, clock: Callable[[], float] = time.monotonic
+        self,
+        runner: Runner,
+        settings: Settings,
+        threads: Executor | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Nothing is decided by the `clock`."""
         self.kv_manager = KVManager(runner.info.kv_pages, caching=not settings.disable_radix_cache)
         self.policy = BatchPolicy(self.kv_manager, settings.max_running_requests, runner.info.prefill_budget)
         self.admitted = self.policy.admitted
@@ -56,7 +65,8 @@ class Scheduler:
         self._runner = runner
         self._pipeline = Pipeline(runner, self)
         self.control = Control(runner, self._pipeline, self.policy, self.kv_manager, settings)
-        self._grammars = grammars
+        self._threads = threads or DeepStackPool()
+        self._grammars: GrammarCompiler | None = None  # for the session's tokenizer
         self._clock = clock
         self._outbox: list[ToDetokenizer] = []
         self._reported = Load()
@@ -85,21 +95,22 @@ class Scheduler:
         outbox, self._outbox = self._outbox, []
         return outbox
 
-    def plan(self, before: Flight) -> Flight:
-        plan = self.policy.plan()
-        drafts = self.speculator.drafts(plan) if plan else {}
-        flight = Flight(self.kv_manager.take_copies())
+    def plan(self, previous: Step | None) -> Step | None:
+        if not (plan := self.policy.plan()):
+            return None
+        drafts = self.speculator.drafts(plan)
+        step = Step(self.kv_manager.take_copies())
         for sequence, tokens in plan.items():
             if sequence.first_ran is None:
                 sequence.first_ran = self._clock()
-            flight.add(sequence, tokens, drafts.get(sequence, []), before)
-        return flight
+            step.add(sequence, tokens, drafts.get(sequence, []), previous)
+        return step
 
-    def land(
-        self, sequence: Sequence, work: Work, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
+    def apply_results(
+        self, sequence: Sequence, entry: StepEntry, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
     ) -> None:
-        self._apply(sequence, work.tokens, scores, draws)
-        self._apply_draft(sequence, work.draft, along_draft)
+        self._apply(sequence, entry.tokens, scores, draws)
+        self._apply_draft(sequence, entry.draft, along_draft)
 
     def fail(self, sequence: Sequence, reason: str, by_request: bool = False) -> None:
         self._outbox.append(Failed(sequence.request_id, sequence.choice, reason, by_request))
@@ -112,6 +123,7 @@ class Scheduler:
                 if message.grammar is None:
                     self._open(message, None)
                 else:
+                    assert self._grammars is not None
                     self.compiling[message.request] = message, self._grammars.compile(message.grammar)
             case Abort():
                 self._forget(message.request)
@@ -124,7 +136,7 @@ class Scheduler:
                 self._outbox.extend(self.control.start(message))
             case Hello():
                 self._end_session()
-                self._grammars.use(message.tokenizer_json)
+                self._grammars = GrammarCompiler(message.tokenizer_json, self._runner.vocab_size, self._threads)
                 self._outbox += [message, Ready(message.session, self._runner.info, self.control.state)]
                 self._reported = Load()  # as a new session has it
             case Goodbye():
@@ -151,7 +163,8 @@ class Scheduler:
         try:
             grammar = compiled.result() if compiled else None
             if grammar and grammar.error:
-                return self._outbox.append(Failed(request.request, request.first_choice, grammar.error, True))
+                failure = Failed(request.request, request.first_choice, grammar.error, by_request=True)
+                return self._outbox.append(failure)
             rules = SamplingRules(request, self._runner.vocab_size, grammar)
             sequences = [Sequence.first_of(request, i, rules, self.order) for i in range(len(request.prompts))]
         except BaseException as error:
@@ -172,7 +185,8 @@ class Scheduler:
     def _apply(self, sequence: Sequence, tokens: int, scores: TokenResults, draws: TokenResults) -> None:
         if not (_all_finite(scores) and _all_finite(draws)):
             dead_end = sequence.sampler.dead_end()
-            return self.fail(sequence, f"choice {sequence.choice}: {dead_end or 'the logits are NaN'}", bool(dead_end))
+            reason = f"choice {sequence.choice}: {dead_end or 'the logits are NaN'}"
+            return self.fail(sequence, reason, by_request=bool(dead_end))
         sequence.scores += scores
         self.kv_manager.advance(sequence, tokens)
         if sequence.uncomputed:
@@ -181,14 +195,14 @@ class Scheduler:
             assert sequence.first_ran is not None
             self._outbox.append(
                 Prefilled(
-                    sequence.request_id,
-                    sequence.choice,
-                    sequence.choices,
-                    sequence.prompt[-_DECODING_CONTEXT:],
-                    sequence.cached_tokens or 0,
-                    tuple(sequence.scores[sequence.request.params.prompt_logprobs_start :]),
-                    self.control.state.weight_version,
-                    self._clock() - sequence.first_ran,
+                    request=sequence.request_id,
+                    first_choice=sequence.choice,
+                    choices=sequence.choices,
+                    last_tokens=sequence.prompt[-_DECODING_CONTEXT:],
+                    cached_tokens=sequence.cached_tokens or 0,
+                    scores=tuple(sequence.scores[sequence.request.params.prompt_logprobs_start :]),
+                    weight_version=self.control.state.weight_version,
+                    seconds=self._clock() - sequence.first_ran,
                 )
             )
             sequence.scores = []  # or recomputing it under other weights would put them in the cache
@@ -228,13 +242,15 @@ class Scheduler:
 
     def _report_load(self) -> None:
         used = self.kv_manager.pool.size - self.kv_manager.available
+        running, waiting = self.policy.count_choices()
         load = Load(
-            *self.policy.count_choices(),
-            self.policy.waiting_tokens,
-            used,
-            self.policy.preemptions,
-            self.speculator.drafted,
-            self.speculator.accepted,
+            running=running,
+            waiting=waiting,
+            waiting_tokens=self.policy.waiting_tokens,
+            used_pages=used,
+            preemptions=self.policy.preemptions,
+            drafted_tokens=self.speculator.drafted,
+            accepted_tokens=self.speculator.accepted,
         )
         if load != self._reported:
             self._outbox.append(load)

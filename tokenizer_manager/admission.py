@@ -22,6 +22,8 @@ _QUICK_SIZE = 4096  # characters or ids; less than this is prepared sooner than 
 
 @dataclass(frozen=True, slots=True)
 class Admitted:
+    """A request that has passed its checks, and the choices that its reader will get."""
+
     message: Generate  # which has no request id yet
     choices: list[Choice]
 
@@ -46,6 +48,8 @@ def is_quick(requests: Sequence[Request]) -> bool:
 
 
 class Admission:
+    """Checks and tokenizes requests for one model."""
+
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer, max_length: int, limits: Limits) -> None:
         self._limits = limits
         self._config = config

@@ -43,6 +43,8 @@ class _Message(msgspec.Struct):
 
 
 class Conversation(msgspec.Struct, frozen=True, kw_only=True):
+    """What a chat template is given."""
+
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
@@ -100,6 +102,8 @@ def _arguments(arguments: str | dict[str, Any] | None) -> Any:
 
 
 class ChatTemplate:
+    """A model's chat template, with its special tokens."""
+
     def __init__(self, source: str | Mapping[str, str] | None, special_tokens: Mapping[str, Any]) -> None:
         """A few models have several templates by name, of which `tool_use` is for conversations with tools."""
         self.special_tokens = dict(special_tokens)

@@ -10,6 +10,8 @@ from samebit.protocol.messages import Command, CommandResult, State, ToScheduler
 
 
 class Commands:
+    """The commands that await their results."""
+
     def __init__(self, state: State, send: Callable[[list[ToScheduler]], None]) -> None:
         self.state = state  # as of the last answer
         self._send = send

@@ -55,6 +55,8 @@ class _Open:
 
 
 class TokenizerManager:
+    """The entry to the engine. Every dialect gives it a Request, and reads an OutputStream."""
+
     def __init__(
         self,
         config: ModelConfig,

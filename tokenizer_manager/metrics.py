@@ -18,7 +18,10 @@ CAUSES |= {413: "too_large", 429: "overloaded", 499: "disconnected", 500: "inter
 
 
 class Meter:
-    """It lasts as long as the process. Every series exists from the start, so that its first event shows as a rise."""
+    """The metrics of requests and tokens.
+
+    It lasts as long as the process. Every series exists from the start, so that its first event shows as a rise.
+    """
 
     def __init__(self, model_name: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock

@@ -27,7 +27,7 @@ class Format(msgspec.Struct, frozen=True):
 
 
 class Grammar(msgspec.Struct, frozen=True):
-    """`outline` is Lark, in which `@name` stands for one of the `parts`."""
+    """A reply's grammar. `outline` is Lark, in which `@name` stands for one of the `parts`."""
 
     parts: dict[str, Format]
     outline: str = "start: @answer"

@@ -26,6 +26,8 @@ _FLOAT_RANGES = {
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """A request in no dialect's words, before it is checked or tokenized."""
+
     prompts: tuple[str | tuple[int, ...], ...]
     params: GenerationParams
     add_special_tokens: bool = True

@@ -14,6 +14,8 @@ from samebit.tokenizer_manager.tokenizer import Prompt
 
 @dataclass(slots=True)
 class Choice:
+    """What a reader knows of one choice, apart from its chunks."""
+
     prompt: Prompt
     seed: int
     params: GenerationParams
@@ -36,21 +38,23 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
     if first is last:
         return first
     return Chunk(
-        first.request,
-        first.choice,
-        first.start,
-        last.end,
-        tuple(itertools.chain.from_iterable(chunk.results for chunk in chunks)),
-        "".join(chunk.text for chunk in chunks),
-        tuple(itertools.chain.from_iterable(chunk.text_offsets for chunk in chunks)),
-        last.finish_reason,
-        last.stop_reason,
-        last.weight_version,
-        joined(itertools.chain.from_iterable(chunk.weight_versions for chunk in chunks)),
+        request=first.request,
+        choice=first.choice,
+        start=first.start,
+        end=last.end,
+        results=tuple(itertools.chain.from_iterable(chunk.results for chunk in chunks)),
+        text="".join(chunk.text for chunk in chunks),
+        text_offsets=tuple(itertools.chain.from_iterable(chunk.text_offsets for chunk in chunks)),
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+        weight_version=last.weight_version,
+        weight_versions=joined(itertools.chain.from_iterable(chunk.weight_versions for chunk in chunks)),
     )
 
 
 class OutputStream:
+    """The chunks that have come for one reader, who takes them as they arrive or all at the end."""
+
     def __init__(self, choices: list[Choice], began: float = 0) -> None:
         self.choices = choices
         self.began = began  # by the meter's clock, like the next
@@ -110,10 +114,19 @@ class OutputStream:
                     () if params.prompt_logprobs is None else choice.prompt.tokens[params.prompt_logprobs_start :]
                 )
                 scores = tuple(map(TokenResult, unscored))
-                self.put_prefilled(Prefilled(request.request, number, params.n, (), 0, scores, weight_version))
+                self.put_prefilled(
+                    Prefilled(
+                        request=request.request,
+                        first_choice=number,
+                        choices=params.n,
+                        last_tokens=(),
+                        cached_tokens=0,
+                        scores=scores,
+                        weight_version=weight_version,
+                    )
+                )
             if not choice.finished:
-                end = choice.received
-                self.put(Chunk(request.request, number, end, end, (), "", (), "abort", None, choice.weight_version))
+                self.put(Chunk.empty(request.request, number, choice.received, "abort", choice.weight_version))
 
     def fail(self, error: RequestError) -> None:
         self._error = error

@@ -14,7 +14,7 @@ from samebit.tokenizer_manager.chat_template import ChatTemplate
 
 
 class Prompt(msgspec.Struct, frozen=True):
-    """`text` and `text_offsets` are filled only for an echo."""
+    """A tokenized prompt. `text` and `text_offsets` are filled only for an echo."""
 
     tokens: tuple[int, ...]
     text: str = ""
@@ -29,6 +29,8 @@ def auto_tokenizer(folder: str, trust_remote_code: bool) -> Any:
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template."""
+
     def __init__(
         self, tokenizer_json: str, eos_token_id: int | None = None, chat_template: ChatTemplate | None = None
     ) -> None:

@@ -18,6 +18,8 @@ _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call; it shows if 
 
 @dataclass(slots=True)
 class ToolCall:
+    """A tool call that was read from a reply."""
+
     index: int
     name: str
     arguments: str  # as the model wrote them
@@ -25,6 +27,8 @@ class ToolCall:
 
 @dataclass(slots=True)
 class Parts:
+    """What a piece of text adds to the thought, the content and the calls."""
+
     reasoning: list[str] = field(default_factory=list)
     content: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
@@ -37,6 +41,8 @@ class _WrittenCall(msgspec.Struct):
 
 
 class ReplyParser:
+    """One choice's parser, which is fed its text in pieces."""
+
     def __init__(self, plan: ReplyPlan, split_thought: bool = True) -> None:
         self.call_count = 0
         self._parts = Parts()

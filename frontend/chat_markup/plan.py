@@ -15,6 +15,8 @@ Thought = Literal["none", "optional", "open"]
 
 
 class Function(msgspec.Struct):
+    """A tool that the model may call."""
+
     name: str
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -27,6 +29,8 @@ class _Tool(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class Calls:
+    """Which tool calls a reply may make, and how they are written."""
+
     style: CallStyle
     functions: list[Function]
     required: bool
@@ -35,6 +39,8 @@ class Calls:
 
 @dataclass(frozen=True, slots=True)
 class ReplyPlan:
+    """The parts that a request's replies may have."""
+
     thought: Thought = "none"
     calls: Calls | None = None
 

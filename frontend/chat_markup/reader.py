@@ -14,7 +14,10 @@ _JSON_MARK = re.compile(r'[{}"\\]')
 
 
 class Reader:
-    """Positions count from the start of `text`, which is what has not been taken yet."""
+    """A buffer of text, for a parser that waits until enough has come.
+
+    Positions count from the start of `text`, which is what has not been taken yet.
+    """
 
     def __init__(self) -> None:
         self.text = ""

@@ -14,7 +14,10 @@ THINK, END_THINK = "<think>", "</think>"
 
 @dataclass(frozen=True, slots=True)
 class CallStyle:
-    """A call is {"name": ..., `arguments_key`: {...}}, between the tags if there are any."""
+    """A model's way of writing a tool call.
+
+    A call is {"name": ..., `arguments_key`: {...}}, between the tags if there are any.
+    """
 
     arguments_key: str
     separator: str

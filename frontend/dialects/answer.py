@@ -28,6 +28,8 @@ id_label: Label = "token_id:{}".format
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -37,7 +39,10 @@ class StreamOptions(msgspec.Struct, frozen=True):
 
 
 class Answer(abc.ABC):
-    """A streamed event's choice and a whole response's choice are the same rendering of a chunk."""
+    """A response in OpenAI's frame. Each route's subclass renders a choice.
+
+    A streamed event's choice and a whole response's choice are the same rendering of a chunk.
+    """
 
     def __init__(self, stream: OutputStream, head: Json) -> None:
         self.stream = stream

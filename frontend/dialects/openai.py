@@ -38,6 +38,8 @@ class _ResponseFormat(msgspec.Struct):
 
 
 class OpenAIBody(SamplingFields, kw_only=True):
+    """The fields that both of OpenAI's routes have."""
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -90,6 +92,8 @@ class OpenAIBody(SamplingFields, kw_only=True):
 
 
 class ChatBody(OpenAIBody, kw_only=True):
+    """The body of a chat request."""
+
     messages: list[Any]
     tools: list[dict[str, Any]] = msgspec.field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None

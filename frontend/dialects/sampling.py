@@ -14,7 +14,7 @@ ANY_OBJECT = {"type": "object"}
 
 
 class StructuredOutputsParams(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """Makes the output follow one of: a JSON schema, a regex, a list of choices, a grammar, or any JSON object."""
+    """The format of the output: one of a JSON schema, a regex, a list of choices, a grammar, or any JSON object."""
 
     json: str | dict[str, Any] | None = None
     regex: str | None = None
@@ -26,6 +26,8 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True, forbid_unknown_field
 
 
 class SamplingFields(msgspec.Struct, kw_only=True):
+    """The sampling fields, as a client writes them."""
+
     n: int = 1
     seed: int | None = None
     min_tokens: int = 0
@@ -50,9 +52,14 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     logprobs_mode: LogprobsMode | None = None
 
 
+_IN_PARAMS = set(SamplingFields.__struct_fields__) - {"bad_words", "structured_outputs"}  # those go in the Request
+
+
 def to_params(fields: SamplingFields, **own: Any) -> GenerationParams:
-    """`own` has what each dialect spells in its own way, such as max_tokens and logprobs."""
-    shared = set(SamplingFields.__struct_fields__) & set(GenerationParams.__struct_fields__)
+    """`own` has what each dialect spells in its own way, such as max_tokens and logprobs.
+
+    Every field is passed on by its name, so one that GenerationParams lacks is a TypeError, and is never dropped.
+    """
     translated: dict[str, Any] = {
         "seed": None if fields.seed == -1 else fields.seed,
         "stop": stop_strings(fields.stop),
@@ -61,7 +68,7 @@ def to_params(fields: SamplingFields, **own: Any) -> GenerationParams:
         "allowed_token_ids": None if fields.allowed_token_ids is None else tuple(fields.allowed_token_ids),
         "logprobs_mode": fields.logprobs_mode or "raw",
     }
-    return GenerationParams(**{name: getattr(fields, name) for name in shared} | translated | own)
+    return GenerationParams(**{name: getattr(fields, name) for name in _IN_PARAMS} | translated | own)
 
 
 def to_request(

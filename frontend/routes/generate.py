@@ -155,23 +155,23 @@ def _scoring(wanted: bool, start: int, alternatives: int, listed: int | list[int
 
 
 def _params(sampling: _Sampling, body: _Body, scoring: dict[str, Any]) -> GenerationParams:
-    same_name = set(GenerationParams.__struct_fields__).intersection(sampling.__struct_fields__)
+    """What is not translated goes on by its name, so a field that GenerationParams lacks is a TypeError."""
+    fields = msgspec.structs.asdict(sampling)
+    del fields["json_schema"], fields["regex"], fields["ebnf"]  # they become the request's grammar
     translated: Json = {
-        "max_tokens": sampling.max_new_tokens,
-        "min_tokens": sampling.min_new_tokens,
-        "seed": None if sampling.sampling_seed == -1 else sampling.sampling_seed,
-        "stop": stop_strings(sampling.stop),
-        "include_stop_str_in_output": sampling.no_stop_trim,
-        "logit_bias": tuple(sampling.logit_bias.items()),
+        "max_tokens": fields.pop("max_new_tokens"),
+        "min_tokens": fields.pop("min_new_tokens"),
+        "seed": None if (seed := fields.pop("sampling_seed")) == -1 else seed,
+        "stop": stop_strings(fields.pop("stop")),
+        "include_stop_str_in_output": fields.pop("no_stop_trim"),
+        "logit_bias": tuple(fields.pop("logit_bias").items()),
+        # These two are samebit's own, and may stand beside the other logprob fields or among the sampling ones.
+        "logprobs_mode": fields.pop("logprobs_mode") or body.logprobs_mode,
+        "prompt_logprobs_temperature": (
+            body.prompt_logprobs_temperature if (own := fields.pop("prompt_logprobs_temperature")) is None else own
+        ),
     }
-    # These two are samebit's own, and may stand beside the other logprob fields or among the sampling ones.
-    fallbacks: Json = {
-        "logprobs_mode": body.logprobs_mode,
-        "prompt_logprobs_temperature": body.prompt_logprobs_temperature,
-    }
-    return GenerationParams(
-        **fallbacks | without_nulls({name: getattr(sampling, name) for name in same_name}) | translated | scoring
-    )
+    return GenerationParams(**fields, **translated, **scoring)
 
 
 def _formats(sampling: _Sampling) -> list[Format]:

@@ -10,6 +10,8 @@ from samebit.config.keys import Key, Keys
 
 @dataclass(frozen=True)
 class Auth:
+    """The checks of a request's key, for users' routes and for admin routes."""
+
     keys: Keys
     on_loopback: bool  # by the address that the server listens on. A proxy makes any client look local
 

@@ -29,6 +29,8 @@ _LARGE_BODY_BYTES = 1 << 18
 
 @dataclass(frozen=True)
 class RouteContext:
+    """One request's body, and the parts of the server that its route may use."""
+
     find_manager: Callable[[], TokenizerManager]
     meter: Meter
     settings: Settings

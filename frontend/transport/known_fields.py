@@ -1,4 +1,4 @@
-"""The request fields of every peer. A route honours those in its own struct, and this decides about the rest."""
+"""The request fields of OpenAI, vLLM and SGLang. A route honours those in its own struct; this decides the rest."""
 
 from collections.abc import Sequence
 

@@ -20,6 +20,8 @@ _UNSENT_BYTES = 1 << 17  # that the system holds for one connection
 
 
 class Listener:
+    """The listening socket."""
+
     def __init__(self, settings: Settings) -> None:
         """Takes the port, but accepts nothing yet."""
         self._settings = settings

@@ -12,7 +12,9 @@ _BYTES_PER_CHOICE = 16  # a choice takes about as much memory as so many bytes o
 
 
 class LoadLimit:
-    """A request counts from its first byte to the last of its response.
+    """The count of open requests and of their bytes, which turns new ones away when it is full.
+
+    A request counts from its first byte to the last of its response.
 
     While there is any room, one of any size gets in, so a large one has the same chance as a small one.
     """

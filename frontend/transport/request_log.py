@@ -23,6 +23,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Record:
+    """What the log says of one request."""
+
     id: str
     status: int | None = None  # of how it ended, even where a 200 had been sent by then
     label: str | None = None

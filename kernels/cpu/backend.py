@@ -93,7 +93,10 @@ class _Attention:
 
 
 class CpuKernels:
-    """`dtype` is that of the matrices and the KV pages. All sums are float32."""
+    """The kernel interface on one build of the C++.
+
+    `dtype` is that of the matrices and the KV pages. All sums are float32.
+    """
 
     def __init__(self, build: str, dtype: str, threads: int) -> None:
         self.name = choose_build(build)

@@ -153,6 +153,8 @@ def _copy_page(
 
 
 class Attention:
+    """The KV pool, and attention over it."""
+
     def __init__(self, pool: torch.Tensor, heads: int, uploader: Uploader, card: Card) -> None:
         """`pool` is [layers, 2, pages, kv_heads, PAGE_SIZE, head_size], and may hold anything to begin with."""
         self._pool, self._uploader = pool, uploader

@@ -23,7 +23,9 @@ if INTERPRETED:
 
 
 class TritonKernels:
-    """`dtype` is that of the matrices, the KV pages and whatever is multiplied with them.
+    """The kernel interface on Triton.
+
+    `dtype` is that of the matrices, the KV pages and whatever is multiplied with them.
 
     The residual stream, all sums and the logits are float32.
     """

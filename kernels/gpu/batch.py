@@ -28,7 +28,7 @@ _MOST_SPREAD_TOKENS = 16  # a longer span does better by reading its keys once f
 
 
 class Job(NamedTuple):
-    """For one program of the attention kernel, on each KV head."""
+    """The work of one program of the attention kernel, on each KV head."""
 
     row: int
     tokens: int
@@ -40,12 +40,16 @@ class Job(NamedTuple):
 
 
 class Merge(NamedTuple):
+    """A row whose segments were spread, and where their sums are."""
+
     row: int
     first_part: int
     end_part: int
 
 
 class Inputs(NamedTuple):
+    """A batch's arrays on the device."""
+
     counts: torch.Tensor  # of jobs and of merges, and where in `jobs` the page tables begin
     tokens: torch.Tensor
     positions: torch.Tensor
@@ -56,6 +60,8 @@ class Inputs(NamedTuple):
 
 
 class Batch:
+    """One step's inputs, built on the host and uploaded in one piece."""
+
     def __init__(
         self, spans: list[Span], wanted: Sequence[int], tokens_per_job: int, pool_pages: int, uploader: Uploader
     ) -> None:

@@ -9,6 +9,8 @@ from samebit.kernels.gpu.interpreter import INTERPRETED
 
 
 class Card(NamedTuple):
+    """The kind and size of a GPU."""
+
     generation: int  # the major part of the compute capability
     processors: int
 

@@ -116,7 +116,10 @@ def _add_segments(
 
 
 class Linear:
-    """The result is float32, unless it has been through an activation: that goes straight into the next matmul."""
+    """A weight matrix on the device, with its bias and activation.
+
+    The result is float32, unless it has been through an activation: that goes straight into the next matmul.
+    """
 
     def __init__(
         self, weight: torch.Tensor, bias: torch.Tensor | None, activation: Activation, whole: int | None = None

@@ -36,7 +36,7 @@ def _normalise(
 
 @dataclass(frozen=True)
 class Norm:
-    """With a bias it is LayerNorm."""
+    """An RMSNorm, or with a bias a LayerNorm."""
 
     weight: torch.Tensor  # [parts, size]
     bias: torch.Tensor | None

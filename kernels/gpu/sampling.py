@@ -48,7 +48,7 @@ class _Report(NamedTuple):
 
 
 class QueryResults:
-    """Draws take the first places in the output, and scores the rest."""
+    """The sampler's output, on its way to the host. Draws take its first places, and scores the rest."""
 
     def __init__(self, output: torch.Tensor, draws: int, reports: list[_Report | None], scored: list[int]) -> None:
         self._drawn = output[:draws]
@@ -88,6 +88,8 @@ class QueryResults:
 
 
 class Queries:
+    """Scores and draws as records on the device. Calling it on the logits launches the kernels."""
+
     def __init__(self, scores: list[Score], draws: list[Draw], vocab_size: int, uploader: Uploader) -> None:
         lists = _Lists()
         self._scored, self._draws = [score.token for score in scores], len(draws)

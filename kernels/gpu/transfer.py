@@ -60,7 +60,7 @@ def upload(weights: NDArray[Any], device: torch.device, dtype: torch.dtype) -> t
     if device.type != "cuda":
         return host.to(dtype)
     sent = torch.empty(host.shape, dtype=dtype, device=device)
-    for target, piece in zip(sent.view(-1).split(_PIECE), host.view(-1).split(_PIECE), strict=True):
+    for target, piece in zip(torch.split(sent.view(-1), _PIECE), torch.split(host.view(-1), _PIECE), strict=True):
         target.copy_(piece.pin_memory().to(device, non_blocking=True))  # the next is pinned while this one travels
     return sent
 

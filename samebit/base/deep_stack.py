@@ -13,6 +13,8 @@ _changing_size = threading.Lock()
 
 
 class DeepStackPool(ThreadPoolExecutor):
+    """A thread pool whose threads have very large stacks."""
+
     def __init__(self) -> None:
         super().__init__(max_workers=4)  # several, so that a slow grammar holds up no quick one
 

@@ -2,15 +2,15 @@
 
 
 class FatalError(RuntimeError):
-    """The server cannot start or go on. The message is one line that tells the operator why."""
+    """A reason why the server cannot start or go on. The message is one line for the operator."""
 
 
 class RingBroken(Exception):
-    """Between roles on separate hosts, messages may have been lost. The message says where, and why."""
+    """A break between roles on separate hosts, in which messages may have been lost. It says where, and why."""
 
 
 class RequestError(RuntimeError):
-    """Ends one request. `param` names the field at fault, if there is one."""
+    """An error that ends one request, with its HTTP status. `param` names the field at fault, if there is one."""
 
     status = 500
 
@@ -20,32 +20,48 @@ class RequestError(RuntimeError):
 
 
 class InvalidRequest(RequestError, ValueError):
+    """A request that is wrong in itself."""
+
     status = 400
 
 
 class UnknownModel(RequestError):
+    """A request for a model that is not served here."""
+
     status = 404
 
 
 class Unauthorized(RequestError):
+    """A request without the key that its route needs."""
+
     status = 401
 
 
 class Forbidden(RequestError):
+    """A request for a route that this caller may not use."""
+
     status = 403
 
 
 class SlowClient(RequestError):
+    """A body that stopped arriving."""
+
     status = 408
 
 
 class BodyTooLarge(RequestError):
+    """A body above --max-body-bytes."""
+
     status = 413
 
 
 class Overloaded(RequestError):
+    """A request that found the queue full."""
+
     status = 429
 
 
 class Unavailable(RequestError):
+    """A request that came while the server was starting, stopping or cut off from a role."""
+
     status = 503

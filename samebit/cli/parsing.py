@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line."""
+
     def __init__(self, **options: Any) -> None:
         # No abbreviations: one that works today could become ambiguous when a flag is added.
         super().__init__(allow_abbrev=False, **options)

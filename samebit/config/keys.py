@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 class Key:
-    """Keeps only a digest, so that no log can show the key and no comparison can depend on its length."""
+    """An API key, kept as a digest, so that no log can show it and no comparison can depend on its length."""
 
     def __init__(self, text: str) -> None:
         self._digest = _digest(text)
@@ -17,6 +17,8 @@ class Key:
 
 @dataclass(frozen=True)
 class Keys:
+    """The API key, the admin key and the ring's secret. Each may be unset."""
+
     api: Key | None = None
     admin: Key | None = None
     ring: str | None = field(default=None, repr=False)

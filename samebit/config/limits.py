@@ -11,6 +11,8 @@ _MOST = 2**63 - 1
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    """The bounds on one request's size."""
+
     max_body_bytes: Annotated[int, Meta(ge=1, le=_MOST, description="a request's size")] = 64 << 20
     max_json_depth: Annotated[int, Meta(ge=8, le=200, description="levels of nesting in a body")] = 128
     max_prompts: Annotated[int, Meta(ge=1, le=2**20, description="prompts in a request")] = 16384

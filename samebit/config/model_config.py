@@ -17,7 +17,7 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
-    """Under the names that transformers gives to `rope_parameters`."""
+    """A model's RoPE, under the names that transformers gives to `rope_parameters`."""
 
     rope_type: str
     rope_theta: float
@@ -34,6 +34,8 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's architecture, sizes and defaults, as they are served."""
+
     folder: str
     architecture: str
     class_name: str = ""  # as config.json spells the architecture

@@ -12,7 +12,7 @@ _Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
 class Settings(Limits, frozen=True, kw_only=True):
-    """None means "derive it from the model and the machine"."""
+    """All of a server's settings. None means "derive it from the model and the machine"."""
 
     model_path: str
     served_model_name: str | None = None

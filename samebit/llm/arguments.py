@@ -47,7 +47,10 @@ _DTYPES = {name: name for name in ("auto", "bfloat16", "float16", "float32")} | 
 
 @dataclass
 class AsyncEngineArgs:
-    """`LLM` takes the same arguments. None leaves a value to the model and the machine."""
+    """The engine's arguments, under vLLM's names.
+
+    `LLM` takes the same arguments. None leaves a value to the model and the machine.
+    """
 
     model: str | os.PathLike[str]
     _: KW_ONLY

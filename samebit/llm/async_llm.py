@@ -17,7 +17,10 @@ from samebit.tokenizer_manager.manager import TokenizerManager
 
 
 class AsyncLLM(EngineClient):
-    """It is bound to no event loop, so it may be made outside one and used from several."""
+    """The engine for asynchronous code, which streams each request's outputs.
+
+    It is bound to no event loop, so it may be made outside one and used from several.
+    """
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> Self:

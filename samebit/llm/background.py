@@ -17,7 +17,10 @@ _Result = TypeVar("_Result")
 
 
 class BackgroundEngine:
-    """Only functions that are handed to `submit` or `call` may touch the manager's state."""
+    """An Engine, with the thread that runs it.
+
+    Only functions that are handed to `submit` or `call` may touch the manager's state.
+    """
 
     def __init__(self, settings: Settings) -> None:
         """Returns when the model is loaded, or raises FatalError."""

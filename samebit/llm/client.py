@@ -12,6 +12,8 @@ from samebit.tokenizer_manager.tokenizer import auto_tokenizer
 
 
 class EngineClient:
+    """The base of LLM and AsyncLLM."""
+
     def __init__(self, engine_args: AsyncEngineArgs) -> None:
         self._translator = Translator(engine_args.seed, default_logprobs_mode(engine_args))
         self._trust_remote_code = engine_args.trust_remote_code

@@ -19,16 +19,22 @@ _Checked = TypeVar("_Checked")
 
 
 class TextPrompt(TypedDict):
+    """A prompt as text."""
+
     prompt: str
     cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
+    """A prompt as token ids."""
+
     prompt_token_ids: Sequence[int]
     cache_salt: NotRequired[str]
 
 
 class RequestOutputKind(enum.Enum):
+    """What each of a stream's outputs holds."""
+
     CUMULATIVE = 0
     """Each output has all that there is so far, of every choice."""
     DELTA = 1
@@ -38,7 +44,7 @@ class RequestOutputKind(enum.Enum):
 
 
 class SamplingParams(SamplingFields, kw_only=True):
-    """vLLM's fields. They are checked when a request is made, and changing them afterwards does not affect it."""
+    """How to sample, in vLLM's fields. They are checked and copied when a request is made."""
 
     max_tokens: int | None = 16  # None is the rest of the context
     logprobs: int | None = None
@@ -66,6 +72,8 @@ class Call(msgspec.Struct, frozen=True):
 
 
 class Translator:
+    """Turns a caller's arguments into a Call, with the engine's seed and logprobs mode."""
+
     def __init__(self, seed: int | None, logprobs_mode: LogprobsMode) -> None:
         self._seeds = None if seed is None else random.Random(int(seed))
         self._logprobs_mode = logprobs_mode

@@ -25,8 +25,11 @@ _Progress = bool | Callable[..., Any]
 
 
 class LLM(EngineClient):
-    """Each method takes one input or a list, and returns a list in the same order. A bad input raises ValueError
-    before any runs. `use_tqdm` is a flag, or a function that makes the progress bar."""
+    """The engine for ordinary code, which returns finished outputs.
+
+    Each method takes one input or a list, and returns a list in the same order. A bad input raises ValueError
+    before any runs. `use_tqdm` is a flag, or a function that makes the progress bar.
+    """
 
     def __init__(self, model: str | os.PathLike[str], **engine_args: Any) -> None:
         """Takes the arguments of AsyncEngineArgs, and blocks until the model is loaded."""

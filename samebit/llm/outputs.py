@@ -17,6 +17,8 @@ from samebit.tokenizer_manager.stream import Choice
 
 @dataclass(slots=True)
 class Logprob:
+    """A token's logprob at one position, with its rank and its text."""
+
     logprob: float
     rank: int | None = None  # from 1
     decoded_token: str | None = None
@@ -24,6 +26,8 @@ class Logprob:
 
 @dataclass(kw_only=True)
 class CompletionOutput:
+    """One choice's output."""
+
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -41,6 +45,8 @@ class CompletionOutput:
 
 @dataclass(kw_only=True)
 class RequestOutput:
+    """One prompt's output: the prompt, and its choices."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Address(NamedTuple):
+    """A role's host and port."""
+
     host: str
     port: int
 

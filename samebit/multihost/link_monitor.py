@@ -19,7 +19,10 @@ _log = logging.getLogger(__name__)
 
 
 class Header(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Every release must be able to read it, or it could not say that it refuses another's version."""
+    """The first part of each frame between hosts.
+
+    Every release must be able to read it, or it could not say that it refuses another's version.
+    """
 
     sender: int  # drawn when the process starts
     number: int
@@ -31,6 +34,8 @@ class Header(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class LinkMonitor:
+    """The state of the link from the role before this one: who is sending, and whether anything is wrong."""
+
     def __init__(self, role: Role, identity: Identity, seconds: float, on_change: Callable[[str], None]) -> None:
         """`on_change` gets each new error, and an empty one when there is none left."""
         [self._neighbour] = [neighbour for neighbour, following in NEXT.items() if following == role]

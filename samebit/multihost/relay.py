@@ -18,6 +18,8 @@ from samebit.protocol.messages import Goodbye, Hello
 
 
 class Relay:
+    """The parent of a lone scheduler or detokenizer, which carries its messages over tcp."""
+
     def __init__(self, settings: Settings, config: ModelConfig, link: TcpLink) -> None:
         self.ready = asyncio.Event()  # its child is, whatever the other roles do
         self._settings = settings

@@ -9,6 +9,8 @@ from zmq.utils import z85
 
 
 class RingSecret:
+    """The CURVE keys that come from --ring-secret."""
+
     def __init__(self, text: str) -> None:
         # Whoever records a handshake can try guesses against it, so each guess is made slow.
         keys = hashlib.scrypt(text.strip().encode(errors="surrogateescape"), salt=b"samebit ring", n=2**14, r=8, p=1)

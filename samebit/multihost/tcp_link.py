@@ -31,7 +31,10 @@ _log = logging.getLogger(__name__)
 
 
 class TcpLink:
-    """One frame has two parts: a header, and a list of messages. What cannot be sent at once is dropped."""
+    """A role's two sockets: in from the role before it, and out to the next.
+
+    One frame has two parts: a header, and a list of messages. What cannot be sent at once is dropped.
+    """
 
     def __init__(self, settings: Settings, config: ModelConfig, secret: str | None) -> None:
         assert settings.role != "all" and settings.ring_listen and settings.ring_next

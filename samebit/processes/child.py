@@ -26,6 +26,8 @@ _DYING_SECONDS = 5  # one that is stuck in a driver may never end, and nothing e
 
 
 class ChildConfig(msgspec.Struct, frozen=True):
+    """What a child process is told when it starts."""
+
     socket_folder: str
     settings: Settings
     config: ModelConfig

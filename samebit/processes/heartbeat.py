@@ -12,7 +12,10 @@ BEAT_SECONDS = 0.25
 
 
 class Heartbeat:
-    """Called from the work loop itself. A thread of its own would beat on while the work hangs."""
+    """A child's sender of beats.
+
+    Called from the work loop itself. A thread of its own would beat on while the work hangs.
+    """
 
     def __init__(self, role: str, send: Callable[[list[Alive]], None]) -> None:
         self._role = role
@@ -26,6 +29,8 @@ class Heartbeat:
 
 
 class Watchdog:
+    """A parent's count of how long each child has been silent."""
+
     def __init__(self, roles: Iterable[str], seconds: float) -> None:
         """`roles` are in the order of the ring."""
         self.has_heard_all = asyncio.Event()

@@ -23,7 +23,10 @@ INCOMING: dict[Role, Any] = {"tokenizer-manager": ToManager, "scheduler": ToSche
 
 
 class IpcLink(Generic[_In]):
-    """One frame is a list of messages. `folder` holds the sockets, and must be private to this user."""
+    """A process's inbox and outbox.
+
+    One frame is a list of messages. `folder` holds the sockets, and must be private to this user.
+    """
 
     def __init__(self, folder: Path, inbox: str, incoming: Any, outbox: str) -> None:
         self._folder = folder

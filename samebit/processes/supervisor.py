@@ -20,7 +20,10 @@ _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path has to fit in about 10
 
 
 class Supervisor:
-    """`send` leads to the first of the roles, and `receive` has what the last one sends on."""
+    """The parent's handle on its child processes.
+
+    `send` leads to the first of the roles, and `receive` has what the last one sends on.
+    """
 
     def __init__(
         self, folder: Path, link: IpcLink[Any], ends: list[asyncio.Future[NoReturn]], watchdog: Watchdog

@@ -1,4 +1,4 @@
-"""What a trainer can tell the scheduler to do. Each goes round the ring in a Command, and is answered by CommandResult.
+"""What a trainer can tell the scheduler to do. Each action goes round the ring in a Command.
 
 A `version` of None leaves it to the scheduler to name the new weights.
 """
@@ -15,15 +15,17 @@ class _Action(msgspec.Struct, frozen=True, tag=True):
 
 
 class Ping(_Action, frozen=True):
-    pass
+    """A command that does nothing, to see that the scheduler answers."""
 
 
 class Pause(_Action, frozen=True):
+    """Stops the steps until Continue."""
+
     mode: PauseMode
 
 
 class Continue(_Action, frozen=True):
-    pass
+    """Ends a pause."""
 
 
 class ReleaseMemory(_Action, frozen=True):
@@ -41,11 +43,15 @@ class ResumeMemory(_Action, frozen=True):
 
 
 class UpdateFromDisk(_Action, frozen=True):
+    """Swaps in the weights of a checkpoint."""
+
     model_path: str
     version: str | None = None
 
 
 class Tensor(msgspec.Struct, frozen=True):
+    """A named tensor, or without `data` the announcement of one."""
+
     name: str  # as transformers has it
     dtype: str  # as torch and NumPy spell it
     shape: tuple[int, ...]
@@ -62,10 +68,14 @@ class UpdateFromTensors(_Action, frozen=True):
 
 
 class ForgetTensors(_Action, frozen=True):
+    """Drops the buckets of an update that will not be finished."""
+
     key: str
 
 
 class JoinGroup(_Action, frozen=True):
+    """Joins a trainer's torch.distributed group."""
+
     group: str
     host: str
     port: int
@@ -76,6 +86,8 @@ class JoinGroup(_Action, frozen=True):
 
 
 class LeaveGroup(_Action, frozen=True):
+    """Leaves a trainer's group."""
+
     group: str
 
 
@@ -96,6 +108,8 @@ class BeginUpdate(_Action, frozen=True):
 
 
 class EndUpdate(_Action, frozen=True):
+    """Swaps in the buckets that have come."""
+
     version: str | None = None
 
 

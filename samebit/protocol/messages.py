@@ -5,6 +5,8 @@ Messages are frozen and hold only tuples, so one that waits in a queue shares no
 + prompt number * n + sample number.
 """
 
+from typing import Any
+
 import msgspec
 
 from samebit.base.generation import FinishReason, GenerationParams, TokenResult
@@ -31,6 +33,8 @@ class Goodbye(_Message, frozen=True):
 
 
 class Generate(_Message, frozen=True):
+    """An admitted request: token ids, and all else that decides its output."""
+
     request: int
     prompts: tuple[tuple[int, ...], ...]
     params: GenerationParams
@@ -61,6 +65,8 @@ class FlushCache(_Message, frozen=True):
 
 
 class Command(_Message, frozen=True):
+    """A trainer's action, with the number that its result will have."""
+
     number: int
     action: Action
 
@@ -82,6 +88,8 @@ class State(msgspec.Struct, frozen=True):
 
 
 class CommandResult(_Message, frozen=True):
+    """The answer to a Command, with the state that it left."""
+
     number: int  # of the command
     ok: bool
     message: str
@@ -123,7 +131,7 @@ class Fatal(_Message, frozen=True):
 
 
 class Load(_Message, frozen=True):
-    """Sent whenever it changes. `running` and `waiting` count choices."""
+    """The scheduler's queue and pages, sent whenever they change. `running` and `waiting` count choices."""
 
     running: int = 0
     waiting: int = 0
@@ -158,6 +166,8 @@ class Prefilled(_Message, frozen=True):
 
 
 class Sampled(_Message, frozen=True):
+    """One output token of one choice."""
+
     request: int
     choice: int
     position: int  # among the choice's output tokens
@@ -168,6 +178,8 @@ class Sampled(_Message, frozen=True):
 
 
 class Failed(_Message, frozen=True):
+    """A choice could not go on, which fails its request."""
+
     request: int
     choice: int
     reason: str
@@ -194,6 +206,12 @@ class Chunk(_Message, frozen=True):
     stop_reason: str | int | None = None
     weight_version: str = ""  # of the choice's last token so far, or else of its prompt
     weight_versions: tuple[VersionRange, ...] = ()  # they tile [start, end)
+
+    @classmethod
+    def empty(cls, request: int, choice: int, at: int, finish_reason: FinishReason, weight_version: str) -> "Chunk":
+        """Ends a choice that has `at` tokens, and adds none."""
+        nothing: dict[str, Any] = {"start": at, "end": at, "results": (), "text": "", "text_offsets": ()}
+        return cls(request, choice, **nothing, finish_reason=finish_reason, weight_version=weight_version)
 
 
 _Session = Hello | Goodbye

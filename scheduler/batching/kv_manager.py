@@ -13,6 +13,8 @@ from samebit.scheduler.kv_cache.radix_cache import RadixCache
 
 
 class KVManager:
+    """The owner of the KV pool's pages and of the prefix cache. Only it changes a sequence's pages."""
+
     def __init__(self, pages: int, caching: bool) -> None:
         self.pool = PagePool(pages)
         self.cache = RadixCache(self.pool)

@@ -1,4 +1,10 @@
-"""Takes flights through the runner, in order or overlapped, and finds out which request a failure belongs to."""
+"""Takes steps through the runner, one at a time or overlapped, and finds out which request a failure belongs to.
+
+With overlap, the host does its work for three steps while the device runs the middle one. One `advance` is:
+
+    host     | apply results t-1 | make queries t | plan t+1 | submit |
+    device   | forward pass t ................................................| queries t | forward pass t+1 ...
+"""
 
 import itertools
 from collections.abc import Callable, Container
@@ -7,84 +13,90 @@ from typing import Protocol
 from samebit.base.faults import log_fault
 from samebit.kernels.interface import TokenResults
 from samebit.scheduler.batching.sequence import Sequence
-from samebit.scheduler.batching.step import Flight, Work
+from samebit.scheduler.batching.step import Step, StepEntry
 from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending, Runner
 from samebit.scheduler.runner.self_check import run_blank_step
 
 
 class Planner(Protocol):
+    """What the pipeline needs of the scheduler."""
+
     @property
     def admitted(self) -> Container[Sequence]: ...
 
-    def plan(self, before: Flight) -> Flight: ...
+    def plan(self, previous: Step | None) -> Step | None:
+        """None if there is nothing to run."""
 
-    def land(
-        self, sequence: Sequence, work: Work, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
+    def apply_results(
+        self, sequence: Sequence, entry: StepEntry, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
     ) -> None: ...
 
     def fail(self, sequence: Sequence, reason: str) -> None: ...
 
 
 class Pipeline:
-    """A fault in planning is not one request's, and leaves the pages in doubt. So it ends the process."""
+    """The steps in flight: at most two.
+
+    A fault in planning is not one request's, and leaves the pages in doubt. So it ends the process.
+    """
 
     def __init__(self, runner: Runner, planner: Planner) -> None:
         self._runner = runner
         self._planner = planner
-        self._flights: list[Flight] = []  # that have not landed, oldest first
-        self._questions = LogitQueries()  # about the oldest
-        self._pending: Pending | None = None  # their answers
+        self._steps: list[Step] = []  # oldest first
+        self._queries = LogitQueries()  # about the oldest
+        self._pending: Pending | None = None  # their results
 
     @property
     def busy(self) -> bool:
-        return bool(self._flights)
+        return bool(self._steps)
 
     def advance(self) -> None:
         if self._runner.overlaps:
             self._advance_overlapped()
-        elif (flight := self._planner.plan(before=Flight([]))).works:
-            self._flights = [flight]
-            self._attempt(self._fly_alone)
+        elif step := self._planner.plan(previous=None):
+            self._steps = [step]
+            self._attempt(self._run_unpipelined)
 
-    def settle(self) -> None:
-        """Lands all flights, and plans none."""
+    def drain(self) -> None:
+        """Finishes the steps in flight, and plans none."""
         while self.busy:
             self._advance_overlapped(planning=False)
 
     def _advance_overlapped(self, planning: bool = True) -> None:
-        """While the device runs forward pass t: lands t - 1, and queues the questions about t and then pass t + 1."""
-        self._attempt(self._land_oldest)
-        self._attempt(self._ask)
-        flying = self._flights[0] if self._flights else Flight([])
-        # Where a sequence goes on depends on how much of its draft was right.
-        following = self._planner.plan(before=flying) if planning and not flying.speculative else Flight([])
-        self._flights += [following] if following.works else []
+        self._attempt(self._apply_oldest)
+        self._attempt(self._make_queries)
+        running = self._steps[0] if self._steps else None
+        # Where a sequence goes on depends on how much of its draft was right, so a draft's results are waited for.
+        following = self._planner.plan(running) if planning and not (running and running.speculative) else None
+        self._steps += [following] if following else []
 
         def submit() -> None:
-            pending = self._runner.submit(self._questions if flying.works else LogitQueries(), following.forward)
-            self._pending = pending if flying.works else None
+            queries = self._queries if running else LogitQueries()
+            pending = self._runner.submit(queries, following.forward if following else Forward())
+            self._pending = pending if running else None
 
         self._attempt(submit)
 
-    def _fly_alone(self) -> None:
-        self._runner.submit(LogitQueries(), self._flights[0].forward)
-        self._ask()
-        self._pending = self._runner.submit(self._questions, Forward())
-        self._land_oldest()
+    def _run_unpipelined(self) -> None:
+        self._runner.submit(LogitQueries(), self._steps[0].forward)
+        self._make_queries()
+        self._pending = self._runner.submit(self._queries, Forward())
+        self._apply_oldest()
 
-    def _ask(self) -> None:
-        if self._flights:
-            self._questions = self._flights[0].questions(self._planner.admitted, self._runner.heartbeat)
+    def _make_queries(self) -> None:
+        if self._steps:
+            self._queries = self._steps[0].queries(self._planner.admitted, self._runner.heartbeat)
 
-    def _land_oldest(self) -> None:
+    def _apply_oldest(self) -> None:
         if self._pending is None:
             return
-        answers, self._pending = self._pending(), None
-        for sequence, work, *results in self._flights.pop(0).answers(*answers):
+        results, self._pending = self._pending(), None
+        for sequence, entry, *own in self._steps.pop(0).split_results(*results):
             if sequence in self._planner.admitted:  # otherwise it ended meanwhile, or will compute the same again
-                sequence.in_flight -= work.tokens
+                sequence.in_flight -= entry.tokens
                 try:
-                    self._planner.land(sequence, work, *results)
+                    self._planner.apply_results(sequence, entry, *own)
                 except BaseException as error:
                     self._planner.fail(sequence, log_fault(error))
 
@@ -93,25 +105,25 @@ class Pipeline:
             return action()
         except BaseException as error:
             log_fault(error, "a step")
-        self._fly_each_request_alone()  # outside the handler, whose traceback holds the failed step's memory
+        self._retry_each_request()  # outside the handler, whose traceback holds the failed step's memory
 
-    def _fly_each_request_alone(self) -> None:
-        """A row's bits do not depend on its batch, so those that pass get just what they would have got."""
-        flights, self._pending = self._flights, None
-        for flight in flights:
-            for sequence in flight.works:
+    def _retry_each_request(self) -> None:
+        """Runs each by itself. A row's bits do not depend on its batch, so those that pass lose nothing."""
+        steps, self._pending = self._steps, None
+        for step in steps:
+            for sequence in step.entries:
                 sequence.in_flight = 0
         run_blank_step(self._runner, 1, 1)  # if even that fails, the device is at fault, and the process ends
-        works = sorted(flights[0].works.items() if flights else [], key=lambda item: item[0].request_id)
-        for _, own in itertools.groupby(works, key=lambda item: item[0].request_id):
-            self._flights = [alone := Flight([])]
-            for sequence, work in own:
+        entries = sorted(steps[0].entries.items() if steps else [], key=lambda item: item[0].request_id)
+        for _, own in itertools.groupby(entries, key=lambda item: item[0].request_id):
+            self._steps = [alone := Step([])]
+            for sequence, entry in own:
                 if sequence in self._planner.admitted:
-                    alone.add(sequence, work.tokens, [], before=alone)
+                    alone.add(sequence, entry.tokens, draft=[])
             try:
-                self._fly_alone()
+                self._run_unpipelined()
             except BaseException as error:
                 reason, self._pending = log_fault(error), None
-                for sequence in alone.works:
+                for sequence in alone.entries:
                     self._planner.fail(sequence, reason)
-        self._flights = []
+        self._steps = []

@@ -1,51 +1,44 @@
-"""Which sequences run in a step, and how many tokens of each. Everything goes by their priority."""
+"""Which sequences run in a step: admission and preemption, both in order of priority."""
 
 import heapq
 import itertools
-import math
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from sortedcontainers import SortedSet
 
-from samebit.base.integers import ceil_div
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.batching.kv_manager import KVManager
 from samebit.scheduler.batching.sequence import Sequence
+from samebit.scheduler.batching.token_budget import TokenBudget
 
 _LOOKAHEAD = 64  # how many waiting sequences one step may pass over
 _by_priority = attrgetter("priority")
 
 
-class _PrefillBudget:
-    """A prompt that needs several whole steps offers half of what it finds to shorter ones behind it."""
+@dataclass(slots=True)
+class _Batch:
+    """A step's sequences so far, while it is planned."""
 
-    def __init__(self, tokens: int) -> None:
-        self._whole = self._left = tokens
-        self._offering: list[Sequence] = []
-        self._only_below = math.inf
+    budget: TokenBudget
+    size: int = 0
+    choices: int = 0  # a prompt counts for all that it will fork into
+    prefilling: list[Sequence] = field(default_factory=list)
+    admitting: bool = True
 
-    def is_open_to(self, tokens: int) -> bool:
-        return self._left > 0 and tokens < self._only_below
-
-    def take(self, sequence: Sequence, plan: dict[Sequence, int]) -> None:
-        needed = sequence.uncomputed - sequence.in_flight
-        if not self.is_open_to(needed):
-            return
-        plan[sequence] = min(needed, self._left)
-        if needed > self._whole:
-            plan[sequence], self._only_below = ceil_div(self._left, 2), needed
-            self._offering.append(sequence)
-        self._left -= plan[sequence]
-
-    def give_back(self, plan: dict[Sequence, int]) -> None:
-        if self._offering:
-            plan[self._offering[0]] += self._left
+    def add(self, sequence: Sequence) -> None:
+        self.size += 1
+        self.choices += sequence.choices
+        if not sequence.decoding:
+            self.prefilling.append(sequence)
+        self.budget.add(sequence)
 
 
 class BatchPolicy:
-    """A waiting sequence holds no pages. An admitted one does, and the first `max_running` of those run.
+    """The queue of sequences, and the choice of each step's batch from it.
 
+    A waiting sequence holds no pages. An admitted one does, and the first `max_running` of those run.
     The rest were forked or overtaken when the batch was full. They keep their pages for as long as nobody needs them.
     """
 
@@ -99,33 +92,21 @@ class BatchPolicy:
             self.enqueue(sequence)
 
     def plan(self) -> dict[Sequence, int]:
-        """Every decoding sequence gets its one token, and prefills share the budget. The first always gets on."""
-        plan: dict[Sequence, int] = {}
-        budget, preemptions = _PrefillBudget(self._prefill_budget), self.preemptions
-        prefilling: list[Sequence] = []
-        seated, choices, blocked = 0, 0, False
+        """The next step's sequences, and how many tokens of each. The first in priority always gets on."""
+        batch, preemptions = _Batch(TokenBudget(self._prefill_budget)), self.preemptions
         for sequence in self._candidates():
-            if seated == self._max_running:
+            if batch.size == self._max_running:
                 break
             if sequence in self.waiting:
-                full = blocked or self.preemptions > preemptions or choices >= self._max_running
-                if full or not budget.is_open_to(len(sequence.tokens)) or not self._attach(sequence, prefilling):
-                    continue
-                # A spare page for each running choice keeps the newcomer from being preempted at once.
-                if blocked := not self._admit(sequence, spare=choices):  # nothing overtakes it, or it might never fit
-                    continue
-            elif not self._make_room(sequence):
-                self._preempt(sequence)
-                break  # it was the last one left
-            seated, choices = seated + 1, choices + sequence.choices
-            if not sequence.decoding:
-                prefilling.append(sequence)
-            if sequence.runs_ahead or (sequence.decoding and not sequence.awaits_token):
-                plan[sequence] = 1
-            elif not sequence.awaits_token:
-                budget.take(sequence, plan)
-        budget.give_back(plan)
-        return plan
+                # A step that has had to preempt has no pages to give away.
+                if self.preemptions == preemptions and self._try_to_admit(sequence, batch):
+                    batch.add(sequence)
+            elif self._make_room(sequence):
+                batch.add(sequence)
+            else:
+                self._preempt(sequence)  # all behind it are gone already
+                break
+        return batch.budget.finish()
 
     def _running(self) -> list[Sequence]:
         return list(itertools.islice(self.admitted, self._max_running))
@@ -134,6 +115,15 @@ class BatchPolicy:
         if not self.waiting:
             return self._running()
         return heapq.merge(self._running(), self.waiting[: self._max_running + _LOOKAHEAD], key=_by_priority)
+
+    def _try_to_admit(self, sequence: Sequence, batch: _Batch) -> bool:
+        has_room = batch.choices < self._max_running and batch.budget.has_room_for(len(sequence.tokens))
+        if not (batch.admitting and has_room and self._attach(sequence, batch.prefilling)):
+            return False
+        # A spare page for each running choice keeps the newcomer from being preempted at once. If it lacks pages,
+        # nothing behind it is admitted either, or it might never fit.
+        batch.admitting = self._admit(sequence, spare=batch.choices)
+        return batch.admitting
 
     def _attach(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
         """Starts it from the cache, unless the cache is about to have more for it."""
@@ -156,7 +146,7 @@ class BatchPolicy:
         return True
 
     def _make_room(self, sequence: Sequence, spare: int = 0) -> bool:
-        """Preempts those that priority behind it, last first, until it has its pages."""
+        """Preempts those behind it, last first, until it has its pages."""
         while not self._kv_manager.reserve(sequence, spare):
             if not self.admitted or self.admitted[-1].priority <= sequence.priority:
                 return False

@@ -1,8 +1,12 @@
 """The one order in which sequences get pages, rows and prefill tokens, and in reverse lose them.
 
-Priority comes first, and then the order of arrival. But a large request takes its place in parts, each a turn behind
-the last, and a new request stands only one turn from the front for each that is open. So no request waits for all of a
-large one, and a large one advances however many small ones follow.
+The request's own `priority` comes first, and then its turn, which is mostly the order of arrival. But a large request
+takes its place in parts of 16 choices, each a turn behind the last. And a new request stands only one turn from the
+front for each request that is open. So no request waits for all of a large one, and a large one advances however many
+small ones follow.
+
+For example, A arrives with 64 choices and gets the turns 0, 1, 2 and 3. While turn 0 is served, B arrives and gets turn
+1, and then C gets turn 2. They run in the order A0, A1, B, A2, C, A3.
 """
 
 from collections import Counter
@@ -14,7 +18,9 @@ _MOST_PER_TURN = 16  # choices. A group of rollouts on one prompt mostly stays t
 
 
 class Priority(NamedTuple):
-    priority: int
+    """A sequence's place in the order. Lower goes first."""
+
+    level: int  # the request's own priority
     turn: int
     request: int
     choice: int
@@ -26,6 +32,8 @@ class _Arrival(NamedTuple):
 
 
 class PriorityOrder:
+    """The turns of the open requests, from which each sequence gets its Priority."""
+
     def __init__(self, max_running: int) -> None:
         self.arrivals: dict[int, _Arrival] = {}  # of the open requests, in ascending order
         self._batches: Counter[int] = Counter()  # how many open requests each has
@@ -39,7 +47,7 @@ class PriorityOrder:
         self.arrivals[request.request] = arrival
         self._batches[arrival.batch] += 1
 
-    def priority(self, request: Generate, choice: int) -> Priority:
+    def priority_of(self, request: Generate, choice: int) -> Priority:
         turn = self.arrivals[request.request].turn + choice // self._per_turn
         return Priority(request.priority, turn, request.request, choice)
 

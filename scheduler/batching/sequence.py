@@ -15,7 +15,9 @@ from samebit.scheduler.sampling.sampler import Sampler, SamplingRules
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Until it is computed, a prompt's first choice stands for all of them; then it forks.
+    """One choice in the scheduler: its tokens, its pages and its sampler.
+
+    Until it is computed, a prompt's first choice stands for all of them; then it forks.
 
     Preemption takes away its pages and how far it has computed. All else lasts, so the choice goes on as it would have.
     """
@@ -40,12 +42,12 @@ class Sequence:
         unscored = () if params.prompt_logprobs is None else prompt[: params.prompt_logprobs_start + 1]
         choice, scores = request.first_choice + number * params.n, [TokenResult(token) for token in unscored]
         return cls(
-            request, order.priority(request, choice), prompt, list(prompt), Sampler(rules, prompt), scores=scores
+            request, order.priority_of(request, choice), prompt, list(prompt), Sampler(rules, prompt), scores=scores
         )
 
     def siblings(self, count: int, order: PriorityOrder) -> Iterator[Sequence]:
         for choice, sampler in enumerate(self.sampler.siblings(count), start=self.choice + 1):
-            priority = order.priority(self.request, choice)
+            priority = order.priority_of(self.request, choice)
             yield Sequence(self.request, priority, self.prompt, list(self.prompt), sampler)
 
     def restart_prompt(self) -> None:

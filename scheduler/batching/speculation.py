@@ -41,6 +41,8 @@ class _Lookup:
 
 
 class Speculator:
+    """The source of draft tokens for the sequences of a small step."""
+
     def __init__(self, kv_manager: KVManager, enabled: bool) -> None:
         self.drafted = 0  # tokens
         self.accepted = 0

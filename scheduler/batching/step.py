@@ -1,8 +1,4 @@
-"""One forward pass, from its plan to its answers.
-
-The forward pass needs only positions and pages, so it can be queued while the one before it runs. Its questions need
-each sampler to know the last token, so they are asked later. That is why overlap changes no draw, whatever the request.
-"""
+"""A step: one forward pass over a batch, the queries about its logits, and each sequence's part of their results."""
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
@@ -13,34 +9,41 @@ from samebit.scheduler.runner.interface import Forward, LogitQueries
 
 
 @dataclass(slots=True)
-class Work:
-    """One sequence's part."""
+class StepEntry:
+    """One sequence's part of a step."""
 
     tokens: int
     draft: list[int]  # each of its tokens has one more row and one more draw
     first_row: int  # among the wanted rows: first those that score, then those that draw
     scored: range  # positions in the prompt
     drawing: bool
-    scores: slice | None = None  # its places among the questions
+    scores: slice | None = None  # its places among the queries, once those are made
     draws: slice | None = None
 
 
-class Flight:
+class Step:
+    """One batch on its way through the model.
+
+    Its forward pass needs only positions and pages, so it can be queued while the one before it runs. Its queries need
+    each sampler to know the last token, so they are made later. That is why overlap changes no draw.
+    """
+
     def __init__(self, copies: list[tuple[int, int]]) -> None:
         self.forward = Forward(copies)
-        self.works: dict[Sequence, Work] = {}
+        self.entries: dict[Sequence, StepEntry] = {}
         self._rows = 0
 
     @property
     def speculative(self) -> bool:
-        return any(work.draft for work in self.works.values())
+        return any(entry.draft for entry in self.entries.values())
 
-    def add(self, sequence: Sequence, tokens: int, draft: list[int], before: "Flight") -> None:
+    def add(self, sequence: Sequence, tokens: int, draft: list[int], previous: "Step | None" = None) -> None:
+        """If the sequence awaits its token, that comes from a draw of the `previous` step, on the device."""
         params, start = sequence.request.params, sequence.next_position
         end = start + tokens
         span = Span(sequence.tokens[start:end] + draft, start, sequence.pages, sequence.stored)
         if sequence.awaits_token:
-            draws = before.works[sequence].draws
+            draws = previous.entries[sequence].draws if previous else None
             assert draws is not None
             span.tokens, span.drawn = [0, *draft], draws.start
         scored, first_row = range(0), len(self.forward.wanted)
@@ -49,38 +52,38 @@ class Flight:
             # The logits at one position score the token at the next.
             self.forward.wanted += (self._rows + position - 1 - start for position in scored)
         drawing = end >= len(sequence.tokens) and params.max_tokens != 0
-        self.works[sequence] = Work(tokens, draft, first_row, scored, drawing)
+        self.entries[sequence] = StepEntry(tokens, draft, first_row, scored, drawing)
         self.forward.spans.append(span)
         if drawing:
             self.forward.wanted += range(self._rows + tokens - 1, self._rows + len(span.tokens))
         self._rows += len(span.tokens)
         sequence.in_flight += tokens
 
-    def questions(self, admitted: Container[Sequence], heartbeat: Callable[[], None]) -> LogitQueries:
-        """All earlier flights must have landed."""
-        questions = LogitQueries()
-        for sequence, work in self.works.items():
+    def queries(self, admitted: Container[Sequence], heartbeat: Callable[[], None]) -> LogitQueries:
+        """The results of all earlier steps must have been applied."""
+        scores, draws = (queries := LogitQueries()).scores, queries.draws
+        for sequence, entry in self.entries.items():
             if sequence not in admitted:
                 continue
             heartbeat()  # a grammar's mask can take a while
-            params, first_score, first_draw = sequence.request.params, len(questions.scores), len(questions.draws)
-            if work.scored:
+            params, first_score, first_draw = sequence.request.params, len(scores), len(draws)
+            if entry.scored:
                 report = params.prompt_logprobs or 0, params.prompt_logprobs_temperature, params.listed_tokens
-                for row, position in enumerate(work.scored, start=work.first_row):
-                    questions.scores.append(Score(row, sequence.prompt[position], *report))
-            row = work.first_row + len(work.scored)
-            if work.drawing:
-                questions.draws += sequence.sampler.draws(row, sequence.seeds)
-            work.scores, work.draws = slice(first_score, len(questions.scores)), slice(first_draw, len(questions.draws))
-            if work.draft:
-                questions.draws += sequence.sampler.draws_along(work.draft, row + 1, *sequence.seeds)
-        return questions
+                for row, position in enumerate(entry.scored, start=entry.first_row):
+                    scores.append(Score(row, sequence.prompt[position], *report))
+            row = entry.first_row + len(entry.scored)
+            if entry.drawing:
+                draws += sequence.sampler.draws(row, sequence.seeds)
+            entry.scores, entry.draws = slice(first_score, len(scores)), slice(first_draw, len(draws))
+            if entry.draft:
+                draws += sequence.sampler.draws_along(entry.draft, row + 1, *sequence.seeds)
+        return queries
 
-    def answers(
+    def split_results(
         self, scores: TokenResults, draws: TokenResults
-    ) -> Iterator[tuple[Sequence, Work, TokenResults, TokenResults, TokenResults]]:
-        """For each sequence that was asked about: its scores, its draws, and the draws along its draft."""
-        for sequence, work in self.works.items():
-            if work.scores is not None and work.draws is not None:
-                along = draws[work.draws.stop : work.draws.stop + len(work.draft)]
-                yield sequence, work, scores[work.scores], draws[work.draws], along
+    ) -> Iterator[tuple[Sequence, StepEntry, TokenResults, TokenResults, TokenResults]]:
+        """For each sequence that was queried: its scores, its draws, and the draws along its draft."""
+        for sequence, entry in self.entries.items():
+            if entry.scores is not None and entry.draws is not None:
+                along = draws[entry.draws.stop : entry.draws.stop + len(entry.draft)]
+                yield sequence, entry, scores[entry.scores], draws[entry.draws], along

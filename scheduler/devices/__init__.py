@@ -13,6 +13,8 @@ from samebit.scheduler.devices.cpu import Cpu
 
 
 class Device(Protocol):
+    """A CPU or a GPU, as the runner sees it."""
+
     name: str
     dtype: str
     threads: int

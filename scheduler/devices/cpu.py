@@ -13,6 +13,8 @@ _LOGITS_BYTES = 24 << 20
 
 
 class Cpu:
+    """The CPU as a Device."""
+
     name = "cpu"
     card = ""
     queues = False

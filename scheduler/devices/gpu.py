@@ -45,6 +45,8 @@ class _Triton:
 
 
 class Interpreter(_Triton):
+    """Triton's interpreter as a Device, for tests."""
+
     card = ""
     _usual_prefill = 128
 
@@ -54,6 +56,8 @@ class Interpreter(_Triton):
 
 
 class Cuda(_Triton):
+    """A GPU as a Device."""
+
     @property
     def card(self) -> str:
         return torch.cuda.get_device_name()

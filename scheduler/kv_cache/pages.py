@@ -2,7 +2,7 @@
 
 
 class PagePool:
-    """Reference counts. A page is held by each sequence that reads it, and once more if the prefix cache has it."""
+    """The pages' reference counts. Each sequence that reads a page holds it, and so does the prefix cache."""
 
     def __init__(self, size: int) -> None:
         self.size = size

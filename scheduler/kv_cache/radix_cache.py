@@ -15,6 +15,8 @@ _Key = tuple[str | None, tuple[int, ...]]  # the cache salt and a page's tokens
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One cached page, and the scores of its tokens if a request has asked for them."""
+
     page: int
     key: _Key
     siblings: dict[_Key, Node]  # the table that leads to this node
@@ -38,7 +40,10 @@ class Node:
 
 
 class RadixCache:
-    """A sequence holds a whole path from the root and lets go of it leaf first, so the longest idle node is a leaf."""
+    """The tree of cached prefixes.
+
+    A sequence holds a whole path from the root and lets go of it leaf first, so the longest idle node is a leaf.
+    """
 
     def __init__(self, pool: PagePool) -> None:
         self.roots: dict[_Key, Node] = {}

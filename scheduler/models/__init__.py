@@ -11,6 +11,8 @@ from samebit.scheduler.weights.parameters import Parameters
 
 
 class Model(Protocol):
+    """A model's forward pass, on any back end."""
+
     def forward(self, batch: Batch, attention: Callable[..., Array]) -> Array:
         """The last layer's output for the wanted rows. The others go only as far as their keys and values need."""
 

@@ -22,6 +22,8 @@ class _Layer:
 
 
 class GPT2:
+    """GPT-2's forward pass."""
+
     def __init__(self, config: ModelConfig, make: Parameters) -> None:
         self._embedding, self._head = make.embedding_and_head("wte")
         self._positions = make.linear({"wpe": config.max_positions}, config.hidden_size, biased=False)

@@ -24,6 +24,8 @@ class _Layer:
 
 
 class Llama:
+    """Llama's forward pass."""
+
     def __init__(self, config: ModelConfig, make: Parameters) -> None:
         assert config.rope is not None
         self._embedding, self._head = make.embedding_and_head("embed_tokens")

@@ -20,6 +20,8 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 
 
 class DistributedRanks(Ranks):
+    """The collectives of several ranks."""
+
     def __init__(self, rank: int, size: int, device: str, folder: Path) -> None:
         """Returns when all have come. They meet in a file of the private `folder`."""
         self.rank, self.size = rank, size

@@ -6,7 +6,7 @@ from samebit.kernels.interface import Array, Linear
 
 
 class Ranks:
-    """One alone, which needs no torch. `distributed.py` has the subclass for several."""
+    """The collectives of one rank alone, which need no torch. `distributed.py` has the subclass for several."""
 
     rank = 0
     size = 1

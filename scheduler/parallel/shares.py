@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Heads(NamedTuple):
+    """One rank's query heads and KV heads."""
+
     queries: range
     kv: range
 

@@ -1,4 +1,4 @@
-"""All that the scheduler asks of a runner, as plain data: a forward pass, and then questions about its logits."""
+"""All that the scheduler asks of a runner, as plain data: a forward pass, and then queries about its logits."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from samebit.scheduler.weights.parameters import Layout
 
 @dataclass(slots=True)
 class Forward:
+    """One forward pass's inputs."""
+
     copies: list[tuple[int, int]] = field(default_factory=list)  # of pages, in this order, before anything is written
     spans: list[Span] = field(default_factory=list)
     wanted: list[int] = field(default_factory=list)  # the rows that get logits, counted through the spans' tokens
@@ -18,7 +20,10 @@ class Forward:
 
 @dataclass(slots=True)
 class LogitQueries:
-    """A `row` is a place in the forward pass's `wanted`. Each list is in order of rows."""
+    """The scores and draws that are wanted from a forward pass's logits.
+
+    A `row` is a place in the forward pass's `wanted`. Each list is in order of rows.
+    """
 
     scores: list[Score] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
@@ -29,14 +34,16 @@ Pending = Callable[[], tuple[TokenResults, TokenResults]]
 
 
 class Runner(Protocol):
+    """What runs the scheduler's steps: the real model, or a scripted one in tests."""
+
     layout: Layout
     vocab_size: int
     info: RunnerInfo
     overlaps: bool  # whether to plan a forward pass while the one before it runs
     heartbeat: Callable[[], None]  # to be called again and again while a step gets on
 
-    def submit(self, questions: LogitQueries, forward: Forward) -> Pending:
-        """Queues the questions about the last forward pass, and then the next one. Either may be empty.
+    def submit(self, queries: LogitQueries, forward: Forward) -> Pending:
+        """Queues the queries about the last forward pass, and then the next one. Either may be empty.
 
         The pages are copied even if it raises. It keeps nothing of what it is given, so the caller may change that.
         """

@@ -18,32 +18,42 @@ class _Order(msgspec.Struct, frozen=True, tag=True):
 
 
 class CopyPages(_Order, frozen=True):
+    """An order for Shard.copy_pages."""
+
     copies: list[tuple[int, int]]
 
 
 class Forward(_Order, frozen=True):
+    """An order to prepare and run a forward pass."""
+
     spans: list[Span]
     wanted: list[int]
 
 
 class Logits(_Order, frozen=True):
+    """An order for Shard.logits."""
+
     first: int
     end: int
 
 
 class Write(_Order, frozen=True):
+    """An order to write this rank's part of a tensor."""
+
     part: Tensor
 
 
 class ReleasePool(_Order, frozen=True):
-    pass
+    """An order for Shard.release_pool."""
 
 
 class RestorePool(_Order, frozen=True):
-    pass
+    """An order for Shard.restore_pool."""
 
 
 class MoveWeights(_Order, frozen=True):
+    """An order for Shard.move_weights."""
+
     to_host: bool
 
 
@@ -55,7 +65,7 @@ class OutOfStep(BaseException):
 
 
 class Leader:
-    """Stands in for rank 0's shard."""
+    """Rank 0's shard, wrapped so that every other rank is told to make the same calls."""
 
     def __init__(self, shard: Shard, followers: Sequence[Callable[[list[Order]], None]]) -> None:
         self.prepare = shard.prepare

@@ -25,8 +25,10 @@ _Query = TypeVar("_Query", Score, Draw)
 
 
 class ModelRunner:
+    """The Runner of a real model. It sizes the KV pool, checks the device, and then runs steps on its shards."""
+
     def __init__(self, config: ModelConfig, settings: Settings, device: Device, ranks: Ranks | None = None) -> None:
-        """Every rank makes one, and so they go through its trials in step. After that only rank 0 uses its own."""
+        """Every rank makes one, and so they go through the self-check in step. After that only rank 0 uses its own."""
         ranks = ranks or Ranks()
         self.device = device
         self.vocab_size = config.vocab_size
@@ -60,25 +62,25 @@ class ModelRunner:
     def move_weights(self, to_host: bool) -> None:
         self._shards.move_weights(to_host)
 
-    def submit(self, questions: LogitQueries, forward: Forward) -> Pending:
+    def submit(self, queries: LogitQueries, forward: Forward) -> Pending:
         shards = self._shards
         if forward.copies:
             shards.copy_pages(forward.copies)
         # All inputs are made before any is used, so that they reach the device in one upload.
-        asks = list(self._slices(questions)) if questions.scores or questions.draws else []
+        slices = list(self._slices(queries)) if queries.scores or queries.draws else []
         prepared = shards.prepare(forward.spans, forward.wanted) if forward.spans else None
-        answers = [ask(shards.logits(rows.start, rows.stop)) for rows, ask in asks]
+        results = [query(shards.logits(rows.start, rows.stop)) for rows, query in slices]
         if prepared:
-            prepared.batch.fill(answers)
+            prepared.batch.fill(results)
             shards.forward(prepared)
-        return lambda: _joined(answers)
+        return lambda: _joined(results)
 
-    def _slices(self, questions: LogitQueries) -> Iterator[tuple[slice, Callable[[Array], QueryResults]]]:
+    def _slices(self, queries: LogitQueries) -> Iterator[tuple[slice, Callable[[Array], QueryResults]]]:
         """Logits exist for only so many rows at once, however long a scored prompt is."""
-        count = 1 + max(queries[-1].row for queries in (questions.scores, questions.draws) if queries)
+        count = 1 + max(kind[-1].row for kind in (queries.scores, queries.draws) if kind)
         for first in range(0, count, self.device.logit_rows):
             rows = slice(first, min(count, first + self.device.logit_rows))
-            yield rows, self.device.kernels.query(_within(rows, questions.scores), _within(rows, questions.draws))
+            yield rows, self.device.kernels.query(_within(rows, queries.scores), _within(rows, queries.draws))
 
     def _pool_pages(self, settings: Settings, ranks: Ranks, most_rows: int) -> int:
         """A page is the same tokens on every rank, so the one with the least room decides."""
@@ -95,6 +97,6 @@ def _within(rows: slice, queries: list[_Query]) -> list[_Query]:
     return [replace(query, row=query.row - rows.start) for query in queries[first:end]] if rows.start else queries[:end]
 
 
-def _joined(answers: list[QueryResults]) -> tuple[TokenResults, TokenResults]:
-    parts = [part.wait() for part in answers]
+def _joined(results: list[QueryResults]) -> tuple[TokenResults, TokenResults]:
+    parts = [part.wait() for part in results]
     return [result for scores, _ in parts for result in scores], [result for _, draws in parts for result in draws]

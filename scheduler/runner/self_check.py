@@ -27,8 +27,8 @@ def check_exactness(runner: Runner, most_tokens: int, most_rows: int) -> None:
     def last_positions(*spans: Span) -> TokenResults:
         rows = [*range(sum(len(span.tokens) for span in spans))]
         runner.submit(LogitQueries(), Forward([(0, 0)], [*spans], wanted=rows[-len(last) :] + rows[: -len(last)]))
-        questions = LogitQueries([Score(row, 0, 0) for row in range(len(last))], [Draw(0, _PARAMS, 0, 0)])
-        scores, draws = runner.submit(questions, Forward())()
+        queries = LogitQueries([Score(row, 0, 0) for row in range(len(last))], [Draw(0, _PARAMS, 0, 0)])
+        scores, draws = runner.submit(queries, Forward())()
         return scores + draws
 
     together = last_positions(*[filler] * ((most_rows - len(tokens)) // len(last)), Span(tokens, 0, pages))

@@ -27,10 +27,12 @@ class Pass(NamedTuple):
 
 
 class NoRoom(MemoryError):
-    """On any rank. All of them raise it."""
+    """A lack of memory on any rank. All of them raise it."""
 
 
 class Shard:
+    """One rank's layers and KV pool, and the forward pass over them."""
+
     def __init__(
         self, config: ModelConfig, settings: Settings, device: Device, ranks: Ranks, heartbeat: Callable[[], None]
     ):

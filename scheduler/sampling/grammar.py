@@ -45,16 +45,13 @@ class Matcher:
 
 
 class GrammarCompiler:
-    def __init__(self, vocab_size: int, executor: Executor) -> None:
+    """Compiles grammars for one tokenizer in threads, and keeps the latest. Its matchers may only be copied."""
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, executor: Executor) -> None:
+        self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
         self._executor = executor
-
-    def use(self, tokenizer_json: str) -> None:
-        """Before the first grammar. Nothing is kept that was made with another tokenizer."""
-        self._tokenizer_json = tokenizer_json
-        vars(self).pop("_tokenizer", None)
         self.compile: Callable[[str], Future[Matcher]] = functools.lru_cache(_CACHED_GRAMMARS)(self._start)
-        """The matcher is shared, so it may only be copied."""
 
     @functools.cached_property
     def _tokenizer(self) -> Future[LLTokenizer]:

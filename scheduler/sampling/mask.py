@@ -8,6 +8,8 @@ from samebit.scheduler.sampling.grammar import Matcher
 
 
 class TokenMask:
+    """A request's rules for which tokens may be drawn."""
+
     def __init__(self, request: Generate, vocab_size: int, grammar: Matcher | None) -> None:
         params = request.params
         self.grammar = grammar

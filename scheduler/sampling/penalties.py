@@ -12,7 +12,10 @@ from samebit.kernels.interface import PerToken
 
 
 class History:
-    """A list and not a table over the vocabulary, since it travels to the device with every draw."""
+    """The tokens that a choice has seen, and how often it has generated each.
+
+    A list and not a table over the vocabulary, since it travels to the device with every draw.
+    """
 
     def __init__(self, prompt: Iterable[int]) -> None:
         self._place = {token: place for place, token in enumerate(dict.fromkeys(prompt))}

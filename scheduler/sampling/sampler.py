@@ -39,7 +39,10 @@ class SamplingRules:
 
 
 class Sampler:
-    """The noise is keyed by the seed and a hash of all tokens so far, whichever of them came as the prompt."""
+    """One choice's sampling state, from which it makes each Draw.
+
+    The noise is keyed by the seed and a hash of all tokens so far, whichever of them came as the prompt.
+    """
 
     def __init__(self, rules: SamplingRules, prompt: tuple[int, ...], context_hash: int | None = None) -> None:
         self.output: list[int] = []

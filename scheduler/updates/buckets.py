@@ -1,10 +1,14 @@
-"""When the buckets from a trainer's group make an update. Most trainers do not say which is their first, or last."""
+"""When the buckets from a trainer's group make an update. Most trainers do not say which is their first, or last.
+
+An update is `open` from its first bucket, or `declared` if the trainer announced it. A declared one ends only when the
+trainer says so. One that has `failed` stays, or the rest of its buckets would pass for the start of the next update.
+"""
 
 import logging
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 from samebit.base.errors import InvalidRequest
 from samebit.kernels.interface import Weights
@@ -15,8 +19,22 @@ from samebit.scheduler.weights.parameters import Layout
 
 _log = logging.getLogger(__name__)
 
+_Phase = Literal["idle", "open", "failed", "declared", "declared, failed"]
+_Event = Literal["begin", "first bucket", "fault", "all have come", "pause ends", "group left", "end"]
+# An event that a phase does not list changes nothing.
+_TRANSITIONS: dict[_Phase, dict[_Event, _Phase]] = {
+    "idle":             {"begin": "declared", "first bucket": "open"},
+    "open":             {"begin": "declared", "first bucket": "open", "end": "idle", "pause ends": "idle",
+                         "fault": "failed", "all have come": "idle"},
+    "failed":           {"begin": "declared", "first bucket": "open", "end": "idle", "pause ends": "idle"},
+    "declared":         {"begin": "declared", "group left": "open", "end": "idle", "fault": "declared, failed"},
+    "declared, failed": {"begin": "declared", "group left": "failed", "end": "idle"},
+}  # fmt: skip
+
 
 class Served(Protocol):
+    """What an update needs of the scheduler: its state, and the swap of the weights."""
+
     state: State
 
     def swap(self, tensors: Mapping[str, Weights], version: str | None, suffix: str = "", path: str = "") -> str: ...
@@ -25,32 +43,28 @@ class Served(Protocol):
 @dataclass
 class _Update:
     staging: Staging
-    within_pause: bool
-    declared: bool = False  # by BeginUpdate, so that only EndUpdate ends it
+    within_pause: bool = False
     opening: set[str] = field(default_factory=set)  # the names in its first bucket
     version: str | None = None
-    fault: str = ""  # it then stays, or the rest of its buckets would pass for the start of the next update
-
-    def spoil(self, fault: str) -> None:
-        self.fault = self.fault or fault
-        self.staging.tensors.clear()
+    fault: str = ""
 
     def has_other_version(self, version: str | None) -> bool:
         return len({version, self.version} - {None}) > 1
 
 
 class Buckets:
-    """They take effect together, once every tensor has come. Fewer do only at EndUpdate, or as a pause ends."""
+    """Gathers buckets into an update, and swaps it in once every tensor has come, at its end, or as a pause ends."""
 
     def __init__(self, layout: Layout, served: Served) -> None:
         self.arriving = 0
         self._layout = layout
         self._served = served
-        self._update: _Update | None = None
+        self._phase: _Phase = "idle"
+        self._update = _Update(Staging(layout))  # empty while idle
         self._may_trail: dict[str, int] = {}  # a tied tensor's checksum, under the name that the last update lacked
 
     def begin(self) -> str:
-        self._open().declared = True
+        self._open("begin")
         return "The buckets that follow take effect at /end_weight_update."
 
     def add(self, named: list[tuple[str, Weights]], version: str | None) -> str:
@@ -65,12 +79,12 @@ class Buckets:
         try:
             update.staging.add(named)
         except InvalidRequest:
-            self.spoil()
+            self.fail()
             raise
-        if update.declared or update.staging.missing:
+        if update.staging.missing or not self._on("all have come"):
             return (
                 f"{self._progress(update)} are staged and not served yet. They take effect "
-                f"{'' if update.declared else 'when the others have come, or '}at /end_weight_update."
+                f"{'' if self._phase == 'declared' else 'when the others have come, or '}at /end_weight_update."
             )
         for alias, name in self._layout.aliases.items():
             for absent in {alias, name} - update.staging.names:
@@ -81,29 +95,30 @@ class Buckets:
         """A bucket did not arrive."""
         if not (names := _plain(announced)) <= self._may_trail.keys():
             self._update_with(names, version)
-            self.spoil()
+            self.fail()
 
-    def spoil(self) -> None:
-        if self._update:
-            self._update.spoil("a bucket of this update failed")
+    def fail(self, fault: str = "a bucket of this update failed") -> None:
+        if self._on("fault"):
+            self._update.fault = fault
+            self._update.staging.tensors.clear()
 
     def supersede(self) -> None:
         self._may_trail.clear()
-        if self._update and self._update.opening:
-            self._update.spoil("other weights came between this update's buckets")
+        if self._update.opening:
+            self.fail("other weights came between this update's buckets")
 
-    def expect_no_end(self) -> None:
+    def group_left(self) -> None:
         """The trainer that declared the update may be gone, and the next one may not use that pair of calls."""
-        if self._update:
-            self._update.declared = False
+        self._on("group left")
 
     def end(self, version: str | None) -> str:
         if self.arriving:
             raise InvalidRequest("a bucket is still arriving")
-        update, self._update = self._update, None
-        if update and update.fault:
+        update = self._update
+        self._on("end")
+        if update.fault:
             raise InvalidRequest(f"{update.fault}, so none of it is served")
-        if update and update.staging.tensors:
+        if update.staging.tensors:
             update.version = version or update.version
             return self._apply(update)
         if version not in (None, self._served.state.weight_version):
@@ -115,37 +130,47 @@ class Buckets:
 
     def end_pause(self) -> str:
         """The trainer may have sent just the tensors that it trains, or broken off. So the version says `partial`."""
-        if (update := self._update) is None:
-            return ""
-        if self.arriving or update.declared or not update.within_pause:
+        update = self._update
+        if self.arriving or not update.within_pause or not self._on("pause ends"):
             return _warn(f"{self._progress(update)} are staged and not served.") if update.staging.tensors else ""
-        self._update = None
         if not update.staging.tensors:
             return update.fault and _warn(f"The weights did not change, because {update.fault}.")
         if not (missing := update.staging.missing):
             return self._apply(update)
         return _warn(f"Only {self._progress(update)} came, and {missing[0]} did not. {self._apply(update, '.partial')}")
 
+    def _on(self, event: _Event) -> bool:
+        """Takes the transition, if this phase has one for the event."""
+        if (phase := _TRANSITIONS[self._phase].get(event)) is None:
+            return False
+        self._phase = phase
+        if phase == "idle":
+            self._update = _Update(Staging(self._layout))
+        return True
+
     def _update_with(self, names: set[str], version: str | None) -> _Update:
         """The update that a bucket is part of."""
+        if self._looks_first(names, version):
+            self._open("first bucket")
         update = self._update
-        if update is None or (not update.declared and self._is_over(update, names, version)):
-            update = self._open()
         if update.has_other_version(version):
-            update.spoil("this update's buckets name two versions")
+            self.fail("this update's buckets name two versions")
         update.opening, update.version = update.opening or names, version or update.version
         return update
 
-    def _is_over(self, update: _Update, names: set[str], version: str | None) -> bool:
-        paused_since = self._served.state.paused and not update.within_pause
-        return bool(names & update.opening or update.has_other_version(version) or (update.fault and paused_since))
+    def _looks_first(self, names: set[str], version: str | None) -> bool:
+        update = self._update
+        paused_since_fault = update.fault and self._served.state.paused and not update.within_pause
+        starts_over = names & update.opening or update.has_other_version(version) or paused_since_fault
+        return self._phase == "idle" or bool(starts_over)
 
-    def _open(self) -> _Update:
-        if self._update and self._update.staging.tensors:
+    def _open(self, event: _Event) -> None:
+        if not self._on(event):
+            return
+        if self._update.staging.tensors:
             _warn(f"{self._progress(self._update)} were staged and never served, because a new update began.")
         self._may_trail.clear()
-        self._update = _Update(Staging(self._layout), self._served.state.paused is not None)
-        return self._update
+        self._update = _Update(Staging(self._layout), within_pause=self._served.state.paused is not None)
 
     def _check_trailing(self, named: list[tuple[str, Weights]]) -> str:
         for name, tensor in named:
@@ -154,7 +179,6 @@ class Buckets:
         return "The bucket has nothing new."
 
     def _apply(self, update: _Update, suffix: str = "") -> str:
-        self._update = None
         return self._served.swap(update.staging.tensors, update.version, suffix)
 
     def _progress(self, update: _Update) -> str:

@@ -31,7 +31,10 @@ _NCCL_DEFAULTS = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
 
 
 class Group:
-    """`join` and `receive` wait, so they belong on `thread`. If either raises, the group is of no more use."""
+    """The server's membership of one group.
+
+    `join` and `receive` wait, so they belong on `thread`. If either raises, the group is of no more use.
+    """
 
     def __init__(self, terms: JoinGroup, seconds: float) -> None:
         self.thread = ThreadPoolExecutor(1)

@@ -70,7 +70,7 @@ class _Member:
             landing.view(torch.uint8).fill_(0xFF)  # a NaN in every float type, so that too short a broadcast shows
             self._group.broadcast(landing, 0).wait()
             if landing is not target:
-                for part, piece in zip(target.split(_PIECE), landing.split(_PIECE), strict=True):
+                for part, piece in zip(torch.split(target, _PIECE), torch.split(landing, _PIECE), strict=True):
                     part.copy_(torch.empty_like(part, pin_memory=True).copy_(piece))
 
 

@@ -15,6 +15,8 @@ _DTYPES = (*_FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64", "float8
 
 
 class Staging:
+    """An update's checked tensors, in host memory."""
+
     def __init__(self, layout: Layout) -> None:
         self.tensors: dict[str, Weights] = {}
         self.names: set[str] = set()  # a tied tensor has two

@@ -30,6 +30,8 @@ _MOST_GROUPS = 64  # a trainer has one for each stage of its pipeline
 
 
 class Updater:
+    """Carries out the commands that bring weights, and holds the groups that the server has joined."""
+
     def __init__(self, layout: Layout, served: Served, timeout: float) -> None:
         self._layout = layout
         self._served = served
@@ -59,7 +61,7 @@ class Updater:
             case UpdateFromGroup():
                 return (yield from self._take_bucket(action))
             case RefuseBucket():
-                self._buckets.spoil()
+                self._buckets.fail()
                 for group in list(self._groups.values()):
                     self._leave(group)
                 return ""
@@ -103,7 +105,7 @@ class Updater:
 
     def _take_bucket(self, bucket: UpdateFromGroup) -> Job:
         if bucket.group not in self._groups:
-            self._buckets.spoil()
+            self._buckets.fail()
         group = self._group(bucket.group)
         self._buckets.arriving += 1
         try:
@@ -132,4 +134,4 @@ class Updater:
     def _leave(self, group: Group) -> None:
         for name in [name for name, other in self._groups.items() if other is group]:
             self._groups.pop(name).close()
-            self._buckets.expect_no_end()
+            self._buckets.group_left()

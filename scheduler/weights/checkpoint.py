@@ -25,7 +25,10 @@ _NOISE_PERIOD = 1_000_003  # repeating is far quicker than drawing billions, and
 
 
 class Checkpoint(Protocol):
-    """Names are those of transformers, without the leading `model.` or `transformer.`."""
+    """A source of a model's tensors.
+
+    Names are those of transformers, without the leading `model.` or `transformer.`.
+    """
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -36,6 +39,8 @@ class Checkpoint(Protocol):
 
 
 class SafetensorsCheckpoint:
+    """The safetensors files of a model's folder."""
+
     def __init__(self, folder: Path, quiet: bool = False) -> None:
         self._folder = folder
         self._unread: dict[str, tuple[Path, str]] = {}

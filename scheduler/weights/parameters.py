@@ -53,6 +53,8 @@ class _Place:
 
 
 class Parameters:
+    """What a model makes its layers with. It reads their tensors, cuts this rank's part, and can replace it."""
+
     def __init__(self, config: ModelConfig, dtype: str, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> None:
         self.layout = Layout(config, dtype)
         self.kernels = kernels
@@ -174,7 +176,12 @@ class Parameters:
     def _own(
         self, tensors: Mapping[str, Weights], shares: _Shares = (), arranges: Iterable[_Arrange] = _AS_STORED
     ) -> dict[str, Weights]:
-        """This rank's part of each. `shares` counts through all their rows, once arranged; without it, all."""
+        """This rank's rows of each tensor of a fused layer. Without `shares`, that is all of them.
+
+        `shares` counts through the rows of the fused layer. Say that gate and up have 4 rows each, so they are its rows
+        0-3 and 4-7, and that there are two ranks. Rank 1's share is [range(2, 4), range(6, 8)], which comes to rows 2
+        and 3 of each tensor. The cut is remembered, so that an update's tensor is cut in the same way.
+        """
         rows = range(0)
         for (name, tensor), arrange in zip(tensors.items(), arranges, strict=False):
             rows = shifted(range(len(arrange(tensor))), rows.stop)

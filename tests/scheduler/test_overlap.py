@@ -116,7 +116,7 @@ def traffic(folder, device_type, **settings):
     config = prepare_model(settings)
     device = device_type(settings, config)
     device.logit_rows = 3  # so that the draws that fill a batch come from several slices
-    scheduler = Scheduler(ModelRunner(config, settings, device), settings, grammars=None)
+    scheduler = Scheduler(ModelRunner(config, settings, device), settings)
     params = GenerationParams(
         n=2, max_tokens=45, logprobs=2, prompt_logprobs=1, presence_penalty=-2, allowed_token_ids=(1, 2)
     )

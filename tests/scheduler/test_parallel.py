@@ -79,7 +79,7 @@ def on_ranks(monkeypatch):
 
         def on_one(rank):
             runner = ModelRunner(config, settings, Cpu(settings, config), ThreadRanks(rank, barrier, offers))
-            return work(Scheduler(runner, settings, grammars=None), runner, rank)
+            return work(Scheduler(runner, settings), runner, rank)
 
         with ThreadPoolExecutor(size) as threads:
             return list(threads.map(on_one, range(size)))

@@ -104,7 +104,7 @@ def trained(source, folder, seed):
 def load(model_path, **settings):
     settings = Settings(model_path=str(model_path), **{"max_total_tokens": 2048} | settings)
     config = prepare_model(settings)
-    return Scheduler(ModelRunner(config, settings, open_device(settings, config)), settings, grammars=None)
+    return Scheduler(ModelRunner(config, settings, open_device(settings, config)), settings)
 
 
 def run(scheduler, tokens, **params):

@@ -20,7 +20,6 @@ from samebit.frontend.transport.load_limit import LoadLimit
 from samebit.kernels.cpu.backend import CpuKernels
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.protocol.messages import Hello, RunnerInfo, ToDetokenizer, ToManager, ToScheduler
-from samebit.scheduler.sampling.grammar import GrammarCompiler
 from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.weights.parameters import Layout
 from samebit.tokenizer_manager.chat_template import ChatTemplate
@@ -178,8 +177,7 @@ class Ring:
         self.runner = ScriptedRunner(pages, self.settings.chunked_prefill_size or 512, overlap)
         self.compiling = ManualExecutor()
         self.now = 0.0  # the clock of the metrics
-        grammars = GrammarCompiler(VOCAB_SIZE, self.compiling)
-        self.scheduler = Scheduler(self.runner, self.settings, grammars, lambda: self.now)
+        self.scheduler = Scheduler(self.runner, self.settings, self.compiling, lambda: self.now)
         self.detokenizer = Detokenizer()
         self.to_scheduler, self.to_detokenizer, self.to_manager = [], [], []
         self.meter = Meter(self.settings.model_name, lambda: self.now)

@@ -16,11 +16,13 @@ _Reply = TypeVar("_Reply")
 
 
 class WrongAnswer(Exception):
-    pass
+    """A response that is not what the workload asked for."""
 
 
 @dataclass(frozen=True, slots=True)
 class Server:
+    """A server under test, and its name in the report."""
+
     name: str
     url: str  # without /v1
     api_key: str | None = None
@@ -28,7 +30,10 @@ class Server:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Times are in seconds. A response that is not streamed has its first token when it is whole, and no gaps."""
+    """One run's measurements.
+
+    Times are in seconds. A response that is not streamed has its first token when it is whole, and no gaps.
+    """
 
     tokens_per_second: float
     first_tokens: list[float]
@@ -51,7 +56,7 @@ class _Usage(msgspec.Struct):
 
 
 class Event(msgspec.Struct):
-    """Or a whole response."""
+    """The fields that are read of a streamed event, or of a whole response."""
 
     choices: list[_Choice] = []
     usage: _Usage | None = None

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """The exit status is 1 if the first server failed. A peer may well lack what a workload needs."""
+    """The exit status is 1 if the first server failed. Another may well lack what a workload needs."""
     names = [*(["samebit"] if arguments.launch else []), *(name for name, _ in arguments.servers)]
     if not names or len(set(names)) < len(names):
         raise FatalError("give --launch or at least one URL, and each server a name of its own")

@@ -13,12 +13,14 @@ HEADING = _ROW.format("workload", "server", "tokens/s", "range", "ratio", "first
 
 
 class Milliseconds(msgspec.Struct):
+    """A latency's percentiles."""
+
     median: float
     p99: float
 
 
 class Figures(msgspec.Struct, omit_defaults=True):
-    """Either `error` is set, or the rest are."""
+    """One server's results on one workload. Either `error` is set, or the rest are."""
 
     workload: str
     server: str

@@ -18,6 +18,8 @@ _STREAMED: Body = {"stream": True, "stream_options": {"include_usage": True}}
 
 @dataclass(frozen=True)
 class Workload:
+    """A kind of traffic: its requests, and how many are open at once."""
+
     requests: Callable[[Ids], list[Body]]
     concurrency: int
     counts_prompts: bool = False  # otherwise it counts output tokens

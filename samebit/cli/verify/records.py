@@ -19,12 +19,12 @@ _ASK_FOR_IDS = "ask with return_token_ids (on /generate, return_prompt_token_ids
 
 
 class BadRecord(ValueError):
-    pass
+    """A record that cannot be read or rescored."""
 
 
 @dataclass(frozen=True)
 class Claim:
-    """The last of `tokens` had these logprobs."""
+    """A record's claim that the last of `tokens` had these logprobs."""
 
     choice: int
     part: str  # "output" or "prompt"

@@ -13,6 +13,8 @@ _FLOOR = -9999.0  # what the server writes for anything lower
 
 @dataclass
 class Report:
+    """The running totals of a verification."""
+
     tolerance: float
     records: int = 0
     tokens: int = 0

@@ -12,6 +12,8 @@ from samebit.cli.verify.records import BadRecord, Claim
 
 
 class Rescorer:
+    """A client that has a server score a claim's tokens again."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
         self._url = url
