@@ -4,6 +4,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 WORKERS ?= 2
 
+# The tests start hundreds of processes, which should not each compile samebit anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 # With BIN= the GPU targets use an environment that already has samebit, and install nothing.
 SET_UP := $(if $(filter .venv/bin,$(BIN)),.venv/installed-dev)
@@ -24,7 +27,7 @@ serve: .venv/installed
 	@exec $(BIN)/launch_server --model-path "$(MODEL)" --port $(PORT) $(FLAGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow" --numprocesses $(WORKERS) --dist loadfile $(FLAGS)
+	$(BIN)/pytest -m "not slow" --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(FLAGS)
 
 test-slow: test-other-kernels test-bundle test-integration test-deploy
 

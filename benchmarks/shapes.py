@@ -9,15 +9,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from samebit.config.model_config import ModelConfig
 
 _COMMON = {"dtype": "bfloat16", "head_dim": 128, "num_key_value_heads": 8}
+_LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
+_LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHAPES: dict[str, dict[str, Any]] = {
     "Qwen3-0.6B": _COMMON
     | {"architectures": ["Qwen3ForCausalLM"], "vocab_size": 151936, "num_hidden_layers": 28, "hidden_size": 1024}
     | {"intermediate_size": 3072, "num_attention_heads": 16, "max_position_embeddings": 40960, "rope_theta": 1e6}
-    | {"tie_word_embeddings": True},
+    | {"model_type": "qwen3", "tie_word_embeddings": True},
     "Llama-3.1-8B": _COMMON
     | {"architectures": ["LlamaForCausalLM"], "vocab_size": 128256, "num_hidden_layers": 32, "hidden_size": 4096}
     | {"intermediate_size": 14336, "num_attention_heads": 32, "max_position_embeddings": 131072, "rope_theta": 5e5}
-    | {"rope_scaling": {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 8192}},
+    | {"model_type": "llama", "rope_scaling": _LLAMA3_ROPE},
 }
 # Changes to a real shape that make it small enough for the interpreter.
 TINY = {"vocab_size": 1100, "num_hidden_layers": 2, "hidden_size": 48, "intermediate_size": 60, "head_dim": 16}

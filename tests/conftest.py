@@ -1,3 +1,4 @@
+import gc
 import importlib
 import logging.handlers
 import os
@@ -27,6 +28,8 @@ def pytest_configure(config):
     """Before anything imports torch or Triton. The servers that tests start inherit this."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # The idle threads of torch and of NumPy spin, on cores that the other tests need.
+    os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
     if config.option.kernels_from:
         use_kernels_from(Path(config.option.kernels_from).resolve())
     if not config.option.gpu:
@@ -55,6 +58,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
     items[:] = filter(runs, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # otherwise each full collection walks all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Priority 0 alone schedules and samples. Before it does anything with its shard, it has the others do the same."""
+"""Rank 0 alone schedules and samples. Before it does anything with its shard, it has the others do the same."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence

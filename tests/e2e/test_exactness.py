@@ -1,7 +1,8 @@
 """The promise, through the real three processes. Every comparison is `==` on whole choices.
 
-The C++ kernels serve a real model. The Triton kernels serve random weights: on a GPU in the shapes of real models, and
-under the interpreter, which takes a third of a second for a step, in a tiny shape and for fewer tokens.
+Every build of the C++ kernels serves a small model with SmolLM2's heads, and the fastest also serves SmolLM2 itself.
+The Triton kernels serve random weights: on a GPU in the shapes of real models, and under the interpreter, which takes a
+third of a second for a step, in a tiny shape and for fewer tokens.
 """
 
 import asyncio
@@ -19,6 +20,8 @@ from support.server import launch
 COMMON = {"seed": 7, "logprobs": 3, "echo": True, "return_token_ids": True, "ignore_eos": True}
 PENALISED = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.2, "logprobs_mode": "processed"}
 PENALISED |= {"temperature": 0.8, "top_p": 0.9, "top_k": 50}
+SMALL = TINY | {"hidden_size": 198, "intermediate_size": 500, "head_dim": 64}
+SMALL |= {"num_attention_heads": 9, "num_key_value_heads": 3}
 
 
 @dataclass
@@ -46,14 +49,14 @@ def real(build):
     return Subject(SMOL, ["--kernels", build], [COMMON | probe for probe in probes], tiny_pool=112)
 
 
-def made_up(folder, outputs, **changes):
+def made_up(folder, kernels, outputs, **changes):
     probes = [
         {"prompt": ids(27, 1), "max_tokens": outputs},
         PENALISED | {"prompt": ids(29, 2), "n": 2, "max_tokens": outputs},
         {"prompt": ids(17, 3), "temperature": 0, "min_tokens": 3, "stop": " w", "logit_bias": {300: 5}},
         {"prompt": ids(530, 4), "max_tokens": 4, "logprobs": 0},
     ]
-    flags = ["--kernels", "triton", "--load-format", "dummy", "--max-total-tokens", 2**17, "--context-length", 4096]
+    flags = ["--kernels", kernels, "--load-format", "dummy", "--max-total-tokens", 2**17, "--context-length", 4096]
     return Subject(folder, flags, [COMMON | probe for probe in probes], tiny_pool=29 + outputs + 32, **changes)
 
 
@@ -62,17 +65,21 @@ def made_up(folder, outputs, **changes):
     params=[
         BUILDS[0],
         *(pytest.param(build, marks=pytest.mark.slow) for build in SLOW_BUILDS),
+        pytest.param("SmolLM2", marks=pytest.mark.slow),
         pytest.param("interpreter", marks=pytest.mark.slow),
         *(pytest.param(shape, marks=pytest.mark.gpu) for shape in ("Qwen3-0.6B", "Llama-3.1-8B")),
     ],
 )
 def subject(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
+    if request.param == "SmolLM2":
+        return real(BUILDS[0])
     if request.param in BUILDS:
-        return real(request.param)
+        return made_up(write_shape("Llama-3.1-8B", folder, **SMALL), request.param, outputs=53)
     if request.param == "interpreter":
-        return made_up(write_shape("Qwen3-0.6B", folder, **TINY), outputs=9, crowd=8, slow_steps=True)
-    return made_up(write_shape(request.param, folder, num_hidden_layers=4), outputs=53)  # a start for each test adds up
+        return made_up(write_shape("Qwen3-0.6B", folder, **TINY), "triton", outputs=9, crowd=8, slow_steps=True)
+    # Four layers, since a start for each test adds up.
+    return made_up(write_shape(request.param, folder, num_hidden_layers=4), "triton", outputs=53)
 
 
 @contextlib.asynccontextmanager

@@ -16,7 +16,7 @@ from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 from support.models import save, tiny_llama
-from support.server import children_of, launch
+from support.server import LAUNCH, children_of, launch
 
 OPEN = {"/live", "/health", "/health_generate", "/ready", "/metrics"}
 ADMIN = {"/abort_request", "/flush_cache", "/pause_generation", "/continue_generation"}
@@ -60,7 +60,7 @@ async def test_a_web_page_cannot_change_a_server_on_loopback(ring, client):
 @pytest.mark.filterwarnings("ignore:deprecated")
 async def test_a_real_server_takes_keys_from_flags_and_the_environment_and_shows_neither_them_nor_a_prompt(tmp_path):
     env = os.environ | {"SAMEBIT_API_KEY": "hush-user\n", "SAMEBIT_ADMIN_API_KEY": "hush-overridden"}
-    with launch(save(tiny_llama(), tmp_path), "--admin-api-key", "hush-root", env=env) as server:
+    with launch(save(tiny_llama(), tmp_path), "--admin-api-key", "hush-root", env=env, command=LAUNCH) as server:
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="hush-user") as sdk:
             assert sdk.completions.create(model=str(tmp_path), prompt="hush, a prompt", max_tokens=1).choices
             with pytest.raises(openai.AuthenticationError):
@@ -109,5 +109,7 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path):
     with pytest.raises(FatalError, match="only with --trust-remote-code"):
         Tokenizer.load(str(folder))
     assert not ran.exists()
-    with launch(folder, "--trust-remote-code", env=os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}):
+    with launch(
+        folder, "--trust-remote-code", env=os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}, command=LAUNCH
+    ):
         assert ran.exists()

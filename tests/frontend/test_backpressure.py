@@ -114,16 +114,18 @@ async def test_a_reader_that_was_cut_off_leaves_no_backlog_behind(monkeypatch):
     ring.checked, ring.runner.window = False, 2
     gc.collect()
     gc.disable()  # as good as what a quiet server does by itself
-    before, keeping = streams(), asyncio.create_task(trim_heap())
+    before = streams()
     try:
         async with ring.serve() as client:
             _, writer = await open_request(client.port, COMPLETIONS, json.dumps(LARGE | {"stream": True}).encode())
             await until(lambda: ring.load_limit.requests == 1)
             await until(lambda: ring.load_limit.requests == 0)
+            assert streams() == before + 1, "without trim_heap, a cycle keeps it"
+            trimming = asyncio.create_task(trim_heap())
             await until(lambda: streams() == before)
+            trimming.cancel()
             writer.close()
     finally:
-        keeping.cancel()
         gc.enable()
 
 

@@ -10,7 +10,7 @@ import subprocess
 import time
 
 import pytest
-from shapes import write_shape
+from shapes import TINY, write_shape
 
 from samebit.base.errors import FatalError, Unavailable
 from samebit.config.settings import Settings
@@ -19,7 +19,6 @@ from samebit.processes.heartbeat import BEAT_SECONDS, Watchdog
 from samebit.protocol.messages import Alive
 
 from support.client import COMPLETIONS, ENDLESS, ending, fold, open_request, until_metric, until_status, whole
-from support.gpu import TINY
 from support.models import load, run, save, tiny_llama
 from support.requests import request, tokens
 from support.server import children_of, launch, watching

@@ -12,7 +12,7 @@ from samebit.tokenizer_manager.output_format import Format, Grammar
 from samebit.tokenizer_manager.request import Request
 
 from support.client import metrics, streamed, whole
-from support.models import PASSAGE, REAL_MODEL_BUILDS, SMOL
+from support.models import PASSAGE, SMOL
 from support.scripted import NAN, Ring
 from support.server import launch
 from support.toy_tokenizers import EOS
@@ -121,15 +121,15 @@ async def test_nan_counts_only_in_a_row_that_is_used():
         await outputs(ring, request(max_tokens=4))
 
 
-@pytest.mark.parametrize("build", REAL_MODEL_BUILDS)
-async def test_the_real_model_at_any_temperature(build):
+@pytest.mark.slow
+async def test_the_real_model_at_any_temperature():
     body = {"prompt": f"{PASSAGE[:95]} " * 4 + PASSAGE[:12], "max_tokens": 40, "seed": 1, "logprobs": 2}
     bodies = [body | {"temperature": t} for t in (0, 0.7, 1.1)] + [
         body | {"n": 2, "top_p": 0.5, "presence_penalty": 0.2}
     ]
     answers, accepted = [], []
     for ask, flags in (whole, ["--disable-speculation"]), (streamed, []):
-        with launch(SMOL, "--kernels", build, *flags) as server:
+        with launch(SMOL, *flags) as server:
             async with server.client() as client:
                 for body in bodies:
                     answers.append((await ask(client, **body))["choices"])

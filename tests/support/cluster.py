@@ -22,7 +22,7 @@ _CONTROLLERS = "statefulset,deployment,replicaset,serviceaccount,root-ca-cert-pu
 
 def tool(name):
     path = shutil.which(name, path=TOOLS) or shutil.which(name)
-    assert path, f"there is no {name}; see docs/deploy.md"
+    assert path, f"there is no {name}; see CONTRIBUTING.md"
     return path
 
 
@@ -80,7 +80,7 @@ class Cluster(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def applied(self, overlay):
-        """As docs/deploy.md has it. Yields the pods that the controllers make."""
+        """As CONTRIBUTING.md has it. Yields the pods that the controllers make."""
         built = subprocess.check_output([tool("kustomize"), "build", CHECKOUT / "deploy/kubernetes/overlays" / overlay])
         self.kubectl("apply", "--validate=strict", "-f", "-", given=built.decode())
         self.kubectl("create", "secret", "generic", "samebit", *(f"--from-literal={k}={v}" for k, v in SECRETS.items()))

@@ -30,7 +30,7 @@ class Roles(contextlib.ExitStack):
         return server
 
     def command(self, role):
-        return LAUNCH
+        return None
 
 
 class Hosts(Roles):

@@ -15,6 +15,8 @@ from pathlib import Path
 import aiohttp
 import psutil
 
+from support.forked import Forked, can_fork
+
 LAUNCH = [sys.executable, "-m", "samebit.launch_server"]
 _PORTS = itertools.count(10000 + os.getpid() % 100 * 200)
 
@@ -66,11 +68,11 @@ def free_ports(count):
 
 
 @contextlib.contextmanager
-def running(arguments, **options):
+def running(arguments, popen=subprocess.Popen, **options):
     """Any program, with its standard error in a file."""
     with tempfile.TemporaryDirectory() as folder, open(Path(folder) / "log", "w") as log:
         options = {"cwd": folder, "start_new_session": True, "stdout": log} | options
-        with subprocess.Popen([*map(str, arguments)], stderr=log, text=True, **options) as process:
+        with popen([*map(str, arguments)], stderr=log, text=True, **options) as process:
             try:
                 yield Server(process, "", "", Path(log.name))
                 assert "Traceback" not in (logged := Path(log.name).read_text()), logged
@@ -81,8 +83,12 @@ def running(arguments, **options):
                 process.kill()
 
 
-def start(model, *flags, command=LAUNCH, **options):
-    return running([*command, "--model-path", model, "--port", 0, *flags], stdout=subprocess.PIPE, **options)
+def start(model, *flags, command=None, **options):
+    """Give a `command` where the imports matter, or the environment that they read. Otherwise they are done already."""
+    arguments = ["--model-path", model, "--port", 0, *flags]
+    if command is None and can_fork():
+        return running(arguments, Forked, **options)
+    return running([*(command or LAUNCH), *arguments], stdout=subprocess.PIPE, **options)
 
 
 @contextlib.contextmanager
