@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(samebit LANGUAGES CXX)
 
 option(SAMEBIT_EMULATE_AVX512 "Also build the AVX512-BF16 kernels for CPUs that lack it, for tests" OFF)
+option(SAMEBIT_PORTABLE_ONLY "Build just the portable kernels, for tests of installing" OFF)
 option(SAMEBIT_SANITIZE "Build the kernels with ASan and UBSan, for tests" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -27,7 +28,7 @@ function(add_kernels name)
 endfunction()
 
 add_kernels(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT SAMEBIT_PORTABLE_ONLY)
   add_kernels(avx2 -mavx2 -mfma)
   add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   add_kernels(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma)

@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 30000
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-WORKERS ?= 2
+WORKERS ?= 3
 
 # The tests start hundreds of processes, which should not each compile samebit anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,10 +17,9 @@ EDITABLE := --config-settings=build-dir=build/cmake --editable
 WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
 # -S skips the hook that would find samebit in the checkout.
 WITHOUT_EDITABLE_INSTALL = PYTHONPATH=../../$(wildcard .venv/lib/python*/site-packages) ../../$(BIN)/python -S
-ON_EACH_BUILD := tests/scheduler/models/test_accuracy.py tests/e2e/test_exactness.py tests/scheduler/test_speculation.py
-OF_DEPLOY := tests/deploy/test_deploy.py tests/deploy/test_alerts.py
+COMPILATION := tests/gpu/test_triton_compilation.py
 
-.PHONY: serve test test-slow test-other-kernels test-integration test-deploy test-older-tritons test-sanitized
+.PHONY: serve test test-slow test-triton test-integration test-deploy test-older-tritons test-sanitized
 .PHONY: test-bundle test-gpu gpu-bundle soak lint fmt check bench bench-parts bench-gpu clean
 
 serve: .venv/installed
@@ -29,25 +28,28 @@ serve: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -m "not slow" --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(FLAGS)
 
-test-slow: test-other-kernels test-bundle test-integration test-deploy
+test-slow: test-triton test-bundle test-integration test-deploy
 
-test-other-kernels: .venv/installed-dev
-	$(BIN)/pytest -m slow -k "not interpreter" $(ON_EACH_BUILD) $(FLAGS)
+# On the newest Triton: the kernels under its interpreter, and compiled for real GPUs.
+test-triton: .venv/installed-dev
+	$(BIN)/pytest -m triton $(FLAGS)
+	$(BIN)/pytest $(COMPILATION) $(FLAGS)
 
-# It has the interpreter's turn at the exactness suite.
+# It also has the interpreter's turn at the exactness suite.
 test-bundle: .venv/installed-dev
 	$(BIN)/pytest tests/gpu/test_bundle.py $(FLAGS)
 
+# Real models, the other instruction sets, real clients, and the further seeds of the property tests.
 test-integration: .venv/installed-clients
-	$(BIN)/pytest -m slow $(addprefix --ignore ,$(ON_EACH_BUILD) $(OF_DEPLOY) tests/gpu/test_bundle.py) $(FLAGS)
+	$(BIN)/pytest -m "slow and not triton" -k "not interpreter" --ignore tests/gpu --ignore tests/deploy $(FLAGS)
 
 test-deploy: .venv/installed-dev build/cluster
-	$(BIN)/pytest $(OF_DEPLOY) $(FLAGS)
+	$(BIN)/pytest tests/deploy $(FLAGS)
 
 # The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
 test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
-	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest tests/gpu/test_triton_compilation.py
-	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest tests/gpu/test_triton_compilation.py -k bfloat16
+	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest $(COMPILATION) $(FLAGS)
+	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest $(COMPILATION) -k bfloat16 $(FLAGS)
 
 # Python itself is not built with ASan, so its library is loaded first, with the C++ one whose exceptions it follows.
 test-sanitized: build/sanitized/installed

@@ -51,7 +51,12 @@ def use_kernels_from(folder):
     assert Path(importlib.import_module("samebit.kernels._portable").__file__).parent == folder
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("triton"):
+            item.add_marker("slow")  # the interpreter takes a third of a second for a step
+
     def runs(item):
         needs_gpu = item.get_closest_marker("gpu")
         return needs_gpu or item.get_closest_marker("triton") if config.option.gpu else not needs_gpu

@@ -93,6 +93,7 @@ def test_urls_as_people_write_them():
     assert _named_url("a peer=https://box/llm/v1") == ("a peer", "https://box/llm")
 
 
+@pytest.mark.slow
 def test_the_command_with_a_real_server_and_a_peer_that_is_down(tmp_path):
     folder = save(tiny_llama(vocab_size=1100, max_position_embeddings=512), tmp_path / "a model")
     with socket.socket() as down:

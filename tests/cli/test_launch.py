@@ -138,6 +138,7 @@ def test_an_unsupported_architecture(tmp_path):
     assert "BertForMaskedLM is not supported" in failure("--model-path", tmp_path, "--port", 0)
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_meet_say_why(folder):
     command, env = [*LAUNCH, "--model-path", folder, "--port", "0", "--tp-size", "2"], {"GLOO_SOCKET_IFNAME": "nowhere"}
     result = subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | env)

@@ -154,6 +154,7 @@ def test_truncation_and_padding_saved_with_a_tokenizer_are_ignored():
     assert Tokenizer(saved.to_str()).encode("Salt marsh is", True, False).tokens == tuple(ids("Salt", " marsh", " is"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [SMOL, GPT2])
 def test_real_tokenizers_encode_and_decode_as_transformers_does(model):
     folder = str(find_model(model))

@@ -14,7 +14,7 @@ import pytest
 from shapes import TINY, write_shape
 
 from support.client import metrics, streamed, until_metric, whole
-from support.models import BUILDS, PASSAGE, SLOW_BUILDS, SMOL
+from support.models import BUILDS, OTHER_BUILDS, PASSAGE, SMOL
 from support.server import launch
 
 COMMON = {"seed": 7, "logprobs": 3, "echo": True, "return_token_ids": True, "ignore_eos": True}
@@ -64,7 +64,7 @@ def made_up(folder, kernels, outputs, **changes):
     scope="module",
     params=[
         BUILDS[0],
-        *(pytest.param(build, marks=pytest.mark.slow) for build in SLOW_BUILDS),
+        *(pytest.param(build, marks=pytest.mark.slow) for build in OTHER_BUILDS),
         pytest.param("SmolLM2", marks=pytest.mark.slow),
         pytest.param("interpreter", marks=pytest.mark.slow),
         *(pytest.param(shape, marks=pytest.mark.gpu) for shape in ("Qwen3-0.6B", "Llama-3.1-8B")),

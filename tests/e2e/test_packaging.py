@@ -20,7 +20,8 @@ def pip(scripts, *arguments):
 
 
 @pytest.fixture
-def installed(tmp_path):
+def installed(tmp_path, monkeypatch):
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "SAMEBIT_PORTABLE_ONLY=ON")  # the image's wheel has all the builds
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     scripts = tmp_path / "bin"
     pip(scripts, "install", f"torch=={version('torch').partition('+')[0]}")

@@ -100,6 +100,7 @@ def test_chat_templates_run_in_a_sandbox(source):
         ChatTemplate(source, {}).render(Conversation(messages=[{"role": "user", "content": "a"}]))
 
 
+@pytest.mark.slow
 def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path):
     folder, ran = save(tiny_llama(), tmp_path / "model"), tmp_path / "ran"
     lines = f"open({str(ran)!r}, 'w').close()", "from transformers import TokenizersBackend as T", "class Own(T): pass"

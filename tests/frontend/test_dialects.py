@@ -15,6 +15,7 @@ from support.client import CHAT, GENERATE, TOKENS, events, fold_frames, streamed
 from support.models import SMOL
 from support.server import launch
 
+pytestmark = pytest.mark.slow
 MESSAGES = [{"role": "user", "content": "Write one short line about the sea, in French."}]
 SAMPLING = {"n": 3, "temperature": 0.9, "top_p": 0.95, "top_k": 200, "frequency_penalty": 0.2, "stop": ["."]}
 SEED, LENGTH, ALTERNATIVES = 11, 24, 2
@@ -148,7 +149,6 @@ def test_the_sdk_gets_a_tool_call_and_sends_it_back(sdk):
     assert answer.message.content and answer.message.tool_calls is None
 
 
-@pytest.mark.slow
 async def test_200_samples_under_a_schema_validate_and_repeat_under_load(client):
     tags = {"type": "array", "items": {"type": "string", "pattern": "^[a-z]{2,8}$"}, "maxItems": 2}
     fields = {"name": {"type": "string"}, "depth": {"type": "integer", "minimum": 1, "maximum": 500}, "tags": tags}

@@ -19,7 +19,8 @@ OFFLINE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh
 
 
 @pytest.mark.timeout(3000)
-def test_every_stage_passes(tmp_path):
+def test_every_stage_passes(tmp_path, monkeypatch):
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "SAMEBIT_PORTABLE_ONLY=ON")  # the others would add 1 MB, and minutes
     subprocess.run([sys.executable, Path(run.__file__).with_name("build.py"), tmp_path], check=True)
     archive = tmp_path / "samebit-gpu.tar.gz"
     assert archive.stat().st_size < 60e6

@@ -220,7 +220,6 @@ def test_bad_shapes_and_pages_are_refused():
             call()
 
 
-@pytest.mark.slow
 def test_pages_past_two_to_the_31_elements():
     case = AttentionCase("bfloat16", 1, 1, 128, length=20)
     expected = case.run((case.qkv, 0, case.tables[0]))
@@ -230,7 +229,6 @@ def test_pages_past_two_to_the_31_elements():
     assert bits(case.run((case.qkv, 0, [far, 7]))) == bits(expected)
 
 
-@pytest.mark.slow
 def test_logits_past_two_to_the_31_elements():
     size = 8192
     logits, far = torch.empty((2**31 // size + 1, size), device=DEVICE), 2**31 // size

@@ -35,7 +35,9 @@ SMALL = {"kernels": "triton", "context_length": 64, "max_running_requests": 4}
     [
         tiny_llama,
         tiny_gpt2,
-        *(pytest.param(make, marks=pytest.mark.slow) for make in (tiny_mistral, tiny_qwen2, tiny_qwen3)),
+        tiny_mistral,
+        tiny_qwen2,
+        tiny_qwen3,
     ],
 )
 def test_float32_matches_transformers(tmp_path, make):

@@ -7,7 +7,7 @@ from support.client import whole
 from support.gpu import ON_GPU
 from support.server import launch
 
-pytestmark = [pytest.mark.triton, pytest.mark.slow]
+pytestmark = pytest.mark.triton
 
 
 async def test_a_server_rescores_its_own_samples(tmp_path):

@@ -15,7 +15,7 @@ from samebit.scheduler.sampling.sampler import Sampler, SamplingRules
 from samebit.tokenizer_manager.seeds import choice_seeds
 
 from support import reference
-from support.gpu import ON_GPU, TritonSampler
+from support.gpu import TritonSampler
 from support.models import BUILDS
 
 PROMPT, OUTPUT = (1, 2, 3), [3, 4, 4, 9]
@@ -99,9 +99,16 @@ def test_the_processed_distribution_matches_a_full_sort(kernels, settings, size,
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("varying", ["seed", "context"])
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        BUILDS[0],
+        *(pytest.param(build, marks=pytest.mark.slow) for build in BUILDS[1:]),
+        pytest.param("triton", marks=pytest.mark.gpu),  # for the interpreter, the next test carries the result over
+    ],
+    indirect=True,
+)
 def test_draws_fit_their_distribution(kernels, settings, varying):
-    if isinstance(kernels, TritonSampler) and not ON_GPU:
-        pytest.skip("the interpreter would take an hour; the next test carries the result over")
     size, count = 203, 40000
     logits, params = random_logits(size), GenerationParams(**settings)
     base = draw_after_output(params, size)

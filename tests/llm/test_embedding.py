@@ -68,6 +68,7 @@ def test_a_model_that_fails_to_load_raises_and_leaves_no_process(tmp_path):
     assert children_of(os.getpid()) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "ctrl-c"])
 def test_a_script_with_no_main_guard_cleans_up(folder, expected, tmp_path, ending):
     script = f"""
@@ -140,6 +141,7 @@ def test_in_a_ray_actor(folder, expected, monkeypatch):
         ray.shutdown()
 
 
+@pytest.mark.slow
 def test_a_forked_process_can_make_an_engine_of_its_own(folder):
     script = f"""
 import multiprocessing

@@ -205,6 +205,7 @@ async def test_the_deadline_or_a_second_sigterm_ends_a_drain(folder, tmp_path_fa
         assert server.process.wait(30) == 0
 
 
+@pytest.mark.slow
 async def test_a_thousand_streams_at_once_all_complete_and_health_keeps_answering(folder):
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -155,7 +155,7 @@ async def test_priority_takes_rows_and_pages_from_running_requests_and_changes_n
         (GENERATE, {"text": ["a", "b"], "priority": [7, -2]}, [-7, 2]),
     ],
 )
-async def test_each_route_passes_priority_on_with_its_peers_sign(ring, client, route, body, sent):
+async def test_each_route_passes_priority_on_with_its_dialects_sign(ring, client, route, body, sent):
     ring.steps_per_turn = 0
     asking = asyncio.create_task(whole(client, route, **body))
     await until(lambda: ring.to_scheduler)

@@ -236,7 +236,6 @@ async def test_the_real_model_on_one_two_and_three_ranks():
     assert one == two == three and len(one[0][0]["logprobs"]["token_logprobs"]) > 100
 
 
-@pytest.mark.slow
 @pytest.mark.triton
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="it needs a second GPU")
 async def test_the_triton_kernels_with_their_overlap_and_recorded_passes(tmp_path):

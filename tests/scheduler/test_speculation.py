@@ -55,7 +55,7 @@ requests = st.builds(
 )
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_any_requests_give_the_same_bits_with_and_without(overlap):
     totals = {"drafted": 0, "accepted": 0, "preemptions": 0}
 

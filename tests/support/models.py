@@ -2,7 +2,6 @@
 
 import shutil
 
-import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -26,9 +25,8 @@ GPT2 = "openai-community/gpt2"
 FILE = "model.safetensors"
 
 BUILDS = runnable_builds()
-# On the real models, `make test` takes the build that this CPU would serve with and `make test-slow` the others.
-SLOW_BUILDS = [build for build in BUILDS[1:] if build != "avx512-emulated" or BUILDS[0] != "avx512-bf16"]
-REAL_MODEL_BUILDS = [BUILDS[0], *(pytest.param(build, marks=pytest.mark.slow) for build in SLOW_BUILDS)]
+# The emulation stands in for a build that this CPU cannot run.
+OTHER_BUILDS = [build for build in BUILDS[1:] if build != "avx512-emulated" or BUILDS[0] != "avx512-bf16"]
 
 PASSAGE = (
     "The tide had been out for two hours when the survey party reached the edge of the salt marsh. They carried a "

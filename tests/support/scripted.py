@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections import Counter
 from concurrent.futures import Executor, Future
 
@@ -110,7 +111,8 @@ class ScriptedRunner:
 
     def _context(self, span, position):
         first = 0 if self.window is None else max(0, position - self.window)
-        return tuple(int(self._pages[span.pages[at // PAGE_SIZE], at % PAGE_SIZE]) for at in range(first, position + 1))
+        pages = self._pages[span.pages[first // PAGE_SIZE : position // PAGE_SIZE + 1]]
+        return tuple(pages.ravel()[first % PAGE_SIZE :][: position + 1 - first].tolist())
 
     @property
     def _flavour(self):
@@ -118,8 +120,7 @@ class ScriptedRunner:
         return sum(value * 1000**place for place, value in enumerate(self.weights.values()))
 
     def _logits(self, query):
-        noise = np.random.default_rng(abs(hash(self._wanted[query.row])) + self._flavour)
-        return noise.normal(0, 2, (1, VOCAB_SIZE)).astype(np.float32)
+        return _noise(abs(hash(self._wanted[query.row])) + self._flavour).copy()
 
     def _draw(self, logits, draw):
         token = next(self.scripts.get(draw.seed, iter(())), None)
@@ -128,6 +129,11 @@ class ScriptedRunner:
         elif token is not None:
             draw = msgspec.structs.replace(draw, bias=(np.int32([token]), np.float32([1000])))
         return self._kernels.sample(logits, [draw])[0]
+
+
+@functools.lru_cache(2**14)
+def _noise(seed):
+    return np.random.default_rng(seed).normal(0, 2, (1, VOCAB_SIZE)).astype(np.float32)
 
 
 def _first_row(query):
@@ -142,8 +148,11 @@ def check_invariants(scheduler):
         frontier += nodes[-1].children.values()
     readers = Counter(page for sequence in policy.admitted for page in sequence.pages)
     holders = readers + Counter(node.page for node in nodes)
-    assert memory.pool.holders == [holders[page] for page in range(memory.pool.size)]
-    assert sorted(memory.pool.free) == [page for page in range(memory.pool.size) if not holders[page]]
+    counts = [0] * memory.pool.size
+    for page, count in holders.items():
+        counts[page] = count
+    assert memory.pool.holders == counts
+    assert sorted([*memory.pool.free, *holders]) == list(range(memory.pool.size))
     assert set(memory.cache.idle) == {node for node in nodes if not readers[node.page]}
     age = {node: index for index, node in enumerate(memory.cache.idle)}
     assert all(age[child] < age[node] for node in age for child in node.children.values())

@@ -2,13 +2,13 @@
 
 import asyncio
 import codecs
-import contextlib
 import gzip
 import json
+import math
+import random
+import struct
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from samebit.config.limits import Limits, flag
 from samebit.frontend.transport.known_fields import HARMLESS, NEUTRAL
@@ -145,20 +145,10 @@ async def test_a_body_as_people_write_it_gets_the_clean_ones_answer(client, data
 
 WORDS = ["json", "regex", "choice", "grammar", "type", "function", "name", "parameters", "role", "content", "text"]
 WORDS += ["schema", "tool_calls", "arguments"]
-scalars = st.one_of(
-    st.none(),
-    st.booleans(),
-    st.sampled_from([0, 1, 2, 3, -1, -2, 2**31, 2**63, -(2**63), 2**64, 10**30, 0.5, 2.0, 1e-60, 1e300, "7", "nan"]),
-    st.floats(),
-    st.sampled_from([*WORDS, "user", "auto", "required", "json_schema", "raw", "(", "{", "", "\x00", "\ud83d", "€"]),
-)
-values = st.recursive(
-    scalars,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*WORDS, "1"]), inner, max_size=3),
-    max_leaves=6,
-)
+NUMBERS = [0, 1, 2, 3, -1, -2, 2**31, 2**63, -(2**63), 2**64, 10**30, 0.5, 2.0, 1e-60, 1e300, "7", "nan"]
+NUMBERS += [-0.0, 5e-324, math.nan, math.inf, -math.inf]
+TEXTS = [*WORDS, "user", "auto", "required", "json_schema", "raw", "(", "{", "", "\x00", "\ud83d", "€"]
 NAMES = sorted({*NEUTRAL, *HARMLESS, "tokens", "abort_all"})
-fields = st.dictionaries(st.sampled_from(NAMES), values, max_size=2)
 VALID = {
     COMPLETIONS: BODY,
     CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
@@ -170,31 +160,30 @@ VALID = {
 }
 
 
+def any_value(rng, depth):
+    if depth == 0 or rng.random() < 0.6:
+        any_float = struct.unpack("d", rng.randbytes(8))
+        return rng.choice(rng.choice([[None, True, False], NUMBERS, TEXTS, any_float]))
+    items = [any_value(rng, depth - 1) for _ in range(rng.randrange(4))]
+    return items if rng.random() < 0.5 else {rng.choice([*WORDS, "1"]): item for item in items}
+
+
+def any_fields(rng):
+    return {name: any_value(rng, depth=3) for name in rng.sample(NAMES, rng.randint(0, 2))}
+
+
 @pytest.mark.parametrize("route", VALID)
-def test_any_fields_get_an_answer_or_a_4xx(route):
-    ring, statuses = Ring(pages=2), set()
-
-    @settings(max_examples=600, suppress_health_check=list(HealthCheck))
-    @given(fields, fields)
-    def post(outer, inner):
-        body = VALID[route] | outer
-        if isinstance(body.get("sampling_params"), dict):
-            body["sampling_params"] = body["sampling_params"] | inner
-        runner.run(check(body))
-
-    async def check(body):
-        async with client.post(route, json=body) as response:
-            text = await response.text()
-        statuses.add(response.status)
-        assert response.status in (200, 400, 404) and "internal error" not in text, text
-
-    with asyncio.Runner() as runner:
-        stack = contextlib.AsyncExitStack()
-        client = runner.run(stack.enter_async_context(ring.serve()))
-        try:
-            post()
-        finally:
-            runner.run(stack.aclose())
+async def test_any_fields_get_an_answer_or_a_4xx(route):
+    ring, statuses, rng = Ring(pages=2), set(), random.Random(route)
+    async with ring.serve() as client:
+        for _ in range(600):
+            body = VALID[route] | any_fields(rng)
+            if isinstance(body.get("sampling_params"), dict):
+                body["sampling_params"] = body["sampling_params"] | any_fields(rng)
+            async with client.post(route, json=body) as response:
+                text = await response.text()
+            statuses.add(response.status)
+            assert response.status in (200, 400, 404) and "internal error" not in text, (body, text)
     ring.drain()
     ring.assert_empty()
     assert {200, 400} <= statuses

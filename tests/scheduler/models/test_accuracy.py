@@ -7,7 +7,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
 
-from support.models import GPT2, PASSAGE, REAL_MODEL_BUILDS, SMOL, errors, load, reference_logprobs, run
+from support.models import BUILDS, GPT2, OTHER_BUILDS, PASSAGE, SMOL, errors, load, reference_logprobs, run
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=[SMOL, GPT2])
@@ -19,7 +21,7 @@ def case(request):
     return folder, tokens, *(reference_logprobs(model, tokens) for model in models)
 
 
-@pytest.mark.parametrize("build", REAL_MODEL_BUILDS)
+@pytest.mark.parametrize("build", [BUILDS[0], *OTHER_BUILDS])
 def test_float32_logprobs_are_within_a_thousandth(case, build):
     folder, tokens, exact, _ = case
     results, _ = run(load(folder, kernels=build, dtype="float32"), tokens, prompt_logprobs=20)
@@ -28,7 +30,7 @@ def test_float32_logprobs_are_within_a_thousandth(case, build):
     assert worst < 1e-3
 
 
-@pytest.mark.parametrize("build", REAL_MODEL_BUILDS)
+@pytest.mark.parametrize("build", [BUILDS[0], *OTHER_BUILDS])
 def test_bfloat16_is_no_further_off_than_transformers_own(case, build):
     folder, tokens, exact, rounded = case
     results, _ = run(load(folder, kernels=build, dtype="bfloat16"), tokens)

@@ -45,7 +45,7 @@ TINY = {
     [
         *itertools.product(TINY, BUILDS, ["bfloat16", "float32"]),
         pytest.param("llama", "triton", "bfloat16", marks=pytest.mark.triton),
-        *(pytest.param(name, "triton", "float16", marks=[pytest.mark.triton, pytest.mark.slow]) for name in TINY),
+        *(pytest.param(name, "triton", "float16", marks=pytest.mark.triton) for name in TINY),
     ],
 )
 def test_every_tensor_reaches_its_place(tmp_path, monkeypatch, family, kernels, dtype):

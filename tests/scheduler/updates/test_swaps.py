@@ -194,7 +194,7 @@ async def test_a_command_outlives_its_caller_but_not_the_server(ring):
             await asyncio.wait_for(answered, 10)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 30))])
 async def test_any_mix_of_commands_and_requests(seed):
     rng = random.Random(seed)
     ring = Ring(
