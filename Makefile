@@ -131,5 +131,5 @@ build/triton-%: | .venv/created
 
 # By name, so that pip takes the samebit that is installed, and builds nothing.
 .venv/installed-clients: .venv/installed-dev
-	$(INSTALL) "samebit[clients]"
+	$(INSTALL) --no-compile "samebit[clients]"
 	touch $@

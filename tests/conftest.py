@@ -69,6 +69,10 @@ def pytest_collection_finish():
     gc.freeze()  # otherwise each full collection walks all of torch and transformers
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture(autouse=True)
 def no_hidden_fault(request):
     """The server gets over many a fault with the right answer. Only a test that looks at the log may cause one."""

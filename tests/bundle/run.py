@@ -35,6 +35,7 @@ def install(folder):
     (packages / "host.pth").write_text("\n".join(visible))
     python, wheels = folder / "bin/python", BUNDLE / "wheels"
     pip = [python, next(wheels.glob("pip-*.whl")) / "pip", "--isolated", "install", "--quiet", "--no-index"]
+    pip.append("--no-compile")  # most of transformers is never imported
     subprocess.run([*pip, "--find-links", wheels, "--requirement", BUNDLE / "requirements.txt"], check=True)
     subprocess.run([*pip, "--no-deps", "--ignore-installed", *wheels.glob("samebit-*.whl")], check=True)
     return python

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.slow
 CHECKOUT = Path(__file__).parents[2]
 
 
-def pip(scripts, *arguments):
-    subprocess.run([scripts / "pip", "--quiet", *arguments], check=True)
+def install(scripts, requirement):
+    subprocess.run([scripts / "pip", "--quiet", "install", "--no-compile", requirement], check=True)
 
 
 @pytest.fixture
@@ -24,8 +24,8 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "SAMEBIT_PORTABLE_ONLY=ON")  # the image's wheel has all the builds
     subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
     scripts = tmp_path / "bin"
-    pip(scripts, "install", f"torch=={version('torch').partition('+')[0]}")
-    pip(scripts, "install", f"git+file://{CHECKOUT}")
+    install(scripts, f"torch=={version('torch').partition('+')[0]}")
+    install(scripts, f"git+file://{CHECKOUT}")
     subprocess.run([scripts / "python", "-c", "from samebit import *"], check=True, cwd=scripts)
     return scripts
 

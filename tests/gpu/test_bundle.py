@@ -27,7 +27,9 @@ def test_every_stage_passes(tmp_path, monkeypatch):
     shutil.unpack_archive(archive, tmp_path, filter="data")
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "host"], check=True)
     python, torch = tmp_path / "host/bin/python", f"torch=={version('torch').partition('+')[0]}"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", torch, "triton==3.6.*", "numpy"], check=True)
+    subprocess.run(
+        [python, "-m", "pip", "install", "--quiet", "--no-compile", torch, "triton==3.6.*", "numpy"], check=True
+    )
 
     rehearsal = [python, tmp_path / "samebit-gpu/run.py", "--interpreter", "--workers", "0", "--seconds", "1200"]
     status = subprocess.run([*OFFLINE, *rehearsal, "--reports", tmp_path / "reports"]).returncode

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -9,7 +10,7 @@ from samebit.base.errors import RingBroken
 from samebit.cli.flags import parse_flags
 from samebit.config.settings import Settings
 from samebit.frontend.dialects.sampling import grammar_for
-from samebit.multihost.identity import identity_of
+from samebit.multihost.identity import identity_of, schema_of
 from samebit.multihost.link_monitor import Header, LinkMonitor
 from samebit.multihost.relay import Relay
 from samebit.protocol.commands import Continue, Pause
@@ -177,3 +178,13 @@ def test_addresses_as_people_write_them():
     flags = "--model m --role tokenizer_manager --ring-listen tcp://LocalHost:1 --ring-next [::1]:2"
     settings, _ = parse_flags(flags.split())
     assert (settings.role, settings.ring_listen, settings.ring_next) == ("tokenizer-manager", "127.0.0.1:1", "[::1]:2")
+
+
+def test_the_messages_schema_changes_with_a_field_and_not_with_a_docstring():
+    def schema(*fields, doc=None):
+        inner = msgspec.defstruct("Inner", fields, namespace={"__doc__": doc})
+        return schema_of(msgspec.defstruct("Outer", [("parts", tuple[inner, ...] | None)]))
+
+    a, b = ("a", int), ("b", int)
+    assert schema(a, b) == schema(a, b, doc="Reworded.")
+    assert schema(a, b) not in [schema(b, a), schema(a), schema(a, ("c", int)), schema(a, ("b", float))]

@@ -231,6 +231,7 @@ async def test_a_trainer_that_never_comes_times_out(tmp_path):
             await until(lambda: not children_of(children_of(server.process.pid)["scheduler"], r"\.(receiver)"))
 
 
+@pytest.mark.parametrize("checkpoints", ["tiny"], indirect=True)
 async def test_twenty_updates_under_constant_load(checkpoints, tmp_path):
     """From disk and from a group, with and without a pause. Then `samebit verify` checks every range."""
     (old, _), (new, _) = checkpoints
@@ -240,14 +241,13 @@ async def test_twenty_updates_under_constant_load(checkpoints, tmp_path):
     async def keep_asking():
         while updating:
             seed = next(seeds)
-            body = rollout_body(sampling_seed=seed, max_new_tokens=length, temperature=0.7, n=2)
+            body = rollout_body(sampling_seed=seed, max_new_tokens=150, temperature=0.7, n=2)
             replies.append(await whole(client, GENERATE, **body | {"input_ids": PROMPT[: 20 + seed % 20]}))
 
     async def some_tokens():
         async with client.post(GENERATE, json=rollout_body(max_new_tokens=3)) as response:
             assert response.status == 200
 
-    length = 150 if old.name == "old" else 24
     async with linked(old, *FLAGS) as (server, client, link):
         await link.join("group")
         load = [asyncio.create_task(keep_asking()) for _ in range(4)]
