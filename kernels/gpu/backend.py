@@ -14,7 +14,7 @@ from samebit.kernels.gpu.interpreter import INTERPRETED, correct_interpreter
 from samebit.kernels.gpu.linear import Linear
 from samebit.kernels.gpu.norm import Norm
 from samebit.kernels.gpu.rope import rotations
-from samebit.kernels.gpu.sampling import Queries
+from samebit.kernels.gpu.sampling.queries import Queries
 from samebit.kernels.gpu.transfer import Uploader, pinned, upload
 from samebit.kernels.interface import PAGE_SIZE, Activation, Array, Draw, QueryResults, Score, Weights
 

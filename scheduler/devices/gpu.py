@@ -12,7 +12,7 @@ from samebit.config.settings import Settings
 from samebit.kernels.gpu.backend import TritonKernels
 from samebit.kernels.gpu.graphs import record
 from samebit.kernels.gpu.interpreter import INTERPRETED
-from samebit.kernels.gpu.sampling import DRAWS_AT_ONCE
+from samebit.kernels.gpu.sampling.queries import DRAWS_AT_ONCE
 from samebit.kernels.interface import Array, Batch
 from samebit.scheduler.devices.host import free_memory
 

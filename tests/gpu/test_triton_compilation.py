@@ -31,7 +31,7 @@ def test_every_kernel_compiles_before_serving_and_fits_the_card(tmp_path, shape,
     kernels = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
 
     names = [kernel["name"] for kernel in kernels]
-    sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.rglob("*.py"))
     assert set(names) == KERNELS == set(re.findall(r"^ +(?:\w+\.)?(\w+)\[.*\]\(", sources, re.MULTILINE))
     # These add up rows with a tree of the compiler's choosing, so no batch may get a binary of its own.
     assert [names.count(name) for name in ("_attend", "draw_tokens", "log_softmax")] == [1, 1, 1]

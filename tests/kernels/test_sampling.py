@@ -133,7 +133,7 @@ def test_triton_draws_the_tokens_that_the_cpu_draws(settings):
 
 @pytest.mark.parametrize("mode", ["raw", "tempered"])
 def test_a_draw_reports_what_scoring_does_among_any_other_queries(kernels, mode, monkeypatch):
-    monkeypatch.setattr("samebit.kernels.gpu.sampling.DRAWS_AT_ONCE", 2)
+    monkeypatch.setattr("samebit.kernels.gpu.sampling.queries.DRAWS_AT_ONCE", 2)
     logits = torch.cat([random_logits(4203), random_logits(4203).flip(1)]).numpy()
     params = GenerationParams(temperature=0.7, top_k=9, logprobs=3, logprobs_mode=mode, listed_tokens=(4202, 0))
     others = [GenerationParams(), GenerationParams(min_p=0.1, logprobs=7, logprobs_mode="processed")]

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from samebit.base.generation import GenerationParams
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
-from samebit.kernels.gpu.sampling import QueryResults
+from samebit.kernels.gpu.sampling.queries import QueryResults
 from samebit.kernels.interface import Draw, Score, Span
 from samebit.scheduler.devices.gpu import Cuda, Interpreter
 from samebit.scheduler.runner.interface import Forward, LogitQueries

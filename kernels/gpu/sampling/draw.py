@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from samebit.kernels.gpu.distribution import STAGES, find_cut, highest, mass_up_to, order, tempered
+from samebit.kernels.gpu.sampling.distribution import STAGES, find_cut, highest, mass_up_to, order, tempered
 
 _LARGEST = tl.constexpr(3.4028234663852886e38)
 

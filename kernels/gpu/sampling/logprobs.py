@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from samebit.kernels.gpu.distribution import STAGES, find_cut, highest, order, tempered
-from samebit.kernels.gpu.draw import load_float
+from samebit.kernels.gpu.sampling.distribution import STAGES, find_cut, highest, order, tempered
+from samebit.kernels.gpu.sampling.draw import load_float
 
 
 class LogprobRecord(NamedTuple):

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from samebit.base.generation import TokenResult
 from samebit.base.integers import ceil_div
 from samebit.kernels.gpu import UNFUSED
-from samebit.kernels.gpu.draw import DrawRecord, draw_tokens
-from samebit.kernels.gpu.logprobs import HEAD, LogprobRecord, log_softmax
+from samebit.kernels.gpu.sampling.draw import DrawRecord, draw_tokens
+from samebit.kernels.gpu.sampling.logprobs import HEAD, LogprobRecord, log_softmax
 from samebit.kernels.gpu.transfer import Uploader, Words, download
 from samebit.kernels.interface import Draw, PerToken, Score, TokenResults
 

@@ -1,0 +1,1 @@
+"""The sampler: from rows of logits to drawn tokens and their logprobs."""
