@@ -41,10 +41,8 @@ class _Snapshot(Collector):
             yield _gauge(f"sglang:{sglang_name}", meaning, value, self._labels)
 
     def _frontend(self, manager: TokenizerManager | None) -> Iterator[Metric]:
-        load_limit, backlog = (
-            self._context.load_limit,
-            sum(stream.unread_tokens for stream in manager.streams) if manager else 0,
-        )
+        load_limit = self._context.load_limit
+        backlog = sum(stream.unread_tokens for stream in manager.streams) if manager else 0
         for name, meaning, value in [
             ("ready", "1 while /ready is 200.", manager is not None and not load_limit.draining),
             ("paused", "1 while a trainer has paused it or taken its pool.", manager and manager.commands.state.halted),

@@ -62,6 +62,6 @@ class Overloaded(RequestError):
 
 
 class Unavailable(RequestError):
-    """A request that came while the server was starting, stopping or cut off from a role."""
+    """A request that the server cannot serve just now."""
 
     status = 503

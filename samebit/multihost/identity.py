@@ -1,6 +1,7 @@
 """What the roles of one ring must agree on."""
 
 import importlib.metadata
+import types
 import typing
 import zlib
 
@@ -28,10 +29,13 @@ def identity_of(settings: Settings, config: ModelConfig) -> Identity:
 
 
 def schema_of(kind: typing.Any) -> object:
-    """The names, order and types of a message's fields. msgspec's JSON schema has docstrings, and lacks the names."""
+    """All that decides how a message is read. msgspec's JSON schema has docstrings, and lacks an array's names."""
     if hasattr(kind, "__struct_fields__"):
-        return kind.__name__, [(field.name, schema_of(field.type)) for field in msgspec.structs.fields(kind)]
-    return [*map(schema_of, typing.get_args(kind))] or getattr(kind, "__name__", str(kind))
+        fields = [(one.encode_name, schema_of(one.type), repr(one.default)) for one in msgspec.structs.fields(kind)]
+        return kind.__struct_config__.tag, kind.__struct_config__.array_like, fields
+    origin = typing.get_origin(kind) or kind
+    name = "Union" if origin is types.UnionType else getattr(origin, "__name__", str(origin))  # alike in any Python
+    return name, [*map(schema_of, typing.get_args(kind))]
 
 
 def difference(own: Identity, theirs: Identity) -> str:

@@ -158,9 +158,8 @@ class Prefilled(_Message, frozen=True):
     choices: int
     last_tokens: tuple[int, ...]  # the prompt's end, as context for decoding
     cached_tokens: int
-    scores: tuple[
-        TokenResult, ...
-    ]  # one per prompt token from prompt_logprobs_start on, or none if they were not asked for
+    # One per prompt token from prompt_logprobs_start on, or none if they were not asked for.
+    scores: tuple[TokenResult, ...]
     weight_version: str
     seconds: float = 0  # since it first ran. It is a duration, because the roles' clocks may differ
 

@@ -70,7 +70,7 @@ class StreamDecoder:
         self._context = list(context)  # the latest tokens that spell whole characters
         while "\ufffd" in self._decode(self._context):  # byte fallback spoils a whole run that has one stray byte
             del self._context[0]
-        self._stream = DecodeStream(self._context)
+        self._restart(text_has_begun=bool(context))
 
     @property
     def pending(self) -> bool:
@@ -90,9 +90,16 @@ class StreamDecoder:
         return "", text
 
     def flush(self) -> str:
-        pending, self._pending, self._stream = self._pending, [], DecodeStream(self._context)
+        pending, self._pending = self._pending, []
         before, text = self._decode(self._context), self._decode(self._context + pending)
+        self._restart(text_has_begun=bool(pending))
         return text[len(before) :] if text.startswith(before) else self._decode(pending)
+
+    def _restart(self, text_has_begun: bool) -> None:
+        if text_has_begun and not self._context:  # any whole token will do to keep the next one's leading space
+            tokens = range(self._tokenizer.get_vocab_size())
+            self._context = [next((token for token in tokens if self._decode([token]).strip().isalnum()), 0)]
+        self._stream = DecodeStream(self._context)
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))

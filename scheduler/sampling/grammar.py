@@ -45,7 +45,7 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Compiles grammars for one tokenizer in threads, and keeps the latest. Its matchers may only be copied."""
+    """Compiles grammars for one tokenizer in threads, and caches them. Its matchers may only be copied."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, executor: Executor) -> None:
         self._tokenizer_json = tokenizer_json

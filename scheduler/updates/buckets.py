@@ -1,7 +1,8 @@
 """When the buckets from a trainer's group make an update. Most trainers do not say which is their first, or last.
 
-An update is `open` from its first bucket, or `declared` if the trainer announced it. A declared one ends only when the
-trainer says so. One that has `failed` stays, or the rest of its buckets would pass for the start of the next update.
+An update is `open` from its first bucket, or `declared` if the trainer announced it. A declared one waits for the
+trainer to end it, unless the server leaves its group. One that has `failed` stays, or the rest of its buckets would
+pass for the start of the next update.
 """
 
 import logging
@@ -53,7 +54,7 @@ class _Update:
 
 
 class Buckets:
-    """Gathers buckets into an update, and swaps it in once every tensor has come, at its end, or as a pause ends."""
+    """The update that is being gathered from buckets, and its phase. It is swapped in on the way back to idle."""
 
     def __init__(self, layout: Layout, served: Served) -> None:
         self.arriving = 0

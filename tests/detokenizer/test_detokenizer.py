@@ -126,6 +126,15 @@ def test_the_fallback_gets_over_stray_bytes_and_does_not_hold_them_back():
     ]
 
 
+def test_the_fallback_keeps_the_space_after_half_a_character():
+    tokenizer, steps = toy_tokenizers.sentencepiece(), toy_tokenizers.decoders
+    tokenizer.decoder = steps.Sequence([steps.ByteFallback(), steps.Metaspace()])
+    vocabulary, (salt, marsh) = Vocabulary(tokenizer.to_str()), map(PIECES.token_to_id, ["▁Salt", "▁marsh"])
+    assert text_of(vocabulary, [marsh], ()) == "marsh"
+    assert text_of(vocabulary, [marsh], [salt, 3 + 0xE2]) == " marsh"
+    assert text_of(vocabulary, [3 + 0xFF] * 8 + [marsh], ()) == "\ufffd" * 8 + " marsh"
+
+
 def test_labels_never_collide():
     labels = Vocabulary(PIECES.to_str()).labels(PIECES.get_vocab_size() + 2)
     assert len(set(labels)) == len(labels)

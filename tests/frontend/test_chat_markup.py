@@ -82,7 +82,7 @@ def unchanged(plan, text):
         unchanged(plan(HERMES), '<tool_call>{"name": "now", "arguments": [1]}</tool_call>'),
         unchanged(plan(HERMES), '<tool_call>{"name": "now"} and so on'),
         unchanged(plan(HERMES), '<tool_call>{"name": 5}</tool_call>\n<tool_'),
-        (plan(LLAMA3), f"<|python_tag|>{BARE}; {BARE}\n{BARE} CommandResult", ("", " CommandResult", NOW * 3)),
+        (plan(LLAMA3), f"<|python_tag|>{BARE}; {BARE}\n{BARE} Done", ("", " Done", NOW * 3)),
         unchanged(plan(LLAMA3), '{"name": "Ada", "parameters": {}}'),
         unchanged(plan(LLAMA3), f"Write {BARE}"),
     ],

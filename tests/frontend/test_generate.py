@@ -49,9 +49,8 @@ async def test_backlogged_events_each_match_their_own_lists(incremental, steps_p
 
 
 async def test_an_event_describes_itself_when_tokens_arrive_while_its_siblings_are_encoded(client, monkeypatch):
-    monkeypatch.setattr(
-        "samebit.frontend.transport.responses._LARGE_ENTRIES", 0
-    )  # the ring steps on while a thread renders
+    # The ring steps on while a thread renders.
+    monkeypatch.setattr("samebit.frontend.transport.responses._LARGE_ENTRIES", 0)
     body = SCORED | {"sampling_params": SEEDED | {"n": 3, "max_new_tokens": 30}}
     frames = await events(client, GENERATE, **body)
     assert steady(fold_frames(frames, cumulative=True)) == steady(await whole(client, GENERATE, **body))

@@ -59,9 +59,8 @@ def test_linear_covers_every_tile_of_a_tall_batch():
 @each_dtype
 @pytest.mark.parametrize("activation", ["none", "gated_silu"])
 def test_a_row_has_the_same_bits_in_any_batch_with_its_segments_spread_or_not(dtype, activation, monkeypatch):
-    monkeypatch.setattr(
-        "samebit.kernels.gpu.linear._PROGRAMS", 3
-    )  # so one tile of rows is spread, in three segments, and two are not
+    # So one tile of rows is spread, in three segments, and two are not.
+    monkeypatch.setattr("samebit.kernels.gpu.linear._PROGRAMS", 3)
     x, residual = torch.randn(133, 1601).to(DEVICE), torch.randn(133, 100 if activation == "none" else 50).to(DEVICE)
     linear = triton_kernels(dtype).linear(torch.randn(100, 1601).numpy(), torch.randn(100).numpy(), activation)
     assert linear._segments == 3
@@ -72,9 +71,8 @@ def test_a_row_has_the_same_bits_in_any_batch_with_its_segments_spread_or_not(dt
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_ranks_part_of_a_matrix_has_the_bits_of_the_whole(dtype, monkeypatch):
-    monkeypatch.setattr(
-        "samebit.kernels.gpu.linear._PROGRAMS", 4
-    )  # by itself, the part would be cut into more segments
+    # By itself, the part would be cut into more segments.
+    monkeypatch.setattr("samebit.kernels.gpu.linear._PROGRAMS", 4)
     weight, x, kernels = torch.randn(300, 1100).numpy(), torch.randn(3, 1100, device=DEVICE), triton_kernels(dtype)
     assert bits(kernels.linear(weight[170:230], whole=300)(x)) == bits(kernels.linear(weight)(x)[:, 170:230])
 
@@ -173,7 +171,8 @@ def test_attention_has_the_same_bits_in_any_chunks_and_spread(
 
 
 def test_long_decodes_are_spread_while_there_is_room_and_get_the_bits_of_a_prefill(monkeypatch):
-    monkeypatch.setattr("samebit.kernels.gpu.batch.PARTS", 4)
+    for module in "batch", "attention":
+        monkeypatch.setattr(f"samebit.kernels.gpu.{module}.PARTS", 4)
     case = AttentionCase("bfloat16", 1, 1, 32, length=2 * SEGMENT + 9)
     expected = case.run((case.qkv, 0, case.tables[0]))
     last = case.qkv[-1:], len(case.qkv) - 1, case.tables[0]

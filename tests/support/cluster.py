@@ -80,7 +80,7 @@ class Cluster(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def applied(self, overlay):
-        """As CONTRIBUTING.md has it. Yields the pods that the controllers make."""
+        """As docs/deploy.md has it. Yields the pods that the controllers make."""
         built = subprocess.check_output([tool("kustomize"), "build", CHECKOUT / "deploy/kubernetes/overlays" / overlay])
         self.kubectl("apply", "--validate=strict", "-f", "-", given=built.decode())
         self.kubectl("create", "secret", "generic", "samebit", *(f"--from-literal={k}={v}" for k, v in SECRETS.items()))

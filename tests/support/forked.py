@@ -38,7 +38,8 @@ def _serve(*arguments):
 class Forked:
     """As much of a Popen as the tests use."""
 
-    def __init__(self, arguments, cwd, stderr, env=None, **_):
+    def __init__(self, arguments, cwd, stderr, env=None, *, stdout, text, start_new_session):
+        assert stdout == subprocess.PIPE and text and start_new_session
         reader, writer = _context().Pipe(duplex=False)
         with reader, writer:
             self._process = _context().Process(

@@ -87,7 +87,7 @@ def start(model, *flags, command=None, **options):
     """Give a `command` where the imports matter, or the environment that they read. Otherwise they are done already."""
     arguments = ["--model-path", model, "--port", 0, *flags]
     if command is None and can_fork():
-        return running(arguments, Forked, **options)
+        return running(arguments, Forked, stdout=subprocess.PIPE, **options)
     return running([*(command or LAUNCH), *arguments], stdout=subprocess.PIPE, **options)
 
 

@@ -188,3 +188,4 @@ def test_the_messages_schema_changes_with_a_field_and_not_with_a_docstring():
     a, b = ("a", int), ("b", int)
     assert schema(a, b) == schema(a, b, doc="Reworded.")
     assert schema(a, b) not in [schema(b, a), schema(a), schema(a, ("c", int)), schema(a, ("b", float))]
+    assert schema(("a", int, 16)) != schema(("a", int, 17)) and schema(("a", list[int])) != schema(("a", set[int]))

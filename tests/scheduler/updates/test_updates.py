@@ -241,13 +241,14 @@ async def test_twenty_updates_under_constant_load(checkpoints, tmp_path):
     async def keep_asking():
         while updating:
             seed = next(seeds)
-            body = rollout_body(sampling_seed=seed, max_new_tokens=150, temperature=0.7, n=2)
+            body = rollout_body(sampling_seed=seed, max_new_tokens=length, temperature=0.7, n=2)
             replies.append(await whole(client, GENERATE, **body | {"input_ids": PROMPT[: 20 + seed % 20]}))
 
     async def some_tokens():
         async with client.post(GENERATE, json=rollout_body(max_new_tokens=3)) as response:
             assert response.status == 200
 
+    length = 150
     async with linked(old, *FLAGS) as (server, client, link):
         await link.join("group")
         load = [asyncio.create_task(keep_asking()) for _ in range(4)]
