@@ -2,8 +2,8 @@
 
 The request's own `priority` comes first, and then its turn, which is mostly the order of arrival. But a large request
 takes its place in parts of up to 16 choices, each a turn behind the last. And a new request stands only one turn from
-the front for each request that is open. So no request waits for all of a large one, and a large one advances however many
-small ones follow.
+the front for each request that is open. So no request waits for all of a large one, and a large one advances however
+many small ones follow.
 
 For example, A arrives with 64 choices and gets the turns 0, 1, 2 and 3. While turn 0 is served, B arrives and gets turn
 1, and then C gets turn 2. They run in the order A0, A1, B, A2, C, A3.
