@@ -17,6 +17,7 @@ from samebit.protocol.messages import Goodbye, Hello, Ready, RunnerInfo
 from samebit.tokenizer_manager.manager import TokenizerManager
 from samebit.tokenizer_manager.metrics import Meter
 from samebit.tokenizer_manager.tokenizer import Tokenizer
+from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ class Engine:
     async def _load_tokenizer(self) -> Tokenizer:
         loader = ThreadPoolExecutor(1)  # not the loop's own, for which shutting down would have to wait
         loading = loader.submit(
-            Tokenizer.load, self._config.folder, self._config.chat_template, self._settings.trust_remote_code
+            load_tokenizer, self._config.folder, self._config.chat_template, self._settings.trust_remote_code
         )
         loader.shutdown(wait=False)
         return await asyncio.wrap_future(loading)

@@ -8,7 +8,7 @@ from samebit.llm.arguments import AsyncEngineArgs, default_logprobs_mode, to_set
 from samebit.llm.background import BackgroundEngine
 from samebit.llm.inputs import Translator
 from samebit.protocol.commands import Action
-from samebit.tokenizer_manager.tokenizer import auto_tokenizer
+from samebit.tokenizer_manager.tokenizer_files import auto_tokenizer
 
 
 class EngineClient:

@@ -13,6 +13,7 @@ from samebit.detokenizer.chunker import Chunker
 from samebit.protocol.messages import Sampled
 from samebit.text.vocabulary import Vocabulary
 from samebit.tokenizer_manager.tokenizer import Tokenizer
+from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
 
 from support import toy_tokenizers
 from support.models import GPT2, PASSAGE, SMOL
@@ -167,7 +168,7 @@ def test_truncation_and_padding_saved_with_a_tokenizer_are_ignored():
 @pytest.mark.parametrize("model", [SMOL, GPT2])
 def test_real_tokenizers_encode_and_decode_as_transformers_does(model):
     folder = str(find_model(model))
-    ours, theirs = Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     prompt = ours.encode(PASSAGE, add_special_tokens=True, echo=True)
     assert list(prompt.tokens) == theirs.encode(PASSAGE)
     assert ours.decode(prompt.tokens) == prompt

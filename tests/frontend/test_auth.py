@@ -13,7 +13,7 @@ from samebit.config.keys import Key, Keys
 from samebit.frontend.app import _ROUTES
 from samebit.frontend.transport.auth import Auth
 from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
-from samebit.tokenizer_manager.tokenizer import Tokenizer
+from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
 
 from support.models import save, tiny_llama
 from support.server import LAUNCH, children_of, launch
@@ -108,7 +108,7 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path):
     config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     with pytest.raises(FatalError, match="only with --trust-remote-code"):
-        Tokenizer.load(str(folder))
+        load_tokenizer(str(folder))
     assert not ran.exists()
     with launch(
         folder, "--trust-remote-code", env=os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}, command=LAUNCH

@@ -10,7 +10,7 @@ from samebit.config.model_files import find_model
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
 from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation, plain_messages
-from samebit.tokenizer_manager.tokenizer import Tokenizer
+from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
 
 from support.client import CHAT, events, refusal, streamed, whole
 from support.models import SMOL, save, tiny_llama
@@ -143,7 +143,7 @@ async def test_a_message_is_never_run_as_a_template(client):
 
 def test_the_real_template_gives_the_ids_that_transformers_gives():
     folder = str(find_model(SMOL))
-    ours, theirs = Tokenizer.load(folder), AutoTokenizer.from_pretrained(folder)
+    ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     messages = [{"role": "user", "content": "Café? 🌊"}, {"role": "assistant", "content": "It is "}]
     for options in {"add_generation_prompt": True}, {"continue_final_message": True}:
         text = ours.chat_template.render(Conversation(messages=plain_messages(messages), **options))
@@ -198,7 +198,7 @@ async def test_a_template_that_is_missing_or_fails(template, says):
 
 def loaded_template(folder, flag) -> ChatTemplate:
     config = prepare_model(Settings(model_path=str(folder), chat_template=str(flag)))
-    return Tokenizer.load(config.folder, config.chat_template).chat_template
+    return load_tokenizer(config.folder, config.chat_template).chat_template
 
 
 def test_the_chat_template_flag_takes_a_file_as_any_editor_saves_it(tmp_path):

@@ -14,7 +14,7 @@ from samebit.config.settings import Settings
 from samebit.engine import prepare_model
 from samebit.scheduler.devices import cpu
 from samebit.tokenizer_manager.chat_template import Conversation
-from samebit.tokenizer_manager.tokenizer import Tokenizer
+from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
 
 from support.models import (
     BUILDS,
@@ -198,7 +198,7 @@ def test_a_folder_saved_on_windows_under_home(folder, monkeypatch, encoding):
         path.write_text(path.read_text(), encoding, newline="\r\n")
     monkeypatch.setenv("HOME", str(folder.parent))
     assert scores("~/a model/") == expected
-    tokenizer = Tokenizer.load(str(folder))
+    tokenizer = load_tokenizer(str(folder))
     prompt = tokenizer.chat_template.render(Conversation(messages=[{"role": "user", "content": "€"}]))
     assert (prompt, tokenizer.encode("Sea", False, False).tokens, tokenizer.eos_token_id) == ("Sea\n€", (256,), EOS)
 
@@ -270,7 +270,7 @@ def test_a_truncated_file_is_named_with_the_tensor_that_it_ends_in(folder, name,
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path, make):
     make().save_pretrained(tmp_path)
     with pytest.raises(FatalError, match="tokenizer"):
-        Tokenizer.load(str(tmp_path))
+        load_tokenizer(str(tmp_path))
 
 
 def test_limits_beyond_the_model_or_the_machine_are_refused(folder, monkeypatch):
