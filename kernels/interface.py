@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+ARITHMETIC = 1
+"""The number of the CPU's arithmetic. Once released, a change to any bit of any result needs a new one."""
+
 PAGE_SIZE = 16
 """Tokens per page of keys and values."""
 
