@@ -95,8 +95,11 @@ def _dialects(parser: Parser) -> None:
     add = parser.add_argument_group("requests and replies").add_argument
     add("--sampling-defaults", choices=["openai", "model"], help="model: take them from generation_config.json")
     add("--chat-template", metavar="FILE_OR_JINJA", help="replaces the model's chat template")
-    for name, choices in (("--tool-call-parser", ["hermes", "llama3"]), ("--reasoning-parser", ["think"])):
-        add(name, type=_parser_name, choices=["auto", *choices, "none"], help="auto: whatever the chat template writes")
+    for name in "tool_call_parser", "reasoning_parser":
+        choices = typing.get_args(Settings.__annotations__[name])
+        add(flag(name), type=_parser_name, choices=choices, help="auto: whatever the chat template writes")
+    thought = "stop strings do not end a thought, unless a request sets stop_in_reasoning"
+    add("--no-stop-in-reasoning", dest="stop_in_reasoning", action="store_false", help=thought)
     add("--incremental-streaming-output", action="store_true", help="/generate streams only what is new in each event")
 
 
@@ -167,4 +170,5 @@ def _dtype(text: str) -> str:
 def _parser_name(text: str) -> str:
     """Also takes the names that vLLM and SGLang give to the same formats."""
     aliases = {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
+    aliases |= {"deepseek_v3": "deepseekv3", "deepseek_v31": "deepseekv31"}
     return (aliases | dict.fromkeys(["qwen3", "deepseek_r1", "deepseek-r1"], "think")).get(text, text)

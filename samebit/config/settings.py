@@ -41,8 +41,9 @@ class Settings(Limits, frozen=True, kw_only=True):
     disable_overlap_schedule: bool = False
     sampling_defaults: Literal["openai", "model"] = "openai"
     chat_template: str | None = None  # a file, or the template itself
-    tool_call_parser: Literal["auto", "hermes", "llama3", "none"] = "auto"
+    tool_call_parser: Literal["auto", "hermes", "llama3", "mistral", "deepseekv3", "deepseekv31", "none"] = "auto"
     reasoning_parser: Literal["auto", "think", "none"] = "auto"
+    stop_in_reasoning: bool = True
     incremental_streaming_output: bool = False
     trust_remote_code: bool = False
     max_queued_requests: int = 4096
