@@ -41,4 +41,4 @@ RUN install --directory --owner 10001 --group 10001 /cache
 ENV HOME=/cache USER=samebit
 USER 10001:10001
 EXPOSE 30000
-ENTRYPOINT ["launch_server", "--host=0.0.0.0"]
+ENTRYPOINT ["launch_server", "--host=::"]

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from samebit.base.errors import FatalError
 from samebit.config.settings import Settings
+from samebit.multihost.address import listening_host
 
 _BACKLOG = 2048  # a trainer opens its connections all at once
 _FAREWELL_SECONDS = 0.5  # how long open requests have to send their error
@@ -26,15 +27,20 @@ class Listener:
         """Takes the port, but accepts nothing yet."""
         self._settings = settings
         with self._explaining_errors():
-            family, kind, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+            host = listening_host(settings.host)
+            family, kind, _, _, address = socket.getaddrinfo(host, settings.port, type=socket.SOCK_STREAM)[0]
             self._socket = socket.socket(family, kind)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:  # whatever the system's default is, :: takes IPv4 too
+                self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
             self._socket.bind(address)
         with contextlib.suppress(OSError):  # otherwise a slow reader shows its progress only every few megabytes
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        with contextlib.suppress(OSError):  # `send` times only long responses, but unread short ones add up too
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _unread_milliseconds(settings))
         host, port = self._socket.getsockname()[:2]
         self.on_loopback = ipaddress.ip_address(host).is_loopback
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        host = "127.0.0.1" if host in ("0.0.0.0", "::") else host  # a host with IPv6 switched off has no ::1
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     async def serve(
@@ -44,8 +50,13 @@ class Listener:
         drain: Callable[[float], Coroutine[Any, Any, None]],
     ) -> None:
         """For as long as `work` lasts. Ctrl-C cancels that, and SIGTERM does once `drain` has returned."""
-        # Cancelling a handler when its client leaves is what aborts the request.
-        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_FAREWELL_SECONDS)
+        runner = web.AppRunner(
+            app,
+            handler_cancellation=True,  # when its client leaves, which is what aborts the request
+            keepalive_timeout=self._settings.client_timeout,  # for all of a request's headers, the first one's too
+            access_log=None,
+            shutdown_timeout=_FAREWELL_SECONDS,
+        )
         await runner.setup()
         with self._explaining_errors():
             self._socket.listen(_BACKLOG)
@@ -79,3 +90,8 @@ class Listener:
             if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
                 raise FatalError(f"port {port} is in use on {host}; pick another with --port") from None
             raise FatalError(f"cannot listen on {host}, port {port}: {error}") from None
+
+
+def _unread_milliseconds(settings: Settings) -> int:
+    """Well after --client-timeout, so that `send` comes first and can record the cause."""
+    return round(1000 * (2 * settings.client_timeout + 1))

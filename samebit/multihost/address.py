@@ -3,7 +3,14 @@
 import contextlib
 import ipaddress
 import re
+import socket
 from typing import NamedTuple
+
+
+def listening_host(host: str) -> str:
+    """`::` stands for every address of both families, so on a kernel without IPv6 it is 0.0.0.0."""
+    host = host.removeprefix("[").removesuffix("]")
+    return "0.0.0.0" if host == "::" and not socket.has_dualstack_ipv6() else host
 
 
 class Address(NamedTuple):

@@ -16,7 +16,7 @@ import zmq.asyncio
 from samebit.base.errors import FatalError, RingBroken
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
-from samebit.multihost.address import Address
+from samebit.multihost.address import Address, listening_host
 from samebit.multihost.identity import identity_of
 from samebit.multihost.link_monitor import Header, LinkMonitor
 from samebit.multihost.secret import RingSecret
@@ -41,7 +41,8 @@ class TcpLink:
         self.own_error = "" if settings.role == "tokenizer-manager" else f"the {settings.role} is starting"
         self.is_busy: Callable[[], bool] = lambda: self._monitor.busy  # the tokenizer manager knows better
         self._role = settings.role
-        self._listen, self._next = Address.parse(settings.ring_listen), Address.parse(settings.ring_next)
+        host, port = Address.parse(settings.ring_listen)
+        self._listen, self._next = Address(listening_host(host), port), Address.parse(settings.ring_next)
         self._seconds = settings.peer_timeout
         self._secret = None if secret is None else RingSecret(secret)
         self._identity = identity_of(settings, config)

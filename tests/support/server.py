@@ -33,7 +33,8 @@ class Server:
         return int(self.url.rpartition(":")[2])
 
     def client(self, **options):
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
+        # It gives an idle connection up before a server with a short --client-timeout does, or the two would race.
+        connector, timeout = aiohttp.TCPConnector(limit=0, keepalive_timeout=0.25), aiohttp.ClientTimeout(total=600)
         return aiohttp.ClientSession(self.url, connector=connector, timeout=timeout, **options)
 
 

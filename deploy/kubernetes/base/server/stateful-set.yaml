@@ -40,7 +40,7 @@ spec:
           command: [launch_server]
           args:
             - --model-path=$(MODEL)
-            - --host=0.0.0.0
+            - "--host=::" # IPv4 and IPv6
             - --port=30000
             - --drain-timeout=120
             - --log-format=json

@@ -11,7 +11,7 @@ patches:
   - target: {kind: StatefulSet}
     patch: |
       - {op: add, path: /spec/replicas, value: 1}
-      - {op: add, path: /spec/template/spec/containers/0/args/-, value: "--ring-listen=0.0.0.0:31000"}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: "--ring-listen=[::]:31000"}
       - {op: add, path: /spec/template/spec/containers/0/ports/-, value: {name: ring, containerPort: 31000}}
       - op: add
         path: /spec/template/spec/containers/0/env/-
