@@ -9,12 +9,14 @@ from typing import NoReturn
 from samebit.base.errors import FatalError
 from samebit.cli.flags import parse_flags
 from samebit.processes.log import log_to_stderr
+from samebit.processes.standard_streams import open_closed_streams
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     """Serves until Ctrl-C or SIGTERM, then ends the process. If the server fails, one line says why."""
+    open_closed_streams()
     # Until the event loop takes the signals there is nothing to clean up, and a download may be deep in native code.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if os.getpid() == 1:  # in a container, where the system drops the signals that have no handler

@@ -9,6 +9,7 @@ import os
 import resource
 import shlex
 import sys
+import threading
 from typing import NoReturn
 
 import prometheus_client
@@ -27,6 +28,9 @@ from samebit.frontend.transport.listener import Listener
 from samebit.frontend.transport.load_limit import LoadLimit
 from samebit.multihost.relay import Relay
 from samebit.multihost.tcp_link import TcpLink
+from samebit.processes.standard_streams import LineWriter
+
+_log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, keys: Keys) -> None:
@@ -57,7 +61,7 @@ async def _serve_api(
     async def once_ready() -> NoReturn:
         await engine.ready.wait()
         gc.freeze()  # otherwise each full collection walks all of transformers' objects
-        print(_ready_line(engine, settings.model_name, listener.url), flush=True)
+        _announce(_ready_line(engine, settings.model_name, listener.url))
         await trim_heap()
 
     tending = asyncio.create_task(once_ready())
@@ -73,13 +77,25 @@ async def _serve_probes(settings: Settings, config: ModelConfig, listener: Liste
 
     async def once_ready() -> None:
         await relay.ready.wait()
-        print(f"samebit is ready at {listener.url} (the {settings.role}, on {settings.ring_listen})", flush=True)
+        _announce(f"samebit is ready at {listener.url} (the {settings.role}, on {settings.ring_listen})")
 
     announcing = asyncio.create_task(once_ready())
     try:
         await listener.serve(make_probes(relay.ready.is_set), relay.run, relay.drain)
     finally:
         announcing.cancel()
+
+
+def _announce(line: str) -> None:
+    """Prints from a thread, since standard output may be a full pipe that nobody reads."""
+
+    def write() -> None:
+        try:
+            LineWriter(1).write(line)
+        except OSError as error:
+            _log.warning("cannot write to standard output (%s): %s", error.strerror, line)
+
+    threading.Thread(target=write, daemon=True).start()
 
 
 def _ready_line(engine: Engine, model_name: str, url: str) -> str:

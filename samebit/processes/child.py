@@ -20,6 +20,7 @@ from samebit.base.errors import FatalError
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.processes.log import log_to_stderr
+from samebit.processes.standard_streams import open_closed_streams
 
 _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 5  # one that is stuck in a driver may never end, and nothing else should hang with it
@@ -66,6 +67,7 @@ def _watch(name: str, process: subprocess.Popen[bytes], ended: Future[NoReturn])
 def join_parent(when_orphaned: signal.Signals) -> ChildConfig:
     """Reads this child's config, and sees to it that the child does not outlive its parent."""
     signal_when_orphaned(when_orphaned)
+    open_closed_streams()  # the parent may be any program
     line = sys.stdin.buffer.readline()
     if not line:
         sys.exit(1)

@@ -1,6 +1,8 @@
 """A process's place in the ring on one host: a ZeroMQ inbox of its own, and an outbox to the next process."""
 
 import contextlib
+import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -9,10 +11,12 @@ import msgspec
 import zmq
 import zmq.asyncio
 
+from samebit.base.errors import FatalError
 from samebit.config.settings import Role
 from samebit.protocol.messages import ToDetokenizer, ToManager, ToScheduler
 
 _In = TypeVar("_In")
+_LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path has to fit in about 100 bytes
 
 NEXT: dict[Role, Role] = {
     "tokenizer-manager": "scheduler",
@@ -20,6 +24,22 @@ NEXT: dict[Role, Role] = {
     "detokenizer": "tokenizer-manager",
 }
 INCOMING: dict[Role, Any] = {"tokenizer-manager": ToManager, "scheduler": ToScheduler, "detokenizer": ToDetokenizer}
+
+
+def socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """A new folder that is private to this user."""
+    try:
+        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER
+        return tempfile.TemporaryDirectory(prefix="samebit-", dir=None if fits else "/tmp")
+    except OSError as error:
+        raise _no_folder(error) from None
+
+
+def _no_folder(error: Exception) -> FatalError:
+    return FatalError(
+        f"no temporary folder can hold the processes' sockets ({error}); "
+        f"set TMPDIR to a writable folder whose path has at most {_LONGEST_SOCKET_FOLDER} bytes"
+    )
 
 
 class IpcLink(Generic[_In]):
@@ -34,7 +54,11 @@ class IpcLink(Generic[_In]):
         # A high-water mark could block every sender in the ring at once, so the queues have none.
         self._context.sndhwm = self._context.rcvhwm = 0
         self._inbox = self._context.socket(zmq.PULL)
-        self._inbox.bind(f"ipc://{folder / inbox}")
+        try:
+            self._inbox.bind(f"ipc://{folder / inbox}")
+        except zmq.ZMQError as error:
+            self._context.destroy(linger=0)
+            raise _no_folder(error) from None
         self._awaitable_inbox: zmq.asyncio.Socket | None = None
         self._timeout: float | None = None
         self._decoder = msgspec.msgpack.Decoder(list[incoming])

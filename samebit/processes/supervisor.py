@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import shutil
-import tempfile
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,10 +12,8 @@ from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Role, Settings
 from samebit.processes.child import ChildConfig, child
 from samebit.processes.heartbeat import Watchdog
-from samebit.processes.ipc import INCOMING, NEXT, IpcLink
+from samebit.processes.ipc import INCOMING, NEXT, IpcLink, socket_folder
 from samebit.protocol.messages import Alive, Fatal, Ready
-
-_LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path has to fit in about 100 bytes
 
 
 class Supervisor:
@@ -39,8 +36,7 @@ class Supervisor:
     @contextlib.asynccontextmanager
     async def start(cls, roles: Sequence[Role], settings: Settings, config: ModelConfig) -> AsyncIterator["Supervisor"]:
         async with contextlib.AsyncExitStack() as stack:
-            fits = len(tempfile.gettempdir().encode()) <= _LONGEST_SOCKET_FOLDER
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="samebit-", dir=None if fits else "/tmp"))
+            folder = stack.enter_context(socket_folder())
             link: IpcLink[Any] = IpcLink(Path(folder), NEXT[roles[-1]], INCOMING[NEXT[roles[-1]]], roles[0])
             stack.callback(link.close)
             child_config = ChildConfig(folder, settings, config)
