@@ -4,11 +4,14 @@ import asyncio
 import logging
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NoReturn
+
+from msgspec.structs import replace
 
 from samebit.base.errors import FatalError, RingBroken, Unavailable
 from samebit.config.model_config import ModelConfig, read_model_config
-from samebit.config.model_files import fetch_weights, find_model
+from samebit.config.model_files import fetch_weights, find_model, require_config
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.backend import choose_build
 from samebit.multihost.tcp_link import TcpLink
@@ -30,12 +33,18 @@ def prepare_model(settings: Settings) -> ModelConfig:
             raise FatalError(f"--device cuda runs --kernels triton, not {settings.kernels}")
         choose_build(settings.kernels)
     needs_weights = computes and settings.load_format != "dummy"
-    folder = find_model(settings.model_path, needs_weights, settings.trust_remote_code)
+    folder = find_model(settings.model_path, needs_weights, settings.trust_remote_code, settings.revision)
+    if settings.revision not in (None, "main") and Path(settings.model_path).expanduser().is_dir():
+        _log.warning("the revision %s has no effect, since %s is a folder", settings.revision, settings.model_path)
+    require_config(settings.model_path, folder)
     config = read_model_config(folder, settings)
+    if settings.role in ("all", "tokenizer-manager") and settings.tokenizer_path not in (None, settings.model_path):
+        tokenizer_folder = find_model(str(settings.tokenizer_path), with_code=settings.trust_remote_code)
+        config = replace(config, tokenizer_folder=str(tokenizer_folder))
     if computes and settings.tp_size > config.heads:
         raise FatalError(f"--tp-size {settings.tp_size} is more than the model's {config.heads} attention heads")
     if needs_weights:
-        fetch_weights(settings.model_path, folder)
+        fetch_weights(settings.model_path, folder, only_safetensors=settings.load_format == "safetensors")
     return config
 
 
@@ -89,7 +98,7 @@ class Engine:
     async def _load_tokenizer(self) -> Tokenizer:
         loader = ThreadPoolExecutor(1)  # not the loop's own, for which shutting down would have to wait
         loading = loader.submit(
-            load_tokenizer, self._config.folder, self._config.chat_template, self._settings.trust_remote_code
+            load_tokenizer, self._config.tokenizer_folder, self._config.chat_template, self._settings.trust_remote_code
         )
         loader.shutdown(wait=False)
         return await asyncio.wrap_future(loading)

@@ -4,20 +4,51 @@ from pathlib import Path
 from typing import Any
 
 from samebit.base.errors import FatalError
-from samebit.config.model_files import without_byte_order_marks
+from samebit.config.model_files import read_json, without_byte_order_marks
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 
+# What transformers' classes assume where tokenizer_config.json is silent, as GPT-2's is.
+_SPECIAL_TOKENS = {
+    "gpt2": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
+    "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "qwen2": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
+}
+# Mistral's is a Llama tokenizer. Under its own name, transformers would prefer mistral-common, if that is installed.
+_FAMILY_OF = {"mistral": "llama", "ministral": "llama", "qwen3": "qwen2"}
+_NO_FILES = "it has no tokenizer.json or tokenizer.model; give the base model's as --tokenizer-path"
+
 
 def auto_tokenizer(folder: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
+    """transformers' tokenizer, with the ids of tokenizer.json if there is one.
 
+    AutoTokenizer's classes rebuild that file by their own rules, which may not be the file's, and vary by version.
+    """
+    import transformers
+
+    model, own = (_json_if_any(Path(folder, name)) for name in ("config.json", "tokenizer_config.json"))
+    model_type, class_name = str(model.get("model_type")), own.get("tokenizer_class") or ""
+    family = _FAMILY_OF.get(model_type, model_type)
+    runs_own_code = "auto_map" in own and (trust_remote_code or not hasattr(transformers, class_name))
     with without_byte_order_marks(Path(folder)) as readable:
-        return AutoTokenizer.from_pretrained(readable, trust_remote_code=trust_remote_code)
+        if runs_own_code or not (readable / "tokenizer.json").exists():
+            # A blank config, since transformers reads config.json more strictly, and without the overrides.
+            config = transformers.AutoConfig.for_model(family) if family in _SPECIAL_TOKENS else None
+            return transformers.AutoTokenizer.from_pretrained(
+                readable, config=config, trust_remote_code=trust_remote_code
+            )
+        tokenizer = transformers.TokenizersBackend.from_pretrained(readable)
+    for name, token in _SPECIAL_TOKENS.get(class_name.lower().partition("tokenizer")[0] or family, {}).items():
+        if name not in tokenizer.init_kwargs and tokenizer.backend_tokenizer.token_to_id(token) is not None:
+            tokenizer.add_special_tokens({name: token})
+    return tokenizer
+
+
+def _json_if_any(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def load_tokenizer(folder: str, chat_template: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
-    """Through AutoTokenizer, which amends tokenizer.json from the other files, so that ids match the trainer's."""
     try:
         loaded = auto_tokenizer(folder, trust_remote_code)
         backend = loaded.backend_tokenizer
@@ -25,9 +56,11 @@ def load_tokenizer(folder: str, chat_template: str | None = None, trust_remote_c
         cause = " ".join(str(error).split())[:200]
         if "trust_remote_code" in str(error):
             cause = "it has code of its own, which runs only with --trust-remote-code"
+        elif not any(any(Path(folder).glob(pattern)) for pattern in ("tokenizer.*", "vocab.*", "*.model")):
+            cause = _NO_FILES
         raise FatalError(f"cannot load a tokenizer from {folder}: {cause}") from None
     if backend.get_vocab_size() <= len(loaded.added_tokens_decoder):
-        raise FatalError(f"{folder} has no tokenizer files")  # transformers made up an empty one
+        raise FatalError(f"cannot load a tokenizer from {folder}: {_NO_FILES}")  # transformers made up an empty one
     template = ChatTemplate(chat_template or loaded.chat_template, loaded.special_tokens_map)
     if chat_template and (fault := template.syntax_error()):
         raise FatalError(f"the chat template is not valid Jinja: {fault}")

@@ -2,10 +2,14 @@
 
 import argparse
 import os
+import re
+import sys
 import typing
 from collections.abc import Sequence
 
+from samebit.cli.foreign_flags import add_foreign_flags, log_notes, refuse_unknown, respelled, take_foreign_flags
 from samebit.cli.parsing import Parser, number, whole_number
+from samebit.config.config_json import BadConfig, parse_object
 from samebit.config.keys import Key, Keys
 from samebit.config.limits import Limits, flag
 from samebit.config.settings import DTYPE_ALIASES, Role, Settings
@@ -19,18 +23,20 @@ _SHORTEST_SECRET = 16
 
 def parse_flags(argv: Sequence[str] | None) -> tuple[Settings, Keys]:
     parser = Parser(prog="launch_server", description="Serve a language model over HTTP.")
-    for add_group in _model, _hardware, _batching, _dialects, _service, _roles, _limits:
+    for add_group in _model, _hardware, _batching, _dialects, _service, _roles, _limits, add_foreign_flags:
         add_group(parser)
     defaults = Settings(model_path="")
     parser.set_defaults(**{name: getattr(defaults, name) for name in defaults.__struct_fields__})
-    parsed, unknown = parser.parse_known_args(argv)
-    if unknown:  # without their values, since one may be a key after a misspelt flag
-        names = [word.partition("=")[0] if word.startswith("--") else "..." for word in unknown]
-        parser.error(f"unrecognized arguments: {' '.join(names)}")
+    parsed, unknown = parser.parse_known_args(respelled(sys.argv[1:] if argv is None else argv))
+    if unknown:
+        refuse_unknown(parser, unknown)
     values = vars(parsed)
+    notes = take_foreign_flags(parser, values)
     api, admin, ring = (_secret(parser, name, values.pop(name)) for name in ("api_key", "admin_api_key", "ring_secret"))
     settings = Settings(**values)
     _check_role(parser, settings, ring)
+    if notes:
+        log_notes(notes, settings)
     return settings, Keys(Key(api) if api else None, Key(admin) if admin else None, ring)
 
 
@@ -60,10 +66,23 @@ def _check_role(parser: Parser, settings: Settings, secret: str | None) -> None:
 def _model(parser: Parser) -> None:
     add = parser.add_argument_group("the model").add_argument
     add("--model-path", "--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face model or a folder")
+    add("--revision", metavar="NAME", help="a branch, tag or commit on the Hub (default: main)")
+    add("--tokenizer-path", "--tokenizer", metavar="NAME_OR_FOLDER", help="with the chat template (default: the model)")
+    overrides: dict[str, typing.Any] = {"dest": "json_model_override_args", "action": _Override, "metavar": "JSON"}
+    add(
+        "--json-model-override-args",
+        "--hf-overrides",
+        **overrides,
+        type=_object,
+        help="keys that replace config.json's",
+    )
+    for key, parse in ("rope_scaling", _object), ("rope_theta", number(1, 1e38)):
+        add(flag(key), **overrides, type=parse, const=key, help=argparse.SUPPRESS)
     add("--served-model-name", metavar="NAME", help="the model's name in the API (default: the model path)")
     add("--weight-version", type=_version, metavar="NAME", help="of these weights, in responses (default: %(default)s)")
     add("--load-format", choices=["auto", "safetensors", "dummy"], help="dummy: random weights, none downloaded")
-    add("--context-length", **_COUNT, help="most tokens in prompt plus output (default: the model's)")
+    context = "most tokens in prompt plus output (default: the model's)"
+    add("--context-length", "--max-model-len", type=_context_length, metavar="N", help=context)
     add("--trust-remote-code", action="store_true", help="run the model's own tokenizer code, if it has any")
 
 
@@ -77,23 +96,24 @@ def _hardware(parser: Parser) -> None:
     add("--tp-size", "--tensor-parallel-size", "--tp", type=whole_number(1, 64), metavar="N", help=ranks)
     add("--max-total-tokens", **_COUNT, help="tokens in the KV pool (default: by the memory)")
     share = "of a GPU's memory, for the weights and the KV pool (default: %(default)s)"
-    add("--mem-fraction-static", type=number(0.01, 1), metavar="SHARE", help=share)
+    add("--mem-fraction-static", "--gpu-memory-utilization", type=number(0.01, 1), metavar="SHARE", help=share)
 
 
 def _batching(parser: Parser) -> None:
     add = parser.add_argument_group("batching; none of these changes the output").add_argument
-    add("--max-running-requests", **_COUNT, help="most choices in one step (default: %(default)s)")
+    add("--max-running-requests", "--max-num-seqs", **_COUNT, help="most choices in one step (default: %(default)s)")
     chunk = "most prompt tokens in one step; -1 for no limit (default: 512, and 4096 on a GPU)"
-    add("--chunked-prefill-size", type=_chunk_size, metavar="N", help=chunk)
-    add("--disable-radix-cache", action="store_true", help="reuse nothing between requests")
+    add("--chunked-prefill-size", "--max-num-batched-tokens", type=_chunk_size, metavar="N", help=chunk)
+    add("--disable-radix-cache", "--no-enable-prefix-caching", action="store_true", help="requests share no pages")
     add("--disable-speculation", action="store_true", help="never guess ahead from repeats")
-    add("--disable-cuda-graph", action="store_true", help="launch each GPU kernel by itself")
+    add("--disable-cuda-graph", "--enforce-eager", action="store_true", help="launch each GPU kernel by itself")
     add("--disable-overlap-schedule", action="store_true", help="wait for the GPU before planning the next step")
 
 
 def _dialects(parser: Parser) -> None:
     add = parser.add_argument_group("requests and replies").add_argument
-    add("--sampling-defaults", choices=["openai", "model"], help="model: take them from generation_config.json")
+    source = "model: take them from generation_config.json"
+    add("--sampling-defaults", "--generation-config", type=_defaults_source, choices=["openai", "model"], help=source)
     add("--chat-template", metavar="FILE_OR_JINJA", help="replaces the model's chat template")
     for name in "tool_call_parser", "reasoning_parser":
         choices = typing.get_args(Settings.__annotations__[name])
@@ -146,7 +166,36 @@ def _limits(parser: Parser) -> None:
 
 
 def _chunk_size(text: str) -> int:
-    return 2**31 - 1 if text == "-1" else whole_number(1)(text)
+    return 2**31 - 1 if text == "-1" else _tokens(text)
+
+
+def _context_length(text: str) -> int | None:
+    return None if text in ("-1", "auto") else _tokens(text)
+
+
+def _tokens(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    if short := re.fullmatch(r"(\d{1,9})([kKmM])", text):
+        text = str(int(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
+    return whole_number(1)(text)
+
+
+def _defaults_source(text: str) -> str:
+    return {"vllm": "openai", "auto": "model"}.get(text, text)
+
+
+def _object(text: str) -> dict[str, typing.Any]:
+    try:
+        return parse_object(text)
+    except BadConfig as error:
+        raise argparse.ArgumentTypeError(f"{text[:200]!r} {error}") from None
+
+
+class _Override(argparse.Action):
+    """Adds to the overrides of config.json: all keys of an object, or the one key that is its `const`."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, values: typing.Any, name: str | None = None) -> None:
+        setattr(namespace, self.dest, getattr(namespace, self.dest) | ({self.const: values} if self.const else values))
 
 
 def _version(text: str) -> str:

@@ -14,6 +14,11 @@ class Parser(argparse.ArgumentParser):
         # No abbreviations: one that works today could become ambiguous when a flag is added.
         super().__init__(allow_abbrev=False, **options)
 
+    @property
+    def flags(self) -> list[str]:
+        """All spellings of those that --help shows."""
+        return [name for action in self._actions if action.help != argparse.SUPPRESS for name in action.option_strings]
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"samebit: error: {message} (see {self.prog} --help)\n")
 

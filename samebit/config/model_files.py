@@ -10,26 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from samebit.base.errors import FatalError
+from samebit.config import hub
+from samebit.config.config_json import BadConfig, parse_object
+from samebit.config.other_formats import WEIGHTS_FILES, files_under, what_it_holds
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = {_INDEX, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model"}
-_SMALL_FILES |= {"vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"}
-_SMALL_FILES |= {"additional_chat_templates/tool_use.jinja"}
-_HUB_TIMEOUT_SECONDS = 10
+_SMALL_FILES = {"config.json", "generation_config.json", "model.safetensors.index.json", "adapter_config.json"}
+_SMALL_FILES |= {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"}
+_SMALL_FILES |= {"special_tokens_map.json", "added_tokens.json"}
+_SMALL_FILES |= {"chat_template.jinja", "additional_chat_templates/tool_use.jinja"}
 _log = logging.getLogger(__name__)
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())  # given bytes, json detects a BOM and UTF-16
+        return parse_object(path.read_bytes())
     except OSError as error:
         raise FatalError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise FatalError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise FatalError(f"{path} does not hold a JSON object")
-    return value
+    except BadConfig as error:
+        raise FatalError(f"{path} {error}") from None
 
 
 def read_chat_template(file_or_template: str) -> str:
@@ -48,7 +46,7 @@ def read_chat_template(file_or_template: str) -> str:
 @contextlib.contextmanager
 def without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """The folder, or a stand-in for it. transformers refuses a mark in JSON, and puts a template's in every prompt."""
-    texts = [folder / name for name in (*_SMALL_FILES, "config.json") if not name.endswith(".model")]
+    texts = [folder / name for name in _SMALL_FILES if not name.endswith(".model")]
     marked = [path for path in texts if path.is_file() and json.detect_encoding(path.read_bytes()) != "utf-8"]
     if not marked:
         yield folder
@@ -68,81 +66,75 @@ def _read_text(path: Path) -> str:
     return (data := path.read_bytes()).decode(json.detect_encoding(data))
 
 
-def find_model(model_path: str, needs_weights: bool = False, with_code: bool = False) -> Path:
+def find_model(
+    model_path: str, needs_weights: bool = False, with_code: bool = False, revision: str | None = None
+) -> Path:
     """The model's folder. From the Hub this fetches all but the weights, so that a bad config fails early."""
     folder = Path(model_path).expanduser()
     if folder.is_dir():
         return folder.resolve()
     if folder.exists() or model_path.startswith((".", "/", "~")):
-        raise FatalError(f"{model_path} is not a folder; give a model's folder or its Hub name")
-    return _find_on_hub(model_path, needs_weights, with_code)
+        held = what_it_holds([folder.name]) if folder.suffix == ".gguf" else ""
+        raise FatalError(f"{model_path} is not a folder{held or '; give the folder of a model, or its Hub name'}")
+    return _find_on_hub(model_path, needs_weights, with_code, revision)
 
 
-def fetch_weights(model_path: str, folder: Path) -> None:
+def require_config(model_path: str, folder: Path) -> None:
+    if not (folder / "config.json").exists():
+        raise FatalError(f"{model_path} has no config.json{what_it_holds(files_under(folder))}")
+
+
+def fetch_weights(model_path: str, folder: Path, only_safetensors: bool = False) -> None:
+    """Afterwards all of `weight_files` exist."""
+    is_local = Path(model_path).expanduser().is_dir()
+    wanted = [name for name in WEIGHTS_FILES if "safetensors" in name or not only_safetensors]
+    if not any((folder / name).exists() for name in wanted):
+        files = files_under(folder) if is_local else hub.list_files(model_path, folder.name)
+        if not (found := [name for name in WEIGHTS_FILES if name in files]):
+            raise FatalError(f"{model_path} has no model.safetensors or pytorch_model.bin{what_it_holds(files)}")
+        if found[0] not in wanted:
+            raise FatalError(f"{model_path} has only {found[0]}, which --load-format safetensors does not read")
+        _fetch(model_path, folder, folder / found[0], is_local)
     for path in weight_files(folder):
-        if path.is_file():
-            continue
-        if Path(model_path).expanduser().is_dir():
-            raise FatalError(f"{model_path} has no {path.name}; samebit reads weights from safetensors files")
-        _log.info("downloading %s", path.name)  # the Hub's own progress bar shows only on a terminal
-        _download(model_path, str(path.relative_to(folder)), revision=folder.name)
+        _fetch(model_path, folder, path, is_local)
+    if (folder / "adapter_config.json").exists():
+        _log.warning("%s also has an adapter_config.json; the adapter is not applied", model_path)
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that the checkpoint consists of, whether or not they exist. Like transformers, one file wins."""
-    if (folder / _WEIGHTS).exists() or not (folder / _INDEX).exists():
-        return [folder / _WEIGHTS]
-    shards = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(shards, dict):
-        raise FatalError(f"{folder / _INDEX} has no weight_map")
+    """The files that the checkpoint consists of, whether or not they exist."""
+    first = next((folder / name for name in WEIGHTS_FILES if (folder / name).exists()), folder / WEIGHTS_FILES[0])
+    if first.suffix != ".json":
+        return [first]
+    shards = read_json(first).get("weight_map")
+    if not (isinstance(shards, dict) and shards):
+        raise FatalError(f"{first} has no weight_map")
     return sorted({folder / str(name) for name in shards.values()})
 
 
-# The Hub's client, its HTTP library and the disk each have errors of their own, hence the broad catches below.
-def _find_on_hub(name: str, needs_weights: bool, with_code: bool) -> Path:
-    import huggingface_hub
+def _fetch(model_path: str, folder: Path, path: Path, is_local: bool) -> None:
+    if path.is_file():
+        return
+    if is_local:
+        raise FatalError(f"{model_path} has no {path.name}")
+    _log.info("downloading %s", path.name)  # the Hub's own progress bar shows only on a terminal
+    hub.download(model_path, str(path.relative_to(folder)), folder.name)  # the folder is named after its commit
 
+
+def _find_on_hub(name: str, needs_weights: bool, with_code: bool, revision: str | None) -> Path:
     try:
-        listing = huggingface_hub.model_info(name, timeout=_HUB_TIMEOUT_SECONDS).siblings or []
-    except Exception as error:
-        if cached := _cached_copy(name, needs_weights):
-            _log.warning("using the cached copy of %s (%s)", name, _first_line(error))
-            return cached
-        raise FatalError(
-            f"{name!r} is not a folder, nor a model that could be found on the Hugging Face Hub ({_first_line(error)})"
-        ) from None
-    folder = _download(name, "config.json").parent
-    for file in sorted(entry.rfilename for entry in listing):
-        if file in _SMALL_FILES or (with_code and file.endswith(".py")):
-            _download(name, file, revision=folder.name)  # the folder is named after its commit
+        files = hub.list_files(name, revision)
+    except hub.NotListed as error:
+        # Weights are fetched last, so a copy without them may also lack a small file, such as the one with the EOS ids.
+        cached = hub.cached_folder(name, revision)
+        if not cached or (needs_weights and not all(path.is_file() for path in weight_files(cached))):
+            raise
+        _log.warning("using the cached copy of %s (%s)", name, error.cause)
+        return cached
+    small = [file for file in sorted(files) if file in _SMALL_FILES or (with_code and file.endswith(".py"))]
+    if not (top := [file for file in small if "/" not in file]):
+        raise FatalError(f"{name} has no config.json{what_it_holds(files)}")
+    folder = hub.download(name, top[0], revision).parent
+    for file in small:
+        hub.download(name, file, folder.name)
     return folder
-
-
-def _cached_copy(name: str, needs_weights: bool) -> Path | None:
-    """Weights are fetched last, so a copy without them may also lack a small file, such as the one with the EOS ids."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # not even a valid name
-        return None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    return folder if not needs_weights or all(path.is_file() for path in weight_files(folder)) else None
-
-
-def _download(name: str, file: str, revision: str | None = None) -> Path:
-    """File by file, since snapshot_download draws its progress bar also into a log that is no terminal."""
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file, revision=revision))
-    except errors.GatedRepoError:
-        raise FatalError(f"{name} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
-    except Exception as error:
-        raise FatalError(f"cannot fetch {file} of {name} ({_first_line(error)})") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,6 +1,6 @@
 """How a server is configured. launch_server has one flag per field."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -15,6 +15,9 @@ class Settings(Limits, frozen=True, kw_only=True):
     """All of a server's settings. None means "derive it from the model and the machine"."""
 
     model_path: str
+    revision: str | None = None
+    tokenizer_path: str | None = None
+    json_model_override_args: dict[str, Any] = msgspec.field(default_factory=dict)  # over config.json
     served_model_name: str | None = None
     weight_version: str = "default"
     host: str = "127.0.0.1"

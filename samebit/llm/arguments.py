@@ -1,13 +1,19 @@
 """vLLM's engine arguments, and what they come to in samebit's settings."""
 
+import dataclasses
+import functools
+import logging
 import os
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from samebit.base.generation import LogprobsMode
 from samebit.base.nulls import without_nulls
+from samebit.base.spelling import nearest
+from samebit.config.config_json import BadConfig, parse_object
+from samebit.config.foreign_options import FOREIGN, notes_on
 from samebit.config.settings import DTYPE_ALIASES, Settings
 from samebit.protocol.weight_versions import checked_version
 
@@ -18,9 +24,12 @@ _SETTING_OF = {
     "gpu_memory_utilization": "mem_fraction_static",
     "enforce_eager": "disable_cuda_graph",
     "tensor_parallel_size": "tp_size",
+    "tokenizer": "tokenizer_path",
+    "hf_overrides": "json_model_override_args",
     **{
         name: name
         for name in (
+            "revision",
             "load_format",
             "chat_template",
             "device",
@@ -34,17 +43,43 @@ _SETTING_OF = {
         )
     },
 }
-_NEUTRAL = {
-    **dict.fromkeys(["pipeline_parallel_size", "data_parallel_size"], 1),
-    **dict.fromkeys(["tokenizer_mode", "kv_cache_dtype"], "auto"),
-    **dict.fromkeys(["skip_tokenizer_init", "enable_lora", "quantization", "download_dir"], False),
-    "revision": "main",
-}
+# SGLang's names, which are the settings' own.
+_ALIASES = {setting: name for name, setting in _SETTING_OF.items()} | {"random_seed": "seed"}
+_OWN = {"seed", "logprobs_mode", "enable_prefix_caching"}  # foreign to a launch line alone
+_ROPE_ARGUMENTS = "rope_scaling", "rope_theta"  # older vLLM's way to override these keys
 _MODES: dict[str, LogprobsMode] = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
 _MODES |= {"raw": "raw", "tempered": "tempered", "processed": "processed"}
 _DTYPES = {name: name for name in ("auto", "bfloat16", "float16", "float32")} | DTYPE_ALIASES
+_Class = TypeVar("_Class", bound=type[Any])
+_log = logging.getLogger(__name__)
 
 
+def _with_foreign_arguments(cls: _Class) -> _Class:
+    """Lets a dataclass take the arguments of vLLM and SGLang that are none of its fields."""
+    initialize, fields = cls.__init__, {field.name for field in dataclasses.fields(cls)}
+
+    @functools.wraps(initialize)
+    def with_foreign(self: object, *positional: object, **given: Any) -> None:
+        own: dict[str, Any] = {}
+        for name, value in given.items():
+            if (meant := _ALIASES.get(name, name)) in own:
+                raise TypeError(f"{meant} is given twice, under two of its names")
+            if meant in fields:
+                own[meant] = value
+            elif name in FOREIGN:
+                _note({name: value})
+            elif name not in _ROPE_ARGUMENTS:
+                hint = f"; did you mean {close}?" if (close := nearest(name, fields)) else ""
+                raise TypeError(f"samebit has no engine argument {name}{hint}")
+        if rope := without_nulls({name: given.get(name) for name in _ROPE_ARGUMENTS}):
+            own["hf_overrides"] = _overrides(own.get("hf_overrides")) | rope
+        initialize(self, *positional, **own)
+
+    cls.__init__ = with_foreign
+    return cls
+
+
+@_with_foreign_arguments
 @dataclass
 class AsyncEngineArgs:
     """The engine's arguments, under vLLM's names.
@@ -54,6 +89,9 @@ class AsyncEngineArgs:
 
     model: str | os.PathLike[str]
     _: KW_ONLY
+    tokenizer: str | os.PathLike[str] | None = None
+    revision: str | None = None
+    hf_overrides: dict[str, Any] | str | None = None  # keys that replace config.json's
     dtype: Any = "auto"
     load_format: str = "auto"
     max_model_len: int | None = None
@@ -78,10 +116,8 @@ class AsyncEngineArgs:
     watchdog_timeout: float | None = None
     weight_version: str | int = "default"
     # Refused unless they ask for nothing.
-    tokenizer: str | None = None
     pipeline_parallel_size: int = 1
     quantization: str | None = None
-    revision: str | None = None
     data_parallel_size: int = 1
     tokenizer_mode: str = "auto"
     kv_cache_dtype: str = "auto"
@@ -101,12 +137,11 @@ class AsyncEngineArgs:
 
 
 def to_settings(arguments: AsyncEngineArgs) -> Settings:
-    model = os.fspath(arguments.model)
-    for name, value in (_NEUTRAL | {"tokenizer": model}).items():
-        if getattr(arguments, name) not in (None, value):
-            raise ValueError(f"{name}={getattr(arguments, name)!r} is not supported")
+    foreign = [field for field in dataclasses.fields(arguments) if field.name in FOREIGN.keys() - _OWN]
+    _note({one.name: value for one in foreign if (value := getattr(arguments, one.name)) != one.default})
     settings = without_nulls({setting: getattr(arguments, name) for name, setting in _SETTING_OF.items()}) | {
-        "model_path": model,
+        "model_path": os.fspath(arguments.model),
+        "json_model_override_args": _overrides(arguments.hf_overrides),
         "weight_version": checked_version(arguments.weight_version),
         "dtype": _one_of(_DTYPES, "dtype", str(arguments.dtype).removeprefix("torch.")),
         "disable_radix_cache": arguments.enable_prefix_caching is False,
@@ -114,6 +149,8 @@ def to_settings(arguments: AsyncEngineArgs) -> Settings:
             {"vllm": "openai", "auto": "model"}, "generation_config", arguments.generation_config
         ),
     }
+    if arguments.max_model_len == -1:  # vLLM's word for the longest there is
+        del settings["context_length"]
     try:
         return msgspec.convert(msgspec.to_builtins(settings, enc_hook=_plain), Settings, strict=False)
     except msgspec.ValidationError as error:
@@ -126,6 +163,20 @@ def to_settings(arguments: AsyncEngineArgs) -> Settings:
 def default_logprobs_mode(arguments: AsyncEngineArgs) -> LogprobsMode:
     mode: LogprobsMode = _one_of(_MODES, "logprobs_mode", arguments.logprobs_mode)
     return mode
+
+
+def _note(foreign: dict[str, Any]) -> None:
+    for note in notes_on((name, f"{name}={value!r}", value) for name, value in without_nulls(foreign).items()):
+        _log.warning("%s", note)
+
+
+def _overrides(given: object) -> dict[str, Any]:
+    if not isinstance(given, dict | str | None):
+        raise ValueError(f"hf_overrides must be a dict of config.json's keys, not a {type(given).__name__}")
+    try:
+        return parse_object(given) if isinstance(given, str) else given or {}
+    except BadConfig as error:
+        raise ValueError(f"hf_overrides {error}") from None
 
 
 def _one_of(meanings: dict[str, Any], name: str, value: str) -> Any:

@@ -28,7 +28,7 @@ class EngineClient:
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
         config = self._engine.manager.config
-        tokenizer = auto_tokenizer(config.folder, self._trust_remote_code)
+        tokenizer = auto_tokenizer(config.tokenizer_folder, self._trust_remote_code)
         tokenizer.chat_template = config.chat_template or tokenizer.chat_template
         return tokenizer
 

@@ -14,7 +14,9 @@ from samebit.processes.ipc import INCOMING
 Identity = dict[str, str]
 
 # Each of these is read by one role alone.
-_MAY_DIFFER = {"folder", "dtype", "sampling_defaults", "chat_template"}
+_MAY_DIFFER = {"folder", "dtype", "sampling_defaults", "chat_template", "tokenizer_folder"}
+# These are compared by what they come to, however they are spelled.
+_MAY_DIFFER |= {"overrides", "revisions", "class_name"}
 
 
 def identity_of(settings: Settings, config: ModelConfig) -> Identity:
@@ -25,7 +27,8 @@ def identity_of(settings: Settings, config: ModelConfig) -> Identity:
         for name, value in msgspec.structs.asdict(config).items()
         if name not in _MAY_DIFFER
     }
-    return {"version": f"{importlib.metadata.version('samebit')}+{wire:08x}", "model": settings.model_name} | model
+    version = f"{importlib.metadata.version('samebit')}+{wire:08x}"
+    return {"version": version, "model": settings.model_name, "revision": settings.revision or "main"} | model
 
 
 def schema_of(kind: typing.Any) -> object:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from samebit.config.model_config import Rope
+from samebit.config.rope_config import Rope
 from samebit.kernels.interface import Weights
 
 
@@ -21,7 +21,7 @@ def rope_frequencies(rope: Rope, head_size: int) -> tuple[Weights, float]:
         turns = rope.original_max_position_embeddings * plain / math.tau
         slowed = 1 - _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
     elif rope.rope_type == "yarn":
-        slowed, scale = _yarn_ramp(rope, head_size), _yarn_scale(rope)
+        slowed, scale = _yarn_ramp(rope, head_size), _yarn_scale(rope) * rope.attn_factor
     return plain * (1 - slowed) + plain / rope.factor * slowed, scale
 
 

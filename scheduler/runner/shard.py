@@ -1,5 +1,6 @@
 """What one rank holds of the model and of the KV pool. Without tensor parallelism, that is all of both."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from samebit.scheduler.models import MODELS
 from samebit.scheduler.parallel.ranks import Ranks
 from samebit.scheduler.parallel.shares import scaled
 from samebit.scheduler.runner.padding import blank, pad
-from samebit.scheduler.weights.checkpoint import DummyCheckpoint, SafetensorsCheckpoint
+from samebit.scheduler.weights.checkpoint import Checkpoint, DummyCheckpoint, FolderCheckpoint
 from samebit.scheduler.weights.parameters import Parameters
 
 
@@ -37,12 +38,10 @@ class Shard:
         self, config: ModelConfig, settings: Settings, device: Device, ranks: Ranks, heartbeat: Callable[[], None]
     ):
         """It starts with a pool of one page, which is enough to measure a step."""
-        quiet = ranks.rank > 0 or settings.log_format == "json"
-        dummy = settings.load_format == "dummy"
-        checkpoint = DummyCheckpoint(device.dtype) if dummy else SafetensorsCheckpoint(Path(config.folder), quiet)
-        self.parameters = Parameters(config, device.dtype, checkpoint, device.kernels, ranks)
-        self._model = MODELS[config.architecture](config, self.parameters)
-        checkpoint.finish()
+        with contextlib.closing(_open_checkpoint(config, settings, device.dtype, ranks.rank)) as checkpoint:
+            self.parameters = Parameters(config, device.dtype, checkpoint, device.kernels, ranks)
+            self._model = MODELS[config.architecture](config, self.parameters)
+            checkpoint.finish()
 
         self.heartbeat = heartbeat
         self._config = config
@@ -122,3 +121,9 @@ class Shard:
     def _make_pool(self, pages: int) -> Attention:
         config, heads = self._config, self._heads
         return self._device.kernels.attention(config.layers, len(heads.queries), len(heads.kv), config.head_size, pages)
+
+
+def _open_checkpoint(config: ModelConfig, settings: Settings, dtype: str, rank: int) -> Checkpoint:
+    if settings.load_format == "dummy":
+        return DummyCheckpoint(dtype)
+    return FolderCheckpoint(Path(config.folder), progress=rank == 0 and settings.log_format == "text", warns=rank == 0)

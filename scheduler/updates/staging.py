@@ -6,10 +6,11 @@ import numpy as np
 
 from samebit.base.errors import InvalidRequest
 from samebit.kernels.interface import Weights
-from samebit.scheduler.weights.checkpoint import plain_name
+from samebit.scheduler.weights.formats import FLOATS
+from samebit.scheduler.weights.names import advice_on, plain_name
 from samebit.scheduler.weights.parameters import Layout
 
-_FLOATS = ("bfloat16", "float16", "float32", "float64")
+_FLOATS = tuple(FLOATS.values())
 _LARGEST = {"bfloat16": (2 - 2**-7) * 2.0**127, "float16": 65504, "float32": (2 - 2**-23) * 2.0**127}
 _DTYPES = (*_FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e5m2")
 
@@ -39,7 +40,8 @@ class Staging:
 
     def _check(self, given: str, name: str, tensor: Weights) -> None:
         if (shape := self._layout.shapes.get(name)) is None:
-            raise InvalidRequest(f"the model has no tensor {given[:200]}; use the names of its Hugging Face checkpoint")
+            advice = advice_on(given) or "; use the names of its Hugging Face checkpoint"
+            raise InvalidRequest(f"the model has no tensor {given[:200]}{advice}")
         if tensor.shape != shape:
             raise InvalidRequest(f"{given} has shape {list(tensor.shape)}, but the model's has {list(shape)}")
         if tensor.dtype.name not in _FLOATS:

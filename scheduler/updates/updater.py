@@ -1,12 +1,15 @@
 """The three ways for weights to come in: from disk, in messages, and from a trainer's group."""
 
 import functools
+import logging
 import math
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from samebit.base.errors import InvalidRequest
+from samebit.base.spelling import listed
 from samebit.protocol.commands import (
     BeginUpdate,
     EndUpdate,
@@ -14,6 +17,7 @@ from samebit.protocol.commands import (
     JoinGroup,
     LeaveGroup,
     RefuseBucket,
+    Tensor,
     Update,
     UpdateFromDisk,
     UpdateFromGroup,
@@ -24,9 +28,11 @@ from samebit.scheduler.updates.disk import read_checkpoint
 from samebit.scheduler.updates.group import Group
 from samebit.scheduler.updates.job import Job, in_thread
 from samebit.scheduler.updates.staging import Staging, numpy_dtype
+from samebit.scheduler.weights.names import is_extra_head
 from samebit.scheduler.weights.parameters import Layout
 
 _MOST_GROUPS = 64  # a trainer has one for each stage of its pipeline
+_log = logging.getLogger(__name__)
 
 
 class Updater:
@@ -39,6 +45,7 @@ class Updater:
         self._reader = ThreadPoolExecutor(1)  # one, so that checkpoints take effect in the order of their commands
         self._sent: dict[str, Staging] = {}  # in messages, by key
         self._groups: dict[str, Group] = {}
+        self._left_out: set[str] = set()
         self._buckets = Buckets(layout, served)
         self.end_pause = self._buckets.end_pause
 
@@ -75,6 +82,7 @@ class Updater:
         return self._served.swap(staging.tensors, version, path=path)
 
     def _take_tensors(self, bucket: UpdateFromTensors) -> str:
+        self._warn_of_extra_heads(bucket.tensors)
         staging = self._sent.pop(bucket.key, None) or Staging(self._layout)
         staging.add(
             (tensor.name, np.ndarray(tensor.shape, numpy_dtype(tensor.dtype, tensor.name), tensor.data))
@@ -118,7 +126,14 @@ class Updater:
             raise InvalidRequest(f"{error}. The old weights still serve, and the server has left the group") from None
         finally:
             self._buckets.arriving -= 1
+        self._warn_of_extra_heads(bucket.tensors)
         return self._buckets.add(named, bucket.version)
+
+    def _warn_of_extra_heads(self, tensors: Iterable[Tensor]) -> None:
+        """Once, since a trainer sends them at every step."""
+        if new := sorted({tensor.name for tensor in tensors if is_extra_head(tensor.name)} - self._left_out):
+            _log.warning("an update has tensors that the language model does not use: %s", listed(new))
+            self._left_out.update(new)
 
     def _check_size(self, bucket: UpdateFromGroup) -> None:
         """Twice the model leaves room for a tied head, and for buffers."""

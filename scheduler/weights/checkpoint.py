@@ -1,26 +1,22 @@
-"""Weights by name. Each is checked for shape and read once, and one that no parameter asks for fails the load."""
+"""Weights by name. Each is checked for shape and read once, and none that is part of the model may be left over."""
 
-import contextlib
-import json
+import logging
 import math
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from samebit.base.errors import FatalError
+from samebit.base.spelling import listed
 from samebit.config.model_files import weight_files
 from samebit.kernels.interface import Weights
+from samebit.scheduler.weights.formats import FLOATS, Stored, reader_for, reading
+from samebit.scheduler.weights.names import advice_on, is_beside_the_model, is_extra_head, plain_name
 
-# Checkpoints differ in whether they keep the base model's prefix, and old ones store buffers that are not weights.
-_PREFIXES = ("model.", "transformer.")
-_BUFFERS = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
-_LARGEST_TABLE = 100 << 20
+_log = logging.getLogger(__name__)
 _NOISE_PERIOD = 1_000_003  # repeating is far quicker than drawing billions, and a prime keeps the rows apart
 
 
@@ -37,26 +33,26 @@ class Checkpoint(Protocol):
     def finish(self) -> None:
         """Called once the model has taken all that it needs."""
 
+    def close(self) -> None: ...
 
-class SafetensorsCheckpoint:
-    """The safetensors files of a model's folder."""
 
-    def __init__(self, folder: Path, quiet: bool = False) -> None:
+class FolderCheckpoint:
+    """The files of a model's folder."""
+
+    def __init__(self, folder: Path, progress: bool = False, warns: bool = True) -> None:
         self._folder = folder
-        self._unread: dict[str, tuple[Path, str]] = {}
+        self._warns = warns
         self._stamps = {path: _stamp(path) for path in weight_files(folder)}
-        self._files: dict[Path, Any] = {}
-        for path in self._stamps:
-            with _reading(path):  # not mapped, or a file that is cut short meanwhile would end the process
-                self._files[path] = safe_open(path, "numpy", backend="pread")
-            for stored_name in self._files[path].keys():  # noqa: SIM118 (it is no dict)
-                name = plain_name(stored_name)
-                if name in self._unread:
-                    raise FatalError(f"{stored_name} is stored twice: in {self._unread[name][0]} and in {path}")
-                if name is not None:
-                    self._unread[name] = path, stored_name
+        self._reader = reader_for(next(iter(self._stamps)))
+        try:
+            self._stored = [stored for path in self._stamps for stored in self._reader.open(path)]
+            self._unread = _by_plain_name(self._stored)
+        except BaseException:
+            self._reader.close()
+            raise
+        self._taken: list[str] = []
         self._progress = tqdm(
-            total=len(self._unread), desc="Loading weights", unit=" tensors", delay=0.1, disable=quiet
+            total=len(self._unread), desc="Loading weights", unit=" tensors", delay=0.1, disable=not progress
         )
 
     def __contains__(self, name: str) -> bool:
@@ -64,28 +60,43 @@ class SafetensorsCheckpoint:
 
     def take(self, name: str, *shape: int) -> Weights:
         if name not in self._unread:
-            raise FatalError(f"the checkpoint in {self._folder} has no tensor {name}")
-        path, stored_name = self._unread.pop(name)
-        with _reading(path):
-            header = self._files[path].get_slice(stored_name)
-            if tuple(header.get_shape()) != shape:
-                raise FatalError(
-                    f"{stored_name} in {path} has shape {header.get_shape()}, but config.json implies {list(shape)}"
-                )
-            if (dtype := header.get_dtype()) not in ("BF16", "F16", "F32", "F64"):
-                raise FatalError(f"{stored_name} in {path} is {dtype}; quantized checkpoints are not supported")
-            tensor: Weights = self._files[path].get_tensor(stored_name)
+            raise FatalError(f"the checkpoint in {self._folder} has no tensor {name}{self._in_place_of(name)}")
+        stored = self._unread.pop(name)
+        where = f"{stored.name} in {stored.path}"
+        if stored.dtype not in FLOATS.values():
+            raise FatalError(f"{where} is {stored.dtype}; quantized checkpoints are not supported")
+        if tuple(stored.shape) != shape:
+            is_part = len(stored.shape) == 1 and (len(shape) > 1 or stored.shape == [0])
+            advice = "; it looks like one rank's part, so gather the weights before saving" if is_part else ""
+            raise FatalError(f"{where} has shape {stored.shape}, but config.json implies {list(shape)}{advice}")
+        self._taken.append(name)
         self._progress.update()
-        return tensor
+        return self._reader.read(stored)
 
     def finish(self) -> None:
-        self._progress.close()
-        self._files.clear()
         for path, stamp in self._stamps.items():
             if _stamp(path) != stamp:
                 raise FatalError(f"{path} changed while it was read")
-        for path, stored_name in self._unread.values():
-            raise FatalError(f"{stored_name} in {path} is not part of the model that config.json describes")
+        for name, stored in self._unread.items():
+            if not is_beside_the_model(name, self._taken):
+                raise FatalError(
+                    f"{stored.name} in {stored.path} is not part of the model that config.json describes"
+                    + advice_on(stored.name)
+                )
+        unused = [one.name for one in self._stored if is_extra_head(one.name) or plain_name(one.name) in self._unread]
+        if unused and self._warns:
+            _log.warning("%s has tensors that the language model does not use: %s", self._folder, listed(unused))
+
+    def close(self) -> None:
+        self._progress.close()
+        self._reader.close()
+
+    def _in_place_of(self, name: str) -> str:
+        """What the checkpoint has instead, if that shows the cause."""
+        for stored in self._unread.values():
+            if stored.name.endswith(f".{name}") or advice_on(stored.name):
+                return f", but it has {stored.name}{advice_on(stored.name)}"
+        return ""
 
 
 class DummyCheckpoint:
@@ -107,36 +118,19 @@ class DummyCheckpoint:
     def finish(self) -> None:
         pass
 
+    def close(self) -> None:
+        pass
 
-def plain_name(stored_name: str) -> str | None:
-    """None for what is no weight."""
-    if stored_name.endswith(_BUFFERS):
-        return None
-    return stored_name.partition(".")[2] if stored_name.startswith(_PREFIXES) else stored_name
+
+def _by_plain_name(tensors: list[Stored]) -> dict[str, Stored]:
+    named: dict[str, Stored] = {}
+    for stored in tensors:
+        if (name := plain_name(stored.name)) and (other := named.setdefault(name, stored)) is not stored:
+            raise FatalError(f"{name} is stored twice: as {other.name} in {other.path}, and in {stored.path}")
+    return named
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:
-    with _reading(path):
+    with reading(path):
         status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (SafetensorError, OSError) as error:
-        raise FatalError(f"cannot read {path}: {_where_it_breaks_off(path) or error}") from None
-
-
-def _where_it_breaks_off(path: Path) -> str | None:
-    """safetensors says only that a file is incomplete. It begins with the length of a JSON table of its tensors."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError), path.open("rb") as file:
-        size, table_size = path.stat().st_size, int.from_bytes(file.read(8), "little")
-        table = json.loads(file.read(min(table_size, _LARGEST_TABLE)))
-        ends = {
-            name: 8 + table_size + entry["data_offsets"][1] for name, entry in table.items() if name != "__metadata__"
-        }
-        _, name = min((end, name) for name, end in ends.items() if end > size)
-        return f"it is cut off in {name}, after {size} of {max(ends.values())} bytes"
-    return None

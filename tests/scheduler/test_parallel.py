@@ -27,7 +27,7 @@ from samebit.scheduler.runner.rank_sync import OutOfStep
 from samebit.scheduler.runner.runner import ModelRunner
 from samebit.scheduler.runner.shard import NoRoom
 from samebit.scheduler.scheduler import Scheduler
-from samebit.scheduler.weights.checkpoint import plain_name
+from samebit.scheduler.weights.names import plain_name
 
 from support.client import PROBES, answers, ending, until_metric, whole
 from support.link import linked

@@ -6,7 +6,6 @@ import shutil
 import socket
 
 import pytest
-import safetensors.torch
 import torch
 
 from samebit.base.errors import FatalError
@@ -16,6 +15,7 @@ from samebit.scheduler.devices import cpu
 from samebit.tokenizer_manager.chat_template import Conversation
 from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
 
+from support.folders import TOKENS, edit_json, edit_tensors, scores
 from support.models import (
     BUILDS,
     errors,
@@ -31,7 +31,6 @@ from support.models import (
 )
 from support.toy_tokenizers import EOS
 
-TOKENS = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
 ROPES = [
     {"rope_type": "linear", "factor": 2.0},
@@ -46,19 +45,6 @@ ROPES = [
 @pytest.fixture
 def folder(tmp_path):
     return save(tiny_llama(), tmp_path / "a model")
-
-
-def scores(folder, **settings):
-    return run(load(folder, **settings), TOKENS, prompt_logprobs=3)[0]
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, edit):
-    tensors = {name: t.clone() for name, t in safetensors.torch.load_file(folder / "model.safetensors").items()}
-    safetensors.torch.save_file(edit(tensors), folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -148,7 +134,7 @@ def test_a_cached_model_starts_when_the_hub_does_not_answer(folder, tmp_path, mo
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
-    monkeypatch.setattr("samebit.config.model_files._HUB_TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr("samebit.config.hub._TIMEOUT_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert scores("lab/tiny") == scores(folder)
@@ -171,7 +157,7 @@ def test_older_spellings_of_rope_give_the_same_bits(folder):
     ("make", "written", "windows"),
     [
         (tiny_mistral, {}, (4096, 4096)),
-        (tiny_mistral, {"sliding_window": None}, (None, None)),
+        (tiny_mistral, {"sliding_window": None}, ()),
         (tiny_qwen2, {"use_sliding_window": False, "sliding_window": 32768, "max_window_layers": 0}, ()),
         (tiny_qwen3, {"use_sliding_window": True, "max_window_layers": 1}, (None, 4096)),
         (

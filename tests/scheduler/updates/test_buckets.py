@@ -281,7 +281,7 @@ BUCKET = {"names": ["a"], "dtypes": ["float32"], "shapes": [[2]]}
         ("update_weights_from_distributed", BUCKET | {"shapes": [[-1]]}, "shapes"),
         ("update_weights_from_distributed", BUCKET | {"shapes": [[3]]}, "a has shape [3], but the model's has [2]"),
         ("update_weights_from_distributed", BUCKET | {"shapes": [[2**30] * 3]}, "more than twice the model"),
-        ("update_weights_from_distributed", BUCKET | {"names": ["module.a"]}, "has no tensor module.a"),
+        ("update_weights_from_distributed", BUCKET | {"names": ["decoder.a"]}, "has no tensor decoder.a"),
         ("update_weights_from_distributed", BUCKET | {"load_format": "flattened_bucket"}, "load_format"),
     ],
 )

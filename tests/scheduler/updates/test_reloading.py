@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from samebit.protocol.commands import ReleaseMemory, ResumeMemory, UpdateFromDisk
-from samebit.scheduler.weights.checkpoint import SafetensorsCheckpoint
+from samebit.scheduler.weights.checkpoint import FolderCheckpoint
 
 from support.models import (
     BUILDS,
@@ -87,7 +87,10 @@ LAST = "model.norm.weight"  # so that all the others have been read by then
         (edit_tensors(lambda tensors: tensors.pop(LAST)), "has no tensor norm.weight"),
         (edit_tensors(lambda tensors: tensors.update({LAST: torch.ones(3)})), f"{LAST} in .* has shape"),
         (edit_tensors(lambda tensors: tensors[LAST][-1:].fill_(torch.nan)), "norm.weight holds a NaN"),
-        (edit_tensors(lambda tensors: tensors.update(extra=torch.ones(3))), "extra in .* is not part of the model"),
+        (
+            edit_tensors(lambda tensors: tensors.update({"lm_head.bias": torch.ones(3)})),
+            "bias in .* is not part of the model",
+        ),
         (
             edit_tensors(lambda t: t.update({"lm_head.weight": -t["model.embed_tokens.weight"]})),
             "lm_head.weight differs",
@@ -117,14 +120,14 @@ def test_a_bad_checkpoint_leaves_the_old_weights_whole(tmp_path, spoil, cause):
 def test_a_checkpoint_that_changes_while_it_is_read_is_refused(tmp_path, monkeypatch, change, cause):
     old = save(tiny_llama(), tmp_path / "old")
     new, newer, scheduler = trained(old, tmp_path / "new", 1), trained(old, tmp_path / "newer", 2), load(old)
-    take, calls = SafetensorsCheckpoint.take, itertools.count()
+    take, calls = FolderCheckpoint.take, itertools.count()
 
     def take_and_change(*arguments):
         if next(calls) == 3:
             change(new / FILE, newer / FILE)
         return take(*arguments)
 
-    monkeypatch.setattr(SafetensorsCheckpoint, "take", take_and_change)
+    monkeypatch.setattr(FolderCheckpoint, "take", take_and_change)
     done = carry_out(scheduler, UpdateFromDisk(str(new)))
     assert not done.ok and cause in done.message
 

@@ -1,0 +1,46 @@
+"""The names of tensors, as checkpoints and trainers spell them."""
+
+import re
+from collections.abc import Collection
+
+# torch.compile, DDP and DeepSpeed, FSDP, activation checkpointing, Lightning and PEFT each add a level, at any depth.
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_fpw_module|_checkpoint_wrapped_module|_forward_module"
+    r"|base_layer|modules_to_save\.default)\."
+)
+# The base model's own prefix, which a checkpoint may lack, and those of PEFT and of a value head's wrapper.
+_PREFIXES = re.compile(r"^((model|transformer|base_model|pretrained_model)\.)+")
+# Buffers that old checkpoints store, and PEFT's frozen copy of a module that it trains whole.
+_NO_WEIGHT = re.compile(
+    r"rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)$|\.attn\.(masked_)?bias$|\._extra_state$|\.original_module\."
+)
+_EXTRA_HEAD = re.compile(r"((?!lm_head\.)[^.]*_heads?|score|classifier)\.")
+_ADAPTER = re.compile(r"lora_|ia3_|prompt_encoder")
+
+
+def plain_name(stored_name: str) -> str | None:
+    """transformers' name without the leading `model.` or `transformer.`. None for a buffer or an extra head."""
+    return None if _NO_WEIGHT.search(stored_name) or is_extra_head(stored_name) else _unwrapped(stored_name)
+
+
+def is_extra_head(stored_name: str) -> bool:
+    """Whether it is of a value or reward head, which the logits do not pass through."""
+    return bool(_EXTRA_HEAD.match(_unwrapped(stored_name)))
+
+
+def is_beside_the_model(name: str, model_names: Collection[str]) -> bool:
+    """Whether a tensor that no parameter asks for can be left out. Inside the model, it would change the logits."""
+    root = name.partition(".")[0]
+    inside = root in {"lm_head", *(own.partition(".")[0] for own in model_names)} or "embed" in root or "norm" in root
+    return not (inside or _ADAPTER.search(name))
+
+
+def advice_on(stored_name: str) -> str:
+    """For an error about a tensor that the model does not have. It is empty unless the name shows the cause."""
+    if _ADAPTER.search(stored_name):
+        return "; it is an adapter's, so merge the adapter into the weights, and leave its tensors out"
+    return "; it is FSDP's flat parameter, so gather the full state dict" if "flat_param" in stored_name else ""
+
+
+def _unwrapped(stored_name: str) -> str:
+    return _PREFIXES.sub("", _WRAPPERS.sub("", stored_name))
