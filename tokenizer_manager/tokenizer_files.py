@@ -14,7 +14,6 @@ _SPECIAL_TOKENS = {
     "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "qwen2": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
 }
-# Mistral's is a Llama tokenizer. Under its own name, transformers would prefer mistral-common, if that is installed.
 _FAMILY_OF = {"mistral": "llama", "ministral": "llama", "qwen3": "qwen2"}
 _NO_FILES = "it has no tokenizer.json or tokenizer.model; give the base model's as --tokenizer-path"
 
@@ -23,22 +22,29 @@ def auto_tokenizer(folder: str, trust_remote_code: bool) -> Any:
     """transformers' tokenizer, with the ids of tokenizer.json if there is one.
 
     AutoTokenizer's classes rebuild that file by their own rules, which may not be the file's, and vary by version.
+    For Mistral it turns to mistral-common, if that is installed, which has no backend that we could serve.
     """
     import transformers
 
     model, own = (_json_if_any(Path(folder, name)) for name in ("config.json", "tokenizer_config.json"))
     model_type, class_name = str(model.get("model_type")), own.get("tokenizer_class") or ""
-    family = _FAMILY_OF.get(model_type, model_type)
+    family = class_name.lower().partition("tokenizer")[0] or _FAMILY_OF.get(model_type, model_type)
     runs_own_code = "auto_map" in own and (trust_remote_code or not hasattr(transformers, class_name))
     with without_byte_order_marks(Path(folder)) as readable:
-        if runs_own_code or not (readable / "tokenizer.json").exists():
-            # A blank config, since transformers reads config.json more strictly, and without the overrides.
-            config = transformers.AutoConfig.for_model(family) if family in _SPECIAL_TOKENS else None
-            return transformers.AutoTokenizer.from_pretrained(
-                readable, config=config, trust_remote_code=trust_remote_code
+        if not runs_own_code and (readable / "tokenizer.json").exists():
+            return _with_special_tokens(transformers.TokenizersBackend.from_pretrained(readable), family)
+        if not runs_own_code and family == "llama":
+            # `legacy` puts a space after each special token. Where it is unset, transformers does so for Mistral.
+            return transformers.LlamaTokenizer.from_pretrained(
+                readable, legacy=own.get("legacy", model_type != "llama")
             )
-        tokenizer = transformers.TokenizersBackend.from_pretrained(readable)
-    for name, token in _SPECIAL_TOKENS.get(class_name.lower().partition("tokenizer")[0] or family, {}).items():
+        # A blank config, since transformers reads config.json more strictly, and without the overrides.
+        config = transformers.AutoConfig.for_model(family) if family in _SPECIAL_TOKENS else None
+        return transformers.AutoTokenizer.from_pretrained(readable, config=config, trust_remote_code=trust_remote_code)
+
+
+def _with_special_tokens(tokenizer: Any, family: str) -> Any:
+    for name, token in _SPECIAL_TOKENS.get(family, {}).items():
         if name not in tokenizer.init_kwargs and tokenizer.backend_tokenizer.token_to_id(token) is not None:
             tokenizer.add_special_tokens({name: token})
     return tokenizer

@@ -118,8 +118,8 @@ def _dialects(parser: Parser) -> None:
     for name in "tool_call_parser", "reasoning_parser":
         choices = typing.get_args(Settings.__annotations__[name])
         add(flag(name), type=_parser_name, choices=choices, help="auto: whatever the chat template writes")
-    thought = "stop strings do not end a thought, unless a request sets stop_in_reasoning"
-    add("--no-stop-in-reasoning", dest="stop_in_reasoning", action="store_false", help=thought)
+    thought = "whether stop strings end a thought, unless a request says (default: they do)"
+    add("--stop-in-reasoning", action=argparse.BooleanOptionalAction, help=thought)
     add("--incremental-streaming-output", action="store_true", help="/generate streams only what is new in each event")
 
 

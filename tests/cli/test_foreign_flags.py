@@ -55,10 +55,10 @@ def test_an_alias_sets_our_setting(caplog, line, arguments, settings):
     assert not caplog.messages
 
 
-def test_flags_without_effect_get_a_note_each_in_the_logs_format(capsys):
+def test_flags_without_effect_get_a_note_each_in_the_logs_format(capfd):
     flags = ["--enable-auto-tool-choice", "--enable-deterministic-inference", "--random-seed 7", "--dp-size 1"]
     assert parsed(f"{' '.join(flags)} --model m --log-format json") == Settings(model_path="m", log_format="json")
-    notes = [json.loads(line)["message"] for line in capsys.readouterr().err.splitlines()]
+    notes = [json.loads(line)["message"] for line in capfd.readouterr().err.splitlines()]
     assert [note.partition(" has no effect: ")[0] for note in notes] == flags
 
 
