@@ -1,13 +1,16 @@
 """Cuts one choice's tokens into chunks. A token is held back, and released, together with its text and logprob."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samebit.base.generation import FinishReason, GenerationParams
-from samebit.detokenizer.stop_strings import StopMatcher
+from samebit.detokenizer.stop_strings import Match, StopMatcher
+from samebit.detokenizer.thought import ThoughtTracker
 from samebit.protocol.messages import Chunk, Sampled
 from samebit.protocol.weight_versions import VersionRange, joined
-from samebit.text.decoders import Decoder
+from samebit.text.markup import END_THINK, THINK, ends_in_thought
+from samebit.text.vocabulary import Vocabulary
 
 
 @dataclass(slots=True)
@@ -20,12 +23,21 @@ class _Held:
 class Chunker:
     """One choice's held-back tokens, which it releases as chunks once their text is certain."""
 
-    def __init__(self, request: int, choice: int, params: GenerationParams, decoder: Decoder) -> None:
+    def __init__(
+        self, request: int, choice: int, params: GenerationParams, vocabulary: Vocabulary, context: Sequence[int]
+    ) -> None:
+        """`context` is the end of the prompt."""
         self._request = request
         self._choice = choice
         self._params = params
-        self._decoder = decoder
+        self._spelling = vocabulary.spelling
+        self._skipped = vocabulary.skipped(params.skip_special_tokens, params.keep_markup)
+        self._decoder = vocabulary.decoder(
+            params.skip_special_tokens, () if params.starts_text else context, params.keep_markup
+        )
         self._matcher = StopMatcher(params.stop)
+        self._thought = None if params.stop_in_reasoning else ThoughtTracker(self._starts_in_thought(context))
+        self._matches: list[Match] = []  # they wait here while it is open whether they lie in a thought
         self._held: deque[_Held] = deque()
         self._cuts: deque[tuple[int, int]] = deque()  # (tokens, characters) so far, wherever no character is split
         self._length = 0
@@ -50,19 +62,37 @@ class Chunker:
             self._cuts.append((sampled.position + 1, self._length))
 
         end = sampled.position + 1
-        match = self._matcher.feed(broken + text)
-        if is_end_token:
+        if is_end_token and not self._matches:
             return self._release(end, self._length, "stop", token if token in params.stop_token_ids else None)
-        if match and sampled.position >= params.min_tokens:
-            kept = match.start + (len(match.stop) if params.include_stop_str_in_output else 0)
+        if params.stop and (match := self._find_stop(sampled, broken + text)):
+            kept = match.end if params.include_stop_str_in_output else match.start
             return self._release(end, kept, "stop", match.stop)
         if sampled.finish_reason:
             return self._release(end, self._length, sampled.finish_reason)
 
-        cut = None
-        while self._cuts and self._cuts[0][1] <= self._length - len(self._matcher.undecided):
+        cut, decided = None, 0 if self._matches else self._matcher.decided if params.stop else self._length
+        while self._cuts and self._cuts[0][1] <= decided:
             cut = self._cuts.popleft()
         return self._release(*cut) if cut else None
+
+    def _starts_in_thought(self, context: Sequence[int]) -> bool:
+        if self._params.starts_in_thought is not None:
+            return self._params.starts_in_thought
+        return ends_in_thought(b"".join(map(self._spelling, context)).decode(errors="replace"))
+
+    def _find_stop(self, sampled: Sampled, text: str) -> Match | None:
+        """Of the stop strings that count, the one that starts first."""
+        token, thought = sampled.result.token, self._thought
+        skipped = self._spelling(token).decode(errors="replace") if token in self._skipped else ""
+        matches = self._matcher.feed(text) + (self._matcher.feed_skipped(skipped) if skipped else [])
+        if sampled.position >= self._params.min_tokens:
+            self._matches += matches
+        if thought:
+            thought.feed(text + (skipped if skipped in (THINK, END_THINK) else ""), self._length)
+            if thought.undecided and not sampled.finish_reason:
+                return None
+        matches, self._matches = self._matches, []
+        return min((match for match in matches if not (thought and thought.covers(match))), default=None)
 
     def _release(
         self, end: int, text_end: int, finish_reason: FinishReason | None = None, stop_reason: str | int | None = None

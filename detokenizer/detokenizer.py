@@ -75,10 +75,8 @@ class Detokenizer:
             if params.max_tokens == 0:
                 yield self._finish(Chunk.empty(prefilled.request, choice, 0, "length", prefilled.weight_version))
             else:
-                decoder = self._vocabulary.decoder(
-                    params.skip_special_tokens, prefilled.last_tokens, params.keep_markup
-                )
-                request.chunkers[choice] = Chunker(prefilled.request, choice, params, decoder)
+                chunker = Chunker(prefilled.request, choice, params, self._vocabulary, prefilled.last_tokens)
+                request.chunkers[choice] = chunker
 
     def _cut(self, sampled: Sampled) -> Iterator[Chunk]:
         request = self.requests.get(sampled.request)

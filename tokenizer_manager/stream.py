@@ -1,8 +1,9 @@
 """The output of a request or a batch, from the ring to its reader. The whole response is the same chunks, merged."""
 
 import asyncio
+import contextlib
 import itertools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 
 from samebit.base.errors import RequestError
@@ -10,6 +11,11 @@ from samebit.base.generation import FinishReason, GenerationParams, TokenResult
 from samebit.protocol.messages import Chunk, Generate, Prefilled
 from samebit.protocol.weight_versions import joined
 from samebit.tokenizer_manager.tokenizer import Prompt
+
+# In a thinned stream, a choice past its first tokens waits until it has grown by a share, but not for long.
+_UNTHINNED_TOKENS = 256
+_LEAST_GROWTH = 1 / 16
+_LONGEST_HOLD = 1.0  # seconds
 
 
 @dataclass(slots=True)
@@ -132,30 +138,43 @@ class OutputStream:
         self._error = error
         self._changed.set()
 
-    async def updates(self) -> AsyncIterator[list[Chunk]]:
-        """Each time, all that has come since the last: one chunk per choice that advanced. Errors come after them."""
+    async def updates(self, thinned: bool = False) -> AsyncIterator[list[Chunk]]:
+        """Each time, all that has come since the last: one chunk per choice that advanced. Errors come after them.
+
+        `thinned` is for a reader that sends all of a choice each time, so that its total stays about linear.
+        """
         self._streamed = True
+        clock, deadline = asyncio.get_running_loop().time, None
         while True:
             self._changed.clear()
-            if self._backlog:
-                yield self._take()
+            holds = thinned and self._error is None and (deadline is None or clock() < deadline)
+            due = [choice for choice, chunks in self._backlog.items() if not holds or _is_due(chunks)]
+            deadline = None if len(due) == len(self._backlog) else deadline or clock() + _LONGEST_HOLD
+            if due:
+                yield self._take(due)
             elif self._ended():
                 return
             else:
-                await self._changed.wait()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout_at(deadline):
+                        await self._changed.wait()
 
     async def whole(self) -> list[Chunk]:
         """One chunk per choice."""
         while not self._ended():
             self._changed.clear()
             await self._changed.wait()
-        return self._take()
+        return self._take(self._backlog)
 
     def _ended(self) -> bool:
         if self._error is not None:
             raise self._error
         return self.complete
 
-    def _take(self) -> list[Chunk]:
-        backlog, self._backlog = self._backlog, {}
-        return [merge(backlog[choice]) for choice in sorted(backlog)]
+    def _take(self, choices: Iterable[int]) -> list[Chunk]:
+        return [merge(self._backlog.pop(choice)) for choice in sorted(choices)]
+
+
+def _is_due(backlog: list[Chunk]) -> bool:
+    sent, last = backlog[0].start, backlog[-1]
+    return last.finish_reason is not None or sent < _UNTHINNED_TOKENS or last.end - sent >= sent * _LEAST_GROWTH

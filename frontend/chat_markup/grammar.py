@@ -1,8 +1,8 @@
 """The grammar of a whole reply: a free thought, then tool calls or an answer in the format that was asked for."""
 
 from samebit.frontend.chat_markup.plan import Calls, Function, ReplyPlan, Thought
-from samebit.frontend.chat_markup.style import END_THINK, THINK
 from samebit.frontend.dialects.sampling import ANY_OBJECT
+from samebit.text.markup import END_THINK, THINK, Pieces, Slot
 from samebit.tokenizer_manager.output_format import Format, Grammar, lark_text
 
 _ANYTHING = "/(?s:.*)/"
@@ -34,25 +34,43 @@ def _arguments(function: Function, calls: Calls) -> Format:
 
 
 def _call_rules(calls: Calls) -> list[str]:
-    """Spaced as the templates space a call. The pieces are short so that a JSON answer can begin in the same way."""
-    style = calls.style
-    before, after = (lark_text("\n"), lark_text("\n" + style.closing)) if style.opening else ("", "")
-    name, key = lark_text('"name"'), lark_text(f'"{style.arguments_key}"')
-    functions = (f'{lark_text(lark_text(f.name))} ", " {key} ": " @arguments{i}' for i, f in enumerate(calls.functions))
-    return [
-        f"calls: call ({lark_text(style.separator)} call)*" if calls.several else "calls: call",
-        f"call: {lark_text(style.opening) if style.opening else ''} opened",
-        f'opened: {before} "{{" {name} ":" " " ({" | ".join(functions)}) "}}" {after}',
-    ]
+    """`opened` is what follows the tag: all the calls if the format has an opening, and otherwise one."""
+    written = calls.format
+    tag, separator = _literals(written.tag), _literals(written.separator)
+    if written.opening:
+        more = f"({separator} call)*" if calls.several else ""
+        opened = f"{_literals(*written.opening[1:])} call {more} {_literals(written.closing)}"
+        return [f"calls: {tag} opened", f"opened: {opened}", f"call: {_call(written.call, calls)}"]
+    more = f"({separator} {tag} opened)*" if calls.several else ""
+    return [f"calls: {tag} opened {more}", f"opened: {_call(written.call[bool(tag) :], calls)}"]
+
+
+def _call(pieces: Pieces, calls: Calls) -> str:
+    """One call of any of the functions. What comes before its name and after its arguments is written once."""
+    quoted = Slot.OBJECT in pieces
+    if quoted:  # in short pieces, so that a JSON answer can begin in the same way
+        at, key = pieces.index(Slot.OBJECT), f'"{calls.format.arguments_key}"'
+        inside = "{", '"name"', ":", " ", Slot.NAME, ", ", key, ": ", Slot.ARGUMENTS, "}"
+        pieces = *pieces[:at], *inside, *pieces[at + 1 :]
+    name, arguments = pieces.index(Slot.NAME), pieces.index(Slot.ARGUMENTS)
+    functions = (
+        f"{_literals(lark_text(f.name) if quoted else f.name, *pieces[name + 1 : arguments])} @arguments{i}"
+        for i, f in enumerate(calls.functions)
+    )
+    return f"{_literals(*pieces[:name])} ({' | '.join(functions)}) {_literals(*pieces[arguments + 1 :])}"
+
+
+def _literals(*pieces: str | Slot) -> str:
+    return " ".join(lark_text(str(piece)) for piece in pieces if piece)
 
 
 def _free_body(calls: Calls, thought: Thought) -> list[str]:
     """The model is free until it begins a call."""
     unless_thought = f" & ~({lark_text(THINK)} {_ANYTHING})" if thought == "optional" else ""
-    if not calls.style.opening:
+    if not calls.format.tag:
         return ["body: calls | TEXT", rf"TEXT: /\s*[^{{\s](?s:.*)/{unless_thought}"]
     return [
         "body: (lead opened)* TEXT" if calls.several else "body: lead opened | TEXT",
-        f"lead[lazy]: TEXT {lark_text(calls.style.opening)}",
+        f"lead[lazy]: TEXT {lark_text(calls.format.tag)}",
         f"TEXT: {_ANYTHING}{unless_thought}",
     ]

@@ -6,13 +6,11 @@ content, which is why a call is given out only once it is complete.
 
 from dataclasses import dataclass, field, replace
 
-import msgspec
-
+from samebit.frontend.chat_markup.calls import CallReader, Found
 from samebit.frontend.chat_markup.plan import Calls, ReplyPlan
-from samebit.frontend.chat_markup.reader import Reader, Reading
-from samebit.frontend.chat_markup.style import END_THINK, THINK
+from samebit.frontend.chat_markup.reader import SPACE, Reader, Reading
+from samebit.text.markup import CALL_FORMATS, END_THINK, THINK, CallFormat
 
-_SPACE = " \t\r\n"
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call; it shows if special tokens are not skipped
 
 
@@ -32,12 +30,6 @@ class Parts:
     reasoning: list[str] = field(default_factory=list)
     content: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
-
-
-class _WrittenCall(msgspec.Struct):
-    name: str
-    arguments: msgspec.Raw = msgspec.Raw()
-    parameters: msgspec.Raw = msgspec.Raw()
 
 
 class ReplyParser:
@@ -77,11 +69,12 @@ class ReplyParser:
                 return
             yield from self._drop_markup(tag + len(END_THINK))
         if plan.calls:
-            yield from (self._tagged_calls if plan.calls.style.opening else self._bare_calls)(plan.calls)
+            finder = CallReader(reader, (function.name for function in plan.calls.functions))
+            yield from (self._tagged_calls if plan.calls.format.tag else self._bare_calls)(plan.calls, finder)
         yield from reader.copy_rest(self._add_content)
 
     def _thought_opens(self) -> Reading[bool]:
-        position = yield from self._reader.after_any(_SPACE)
+        position = yield from self._reader.after_any(SPACE)
         if opens := (yield from self._reader.has(THINK, position)):
             yield from self._drop_markup(position + len(THINK))
         return opens
@@ -91,49 +84,46 @@ class ReplyParser:
         while (yield from self._reader.has("\n", 0)):
             self._reader.take(1)
 
-    def _tagged_calls(self, calls: Calls) -> Reading[None]:
-        """Anywhere in the content."""
-        reader, style = self._reader, calls.style
+    def _tagged_calls(self, calls: Calls, finder: CallReader) -> Reading[None]:
+        """Anywhere in the content, and in any format with the model's tag, since a family's models mix theirs up."""
+        reader, tag = self._reader, calls.format.tag
+        formats = [written for written in CALL_FORMATS if written.tag == tag]
         while calls.several or not self.call_count:
-            if (tag := (yield from reader.copy_until(style.opening, self._add_content))) is None:
+            if (position := (yield from reader.copy_until(tag, self._add_content))) is None:
                 return
-            if found := (yield from self._call_at(tag + len(style.opening))):
-                call, end = found
-                end = yield from reader.after_any(_SPACE, end)
-                # Models often end their turn without the closing tag, and a stop string may have taken it off.
-                if (yield from reader.has(style.closing, end)) or not (yield from reader.reaches(end)):
-                    yield from self._accept(call, end + len(style.closing))
-                    continue
-            self._add_content(reader.take(tag + len(style.opening)))
+            for written in formats:
+                start = yield from finder.after(written.opening, position)
+                if start is not None and (found := (yield from finder.call(written, start))):
+                    yield from self._accept(found)
+                    yield from self._rest_of_list(written, calls.several, finder)
+                    break
+            else:
+                self._add_content(reader.take(position + len(tag)))
 
-    def _bare_calls(self, calls: Calls) -> Reading[None]:
+    def _rest_of_list(self, written: CallFormat, several: bool, finder: CallReader) -> Reading[None]:
+        """The calls that share the first one's opening, and their closing."""
+        if not written.opening:
+            return
+        while several and (start := (yield from finder.after([written.separator], 0))) is not None:
+            if not (found := (yield from finder.call(written, start))):
+                break
+            yield from self._accept(found)
+        if end := (yield from finder.after([written.closing], 0)):
+            yield from self._drop_markup(end)
+
+    def _bare_calls(self, calls: Calls, finder: CallReader) -> Reading[None]:
         """Only at the start. With no tags to tell a call from an answer in JSON, it has to name one of the tools."""
         reader, names = self._reader, {function.name for function in calls.functions}
         while calls.several or not self.call_count:
-            position = yield from reader.after_any(_SPACE + ";," if self.call_count else _SPACE)
+            position = yield from reader.after_any(SPACE + ";," if self.call_count else SPACE)
             if (yield from reader.has(_PYTHON_TAG, position)):
                 position += len(_PYTHON_TAG)
-            found = yield from self._call_at(position)
-            if not (found and found[0].name in names):
+            found = yield from finder.call(calls.format, position)
+            if not (found and found.name in names):
                 return
-            yield from self._accept(*found)
+            yield from self._accept(found)
 
-    def _call_at(self, position: int) -> Reading[tuple[ToolCall, int] | None]:
-        """The call, and where it ends."""
-        start = yield from self._reader.after_any(_SPACE, position)
-        if not (yield from self._reader.has("{", start)) or not (end := (yield from self._reader.after_object(start))):
-            return None
-        try:
-            written = msgspec.json.decode(self._reader.text[start:end], type=_WrittenCall)
-            arguments = bytes(written.arguments or written.parameters or b"{}").decode()
-            if arguments.startswith('"'):  # encoded twice, as on OpenAI's wire
-                arguments = msgspec.json.decode(arguments)
-            msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
-        except (msgspec.DecodeError, RecursionError):
-            return None
-        return ToolCall(self.call_count, written.name, arguments), end
-
-    def _accept(self, call: ToolCall, end: int) -> Reading[None]:
-        self._parts.calls.append(call)
+    def _accept(self, found: Found) -> Reading[None]:
+        self._parts.calls.append(ToolCall(self.call_count, found.name, found.arguments))
         self.call_count += 1
-        yield from self._drop_markup(end)
+        yield from self._drop_markup(found.end)

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import msgspec
 
 from samebit.base.errors import InvalidRequest
-from samebit.frontend.chat_markup.style import END_THINK, LLAMA3, PLAIN, THINK, CallStyle
-from samebit.tokenizer_manager.chat_template import Conversation
+from samebit.config.settings import Settings
+from samebit.text.markup import END_THINK, LLAMA3, PLAIN, THINK, CallFormat
+from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
 from samebit.tokenizer_manager.output_format import Format
 
 Thought = Literal["none", "optional", "open"]
@@ -31,7 +32,7 @@ class _Tool(msgspec.Struct):
 class Calls:
     """Which tool calls a reply may make, and how they are written."""
 
-    style: CallStyle
+    format: CallFormat
     functions: list[Function]
     required: bool
     several: bool
@@ -45,39 +46,44 @@ class ReplyPlan:
     calls: Calls | None = None
 
 
+def thinks(settings: Settings, template: ChatTemplate) -> bool:
+    if settings.reasoning_parser == "auto":
+        return any(tag in (template.source() or "") for tag in (THINK, END_THINK))
+    return settings.reasoning_parser == "think"
+
+
 def thought_after(prompt: str, conversation: Conversation, answer: Format | None) -> Thought:
-    """For a model that thinks. Tags in earlier messages are just text."""
+    """For a model that thinks."""
     if answer and answer.kind != "json" and "think>" in str(answer.source):
         return "none"  # the format spells out the thought too, so it is all content
-    if conversation.continue_final_message and (begun := conversation.messages[-1]["content"]):
-        return "open" if begun.rfind(THINK) > begun.rfind(END_THINK) else "none"
-    end = prompt.rstrip()
-    return "open" if end.endswith(THINK) else "none" if end.endswith(END_THINK) else "optional"
+    if conversation.starts_in_thought(prompt):
+        return "open"
+    return "none" if conversation.is_prefilled or prompt.rstrip().endswith(END_THINK) else "optional"
 
 
 def plan_calls(
-    tools: list[dict[str, Any]], choice: str | dict[str, Any] | None, parallel: bool, style: CallStyle | None
+    tools: list[dict[str, Any]], choice: str | dict[str, Any] | None, parallel: bool, written: CallFormat | None
 ) -> Calls | None:
     functions = [tool.function for tool in _converted(tools, list[_Tool], "tools")]
     if isinstance(choice, dict):
         name = _converted(choice, _Tool, "tool_choice").function.name
         if not (named := [function for function in functions if function.name == name]):
             raise InvalidRequest(f"tool_choice names {name[:64]!r}, which is not among the tools", "tool_choice")
-        return Calls(style or PLAIN, named, required=True, several=False)
+        return Calls(written or PLAIN, named, required=True, several=False)
     if choice == "required":
         if not functions:
             raise InvalidRequest("tool_choice is required, but there are no tools", "tool_choice")
         # Llama 3's templates refuse a turn with several calls, so it could not be sent back.
-        return Calls(style or PLAIN, functions, required=True, several=parallel and style != LLAMA3)
+        return Calls(written or PLAIN, functions, required=True, several=parallel and written != LLAMA3)
     if choice == "none" or not functions:
         return None
-    if style is None:
+    if written is None:
         raise InvalidRequest(
-            "tool_choice is auto, but this model's chat template writes no tool calls in a style that samebit reads; "
+            "tool_choice is auto, but this model's chat template writes no tool calls in a format that samebit reads; "
             "name a tool, use required, or set --tool-call-parser",
             "tool_choice",
         )
-    return Calls(style, functions, required=False, several=parallel)
+    return Calls(written, functions, required=False, several=parallel)
 
 
 def _converted(value: object, into: Any, name: str) -> Any:

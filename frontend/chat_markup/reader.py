@@ -10,6 +10,7 @@ from typing import TypeVar
 _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
 
+SPACE = " \t\r\n"
 _JSON_MARK = re.compile(r'[{}"\\]')
 
 

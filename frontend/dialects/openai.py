@@ -12,7 +12,9 @@ from samebit.frontend.dialects.answer import Label, StreamOptions, id_label
 from samebit.frontend.dialects.sampling import ANY_OBJECT, SamplingFields, formats, only_format
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json
-from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation, plain_messages
+from samebit.tokenizer_manager.chat.messages import plain_messages
+from samebit.tokenizer_manager.chat.prompt import chat_prompt
+from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
 from samebit.tokenizer_manager.output_format import Format
 
 
@@ -100,6 +102,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     parallel_tool_calls: bool = True
     separate_reasoning: bool = True
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -110,13 +113,14 @@ class ChatBody(OpenAIBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
 
-    def render(self, template: ChatTemplate) -> tuple[Conversation, str]:
-        named = without_nulls({"documents": self.documents, "reasoning_effort": self.reasoning_effort})
+    def render(self, template: ChatTemplate, tool_call_parser: str = "auto") -> tuple[Conversation, str]:
+        named = {name: getattr(self, name) for name in ("documents", "reasoning_effort", "enable_thinking")}
         conversation = Conversation(
             messages=plain_messages(self.messages),
             tools=self.tools,
+            may_call=self.tool_choice != "none",
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            variables=named | self.chat_template_kwargs,
+            variables=without_nulls(named) | self.chat_template_kwargs,
         )
-        return conversation, template.render(conversation)
+        return conversation, chat_prompt(template, conversation, tool_call_parser)

@@ -1,12 +1,12 @@
 """vLLM's sampling fields, which the OpenAI routes, the token route and the Python engine all have."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from samebit.base.errors import InvalidRequest
-from samebit.base.generation import GenerationParams, LogprobsMode
+from samebit.base.generation import GenerationParams, LogprobsMode, WrittenLogprobsMode
 from samebit.tokenizer_manager.output_format import DEFAULT_WHITESPACE, Format, Grammar
 from samebit.tokenizer_manager.request import Request
 
@@ -49,7 +49,8 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool = True
     prompt_logprobs: int | None = None
     prompt_logprobs_temperature: float = 1.0
-    logprobs_mode: LogprobsMode | None = None
+    logprobs_mode: WrittenLogprobsMode | None = None
+    stop_in_reasoning: bool = True
 
 
 _IN_PARAMS = set(SamplingFields.__struct_fields__) - {"bad_words", "structured_outputs"}  # those go in the Request
@@ -66,7 +67,7 @@ def to_params(fields: SamplingFields, **own: Any) -> GenerationParams:
         "stop_token_ids": tuple(fields.stop_token_ids or ()),
         "logit_bias": tuple((fields.logit_bias or {}).items()),
         "allowed_token_ids": None if fields.allowed_token_ids is None else tuple(fields.allowed_token_ids),
-        "logprobs_mode": fields.logprobs_mode or "raw",
+        "logprobs_mode": logprobs_mode(fields.logprobs_mode or "raw"),
     }
     return GenerationParams(**{name: getattr(fields, name) for name in _IN_PARAMS} | translated | own)
 
@@ -76,6 +77,10 @@ def to_request(
 ) -> Request:
     own.setdefault("grammar", grammar_for(only_format(formats(fields.structured_outputs))))
     return Request(prompts=tuple(prompts), params=params, bad_words=tuple(fields.bad_words or ()), **own)
+
+
+def logprobs_mode(written: WrittenLogprobsMode) -> LogprobsMode:
+    return cast(LogprobsMode, written.removesuffix("_logprobs"))
 
 
 def stop_strings(stop: str | list[str] | None) -> tuple[str, ...]:

@@ -1,7 +1,5 @@
 """POST /v1/chat/completions."""
 
-import base64
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,14 +10,15 @@ from samebit.base.errors import InvalidRequest
 from samebit.base.generation import GenerationParams, TokenResult
 from samebit.frontend.chat_markup.grammar import reply_grammar
 from samebit.frontend.chat_markup.parser import ReplyParser, ToolCall
-from samebit.frontend.chat_markup.plan import ReplyPlan, plan_calls, thought_after
-from samebit.frontend.chat_markup.style import call_style, thinks
+from samebit.frontend.chat_markup.plan import ReplyPlan, plan_calls, thinks, thought_after
 from samebit.frontend.dialects.answer import Answer, prompt_logprobs
 from samebit.frontend.dialects.openai import ChatBody
 from samebit.frontend.dialects.sampling import to_params, to_request
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, floored
 from samebit.protocol.messages import Chunk
+from samebit.tokenizer_manager.chat.habits import call_format
+from samebit.tokenizer_manager.chat.history import short_id
 from samebit.tokenizer_manager.chat_template import Conversation
 from samebit.tokenizer_manager.stream import OutputStream, merge
 
@@ -27,18 +26,24 @@ from samebit.tokenizer_manager.stream import OutputStream, merge
 async def chat(http: web.Request, context: RouteContext) -> web.StreamResponse:
     body = await context.read(ChatBody)
     body.check()
-    template = context.manager.tokenizer.chat_template
-    conversation, prompt = await context.in_thread(lambda: body.render(template))
+    template, parser = context.manager.tokenizer.chat_template, context.settings.tool_call_parser
+    conversation, prompt = await context.in_thread(lambda: body.render(template, parser))
     answer = body.output_format()
     thought = thought_after(prompt, conversation, answer) if thinks(context.settings, template) else "none"
-    style = call_style(context.settings, template) if body.tools else None
-    plan = ReplyPlan(thought, plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, style))
+    written = call_format(template, parser) if body.tools else None
+    plan = ReplyPlan(thought, plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, written))
+    params = _params(
+        body,
+        keep_markup=plan != ReplyPlan(),
+        starts_text=answer is None and not conversation.is_prefilled,  # a format holds for the text as it is spelled
+        starts_in_thought=conversation.starts_in_thought(prompt),
+    )
 
     head = body.head("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", context)
     request = to_request(
         body,
         [prompt],
-        _params(body, plan),
+        params,
         grammar=reply_grammar(plan, answer),
         add_special_tokens=body.add_special_tokens,
         cache_salt=body.cache_salt,
@@ -49,7 +54,7 @@ async def chat(http: web.Request, context: RouteContext) -> web.StreamResponse:
         return await _Chat(stream, head, body, context, conversation, plan).send(http, body.stream, body.stream_options)
 
 
-def _params(body: ChatBody, plan: ReplyPlan) -> GenerationParams:
+def _params(body: ChatBody, **decoding: bool) -> GenerationParams:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
     return to_params(
@@ -57,7 +62,7 @@ def _params(body: ChatBody, plan: ReplyPlan) -> GenerationParams:
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=_prompt_alternatives(body),
-        keep_markup=plan != ReplyPlan(),
+        **decoding,
     )
 
 
@@ -145,8 +150,7 @@ class _Chat(Answer):
     def _call(self, index: int, call: ToolCall) -> Json:
         # Not random, nor from a seed that may have been drawn: some templates write it into the next turn's prompt.
         prompt = self.stream.choices[index].prompt.tokens
-        digest = hashlib.blake2b(msgspec.msgpack.encode([prompt, call]), digest_size=10).digest()
-        call_id = base64.b32encode(digest).decode()[:9]  # Mistral's templates take nine letters or digits, and no other
+        call_id = short_id(msgspec.msgpack.encode([prompt, call]))
         function = {"name": call.name, "arguments": call.arguments}
         return {"index": call.index, "id": call_id, "type": "function", "function": function}
 

@@ -10,12 +10,12 @@ import msgspec
 from aiohttp import web
 
 from samebit.base.errors import InvalidRequest
-from samebit.base.generation import GenerationParams, Logprobs, LogprobsMode, TokenResult
+from samebit.base.generation import GenerationParams, Logprobs, TokenResult, WrittenLogprobsMode
 from samebit.base.nulls import without_nulls
 from samebit.config.limits import Limits
 from samebit.frontend.dialects.prompts import as_prompts, is_batch
 from samebit.frontend.dialects.provenance import provenance
-from samebit.frontend.dialects.sampling import grammar_for, only_format, stop_strings
+from samebit.frontend.dialects.sampling import grammar_for, logprobs_mode, only_format, stop_strings
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import (
     GrowingList,
@@ -39,12 +39,13 @@ class _Sampling(msgspec.Struct, kw_only=True, omit_defaults=True):
     min_new_tokens: int = 0
     sampling_seed: int | None = None
     stop: str | list[str] | None = None
+    stop_in_reasoning: bool = True
     no_stop_trim: bool = False
     logit_bias: dict[int, float] = {}
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None
     ebnf: str | None = None
-    logprobs_mode: LogprobsMode | None = None
+    logprobs_mode: WrittenLogprobsMode | None = None
     prompt_logprobs_temperature: float | None = None
     n: int = 1
     temperature: float = 1.0
@@ -72,7 +73,7 @@ class _Body(msgspec.Struct, kw_only=True):
     logprob_start_len: int | list[int] = -1
     top_logprobs_num: int | list[int] = 0
     token_ids_logprob: list[int | list[int] | None] = []
-    logprobs_mode: LogprobsMode = "tempered"
+    logprobs_mode: WrittenLogprobsMode = "tempered"
     prompt_logprobs_temperature: float = 1.0
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
@@ -89,7 +90,8 @@ async def generate(http: web.Request, context: RouteContext) -> web.StreamRespon
         replies = [_Reply(*pair, body, labels, cumulative) for pair in zip(owners, stream.choices, strict=True)]
         several = batched or len(replies) > 1
         if body.stream:
-            return await send_events(http, framed(stream, functools.partial(_events, replies, several)))
+            events = functools.partial(_events, replies, several)
+            return await send_events(http, framed(stream, events, thinned=cumulative))
 
         def whole(chunks: list[Chunk]) -> object:
             encoded = encode_each(replies[chunk.choice].frame(chunk) for chunk in chunks)
@@ -166,7 +168,7 @@ def _params(sampling: _Sampling, body: _Body, scoring: dict[str, Any]) -> Genera
         "include_stop_str_in_output": fields.pop("no_stop_trim"),
         "logit_bias": tuple(fields.pop("logit_bias").items()),
         # These two are samebit's own, and may stand beside the other logprob fields or among the sampling ones.
-        "logprobs_mode": fields.pop("logprobs_mode") or body.logprobs_mode,
+        "logprobs_mode": logprobs_mode(fields.pop("logprobs_mode") or body.logprobs_mode),
         "prompt_logprobs_temperature": (
             body.prompt_logprobs_temperature if (own := fields.pop("prompt_logprobs_temperature")) is None else own
         ),

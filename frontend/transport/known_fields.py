@@ -18,6 +18,7 @@ NEUTRAL = {
     # Prompts and chat
     **_fields("prompt text messages input_ids token_ids prompt_token_ids prompt_embeds input_embeds chat_template"),
     **_fields("truncate_prompt_tokens add_special_tokens add_generation_prompt reasoning_effort verbosity"),
+    **_fields("enable_thinking"),
     **_fields("image_data audio_data video_data", [], [[]], [None]),
     **_fields("tools functions documents", []),
     **_fields("chat_template_kwargs mm_processor_kwargs features", {}),
@@ -33,7 +34,7 @@ NEUTRAL = {
     **_fields("top_k", 0, -1),
     **_fields("stop stop_token_ids stop_regex bad_words logits_processors", []),
     **_fields("ignore_eos include_stop_str_in_output no_stop_trim use_beam_search continue_final_message", False),
-    **_fields("skip_special_tokens", True),
+    **_fields("skip_special_tokens stop_in_reasoning", True),
     **_fields("sampling_params logit_bias custom_params extra_args vllm_xargs", {}),
     **_fields("extra_body", {}),  # the SDK's argument, whose contents belong at the top level
     **_fields("custom_logit_processor lora_path cache_salt extra_key session_params"),

@@ -56,9 +56,11 @@ def frames(events: Iterable[object]) -> bytes:
     return b"".join(b"data: " + encode(event) + b"\n\n" for event in events)
 
 
-async def framed(stream: OutputStream, events_of: Callable[[list[Chunk]], Iterable[object]]) -> AsyncIterator[bytes]:
+async def framed(
+    stream: OutputStream, events_of: Callable[[list[Chunk]], Iterable[object]], thinned: bool = False
+) -> AsyncIterator[bytes]:
     """`events_of` is a generator, so its work is done where the frames are made."""
-    async for chunks in stream.updates():
+    async for chunks in stream.updates(thinned):
         batch = await off_loop_if(_is_large(stream, chunks), functools.partial(frames, events_of(chunks)))
         del chunks  # they are larger than their bytes, and the client may take its time
         yield batch

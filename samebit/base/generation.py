@@ -5,6 +5,8 @@ from typing import Literal
 import msgspec
 
 LogprobsMode = Literal["raw", "tempered", "processed"]
+WrittenLogprobsMode = Literal["raw", "tempered", "processed", "raw_logprobs", "processed_logprobs"]
+"""As a client may write it. The last two are vLLM's names."""
 FinishReason = Literal["stop", "length", "abort"]
 Logprobs = tuple[tuple[int, float], ...]
 """(token, logprob) pairs."""
@@ -37,11 +39,14 @@ class GenerationParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=
     logit_bias: tuple[tuple[int, float], ...] = ()
     allowed_token_ids: tuple[int, ...] | None = None
     stop: tuple[str, ...] = ()
+    stop_in_reasoning: bool = True  # whether `stop` counts inside a thought
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     keep_markup: bool = False  # the tags of thoughts and tool calls are text, even where they are special tokens
+    starts_text: bool = False  # the output is decoded as a text of its own, not as the prompt's continuation
+    starts_in_thought: bool | None = None  # None: if the prompt's last tokens open one
     logprobs: int | None = None  # how many alternatives go with each output token's logprob
     logprobs_mode: LogprobsMode = "raw"
     prompt_logprobs: int | None = None  # the same for the prompt's tokens

@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence, Sized
 from typing import Any, Literal
 
+from msgspec.structs import replace
 from tqdm.auto import tqdm
 
 from samebit.base.errors import InvalidRequest, Unavailable
@@ -17,7 +18,9 @@ from samebit.llm.inputs import Call, Prompt, SamplingParams, refuse_lora
 from samebit.llm.outputs import Fold, RequestOutput
 from samebit.llm.weights import NamedTensors, update
 from samebit.protocol.commands import ReleaseMemory, ResumeMemory
-from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation, plain_messages
+from samebit.tokenizer_manager.chat.messages import plain_messages
+from samebit.tokenizer_manager.chat.prompt import chat_prompt
+from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
 from samebit.tokenizer_manager.manager import TokenizerManager
 
 _Sampling = SamplingParams | Sequence[SamplingParams] | None
@@ -68,19 +71,19 @@ class LLM(EngineClient):
         if chat_template is not None:
             template = ChatTemplate(read_chat_template(chat_template), template.special_tokens)
         batch: Sequence[Any] = messages if all(isinstance(item, list | tuple) for item in messages) else [messages]
-        prompts = [
-            template.render(
-                Conversation(
-                    messages=plain_messages(list(conversation)),
-                    tools=tools,
-                    add_generation_prompt=add_generation_prompt,
-                    continue_final_message=continue_final_message,
-                    variables=chat_template_kwargs or {},
-                )
+        conversations = [
+            Conversation(
+                messages=plain_messages(list(conversation)),
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs or {},
             )
             for conversation in batch
         ]
-        return self._run(self._calls(prompts, sampling_params, None, add_special_tokens=False), use_tqdm)
+        prompts = [chat_prompt(template, conversation) for conversation in conversations]
+        calls = self._calls(prompts, sampling_params, None, add_special_tokens=False)
+        return self._run([*map(_as_reply, calls, conversations, prompts)], use_tqdm)
 
     def score(
         self,
@@ -154,6 +157,17 @@ def _as_batch(prompts: Any) -> list[Prompt]:
         return [prompts]
     batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     return [batch] if batch and not isinstance(batch[0], Sized) else batch
+
+
+def _as_reply(call: Call, conversation: Conversation, prompt: str) -> Call:
+    """Has the call's output decoded as a chat's is."""
+    params = replace(
+        call.request.params,
+        keep_markup=True,
+        starts_text=call.request.grammar is None and not conversation.is_prefilled,
+        starts_in_thought=conversation.starts_in_thought(prompt),
+    )
+    return replace(call, request=replace(call.request, params=params))
 
 
 async def _finished(manager: TokenizerManager, calls: list[Call]) -> AsyncGenerator[dict[int, RequestOutput], None]:

@@ -1,7 +1,8 @@
 """Incremental decoding of tokens into text, at constant cost per token."""
 
 import codecs
-from collections.abc import Container, Mapping, Sequence
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Protocol
 
 from tokenizers import Tokenizer
@@ -25,10 +26,13 @@ class Decoder(Protocol):
 class ByteDecoder:
     """A decoder for tokenizers in which each token stands for fixed bytes."""
 
-    def __init__(self, table: Mapping[int, bytes], skipped: Container[int], strip_space: bool) -> None:
+    def __init__(
+        self, table: Mapping[int, bytes], skipped: Container[int], spell_first: Callable[[int], bytes] | None
+    ) -> None:
+        """`spell_first` is for the first token of a text, where that differs from the table."""
         self._table = table
         self._skipped = skipped
-        self._strip_space = strip_space
+        self._spell_first = spell_first
         self._pending = b""
 
     @property
@@ -37,8 +41,8 @@ class ByteDecoder:
 
     def feed(self, token: int) -> tuple[str, str]:
         spelled = b"" if token in self._skipped else self._table.get(token, b"")
-        if self._strip_space and spelled:
-            spelled, self._strip_space = spelled.removeprefix(b" "), False
+        if self._spell_first and spelled:
+            spelled, self._spell_first = self._spell_first(token), None
         broken = self.flush() if self._pending and not _may_be_utf8(self._pending + spelled[:1]) else ""
         data = self._pending + spelled
         text, used = codecs.utf_8_decode(data, "replace", False)
@@ -87,6 +91,8 @@ class StreamDecoder:
         if text is None:
             return "", self.flush() if len(self._pending) == self._MOST_PENDING else ""
         self._context, self._pending = self._pending, []
+        if text.isspace():
+            self._restart(text_has_begun=True)
         return "", text
 
     def flush(self) -> str:
@@ -96,10 +102,15 @@ class StreamDecoder:
         return text[len(before) :] if text.startswith(before) else self._decode(pending)
 
     def _restart(self, text_has_begun: bool) -> None:
-        if text_has_begun and not self._context:  # any whole token will do to keep the next one's leading space
-            tokens = range(self._tokenizer.get_vocab_size())
-            self._context = [next((token for token in tokens if self._decode([token]).strip().isalnum()), 0)]
+        # Decoders strip blanks from the start of a text. Any word ahead of them keeps them, and those that follow.
+        if text_has_begun and not self._decode(self._context).strip():
+            self._context = [self._any_word, *self._context]
         self._stream = DecodeStream(self._context)
+
+    @functools.cached_property
+    def _any_word(self) -> int:
+        tokens = range(self._tokenizer.get_vocab_size())
+        return next((token for token in tokens if self._decode([token]).strip().isalnum()), 0)
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))

@@ -8,8 +8,9 @@ from typing import Any
 import tokenizers
 
 from samebit.text.decoders import ByteDecoder, Decoder, StreamDecoder
+from samebit.text.markup import TAGS
 
-_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_Spell = Callable[[str], bytes]
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -23,26 +24,30 @@ class Vocabulary:
         self.tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
         added = self.tokenizer.get_added_tokens_decoder()
         self._special = frozenset(token for token, entry in added.items() if entry.special)
-        self.special_but_markup = frozenset(token for token in self._special if added[token].content not in _MARKUP)
+        self.special_but_markup = frozenset(token for token in self._special if added[token].content not in TAGS)
         self._pieces: dict[int, str] = {token: piece for piece, token in self.tokenizer.get_vocab().items()}
         self.longest_piece = max(map(len, self._pieces.values()))
 
         decoder = self.tokenizer.decoder
         spelling = _spelling(json.loads(decoder.__getstate__())) if decoder else None
         self._bytes: dict[int, bytes] | None = None
-        self._strips_first_space = False
+        self._spell_first: _Spell | None = None
         if spelling:
-            spell, self._strips_first_space = spelling
+            spell, self._spell_first = spelling
             self._bytes = {token: spell(piece) for token, piece in self._pieces.items()}
             self._bytes |= {token: entry.content.encode() for token, entry in added.items() if spell is _byte_level}
 
     def decoder(self, skip_special: bool, context: Sequence[int], keep_markup: bool = False) -> Decoder:
         """Decodes the tokens that follow `context`, which is empty at the start of a text."""
-        special = self.special_but_markup if keep_markup else self._special
-        skipped = special if skip_special else frozenset()
+        skipped = self.skipped(skip_special, keep_markup)
         if self._bytes is None:
             return StreamDecoder(self.tokenizer, skipped, context)
-        return ByteDecoder(self._bytes, skipped, strip_space=self._strips_first_space and not context)
+        spell = None if context else self._spell_first
+        return ByteDecoder(self._bytes, skipped, spell and (lambda token: spell(self._pieces[token])))
+
+    def skipped(self, skip_special: bool, keep_markup: bool) -> frozenset[int]:
+        """The tokens that a text leaves out."""
+        return frozenset() if not skip_special else self.special_but_markup if keep_markup else self._special
 
     @property
     def spells_bytes(self) -> bool:
@@ -91,14 +96,15 @@ def _byte_level(piece: str) -> bytes:
         return piece.encode()
 
 
-def _spelling(decoder: dict[str, Any]) -> tuple[Callable[[str], bytes], bool] | None:
-    """How a piece becomes bytes and whether a text loses its first space, or None for a decoder that we don't know."""
+def _spelling(decoder: dict[str, Any]) -> tuple[_Spell, _Spell | None] | None:
+    """How a piece becomes bytes, and how a text's first does if that differs. None for a decoder that we don't know."""
     steps = decoder["decoders"] if decoder["type"] == "Sequence" else [decoder]
     match steps:
         case [{"type": "ByteLevel"}]:
-            return _byte_level, False
+            return _byte_level, None
         case [{"type": "Metaspace", "replacement": space, "prepend_scheme": scheme}]:
-            return lambda piece: piece.replace(space, " ").encode(), scheme != "never"
+            first = None if scheme == "never" else lambda piece: piece.replace(space, "").encode()
+            return lambda piece: piece.replace(space, " ").encode(), first
         case [
             {"type": "Replace", "pattern": {"String": space}, "content": " "},
             {"type": "ByteFallback"},
@@ -110,5 +116,5 @@ def _spelling(decoder: dict[str, Any]) -> tuple[Callable[[str], bytes], bool] | 
                 byte = _BYTE_TOKEN.fullmatch(piece)
                 return bytes.fromhex(byte[1]) if byte else piece.replace(space, " ").encode()
 
-            return spell, bool(rest)
+            return spell, (lambda piece: spell(piece).removeprefix(b" ")) if rest else None
     return None

@@ -26,7 +26,7 @@ awkward_tokens = st.sampled_from([*b"ast ", 0xE2, 0x82, 0xAC, 0xED, 0xA0, 0xF0, 
 
 def cut(vocabulary, tokens, context=(0,), **params):
     params = GenerationParams(**params)
-    chunker, chunks = Chunker(0, 0, params, vocabulary.decoder(params.skip_special_tokens, context)), []
+    chunker, chunks = Chunker(0, 0, params, vocabulary, context), []
     for position, token in enumerate(tokens):
         finish_reason = "length" if position == len(tokens) - 1 else None
         if chunk := chunker.feed(Sampled(0, 0, position, TokenResult(token, -1.0 - position), finish_reason, "1")):

@@ -126,7 +126,7 @@ VALUES = {
         ("ignore_eos include_stop_str_in_output skip_special_tokens stream echo no_stop_trim add_special_tokens", True),
         ("return_token_ids return_tokens_as_token_ids return_logprob return_text_in_logprobs", True),
         ("return_prompt_token_ids parallel_tool_calls separate_reasoning add_generation_prompt", True),
-        ("continue_final_message", True),
+        ("continue_final_message enable_thinking stop_in_reasoning", True),
         ("model cache_salt request_id rid regex ebnf json_schema guided_json guided_regex guided_grammar", "m"),
         ("stop bad_words guided_choice", ["a"]),
         ("stop_token_ids allowed_token_ids input_ids token_ids_logprob", [1]),

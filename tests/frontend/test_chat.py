@@ -9,7 +9,9 @@ from samebit.base.errors import FatalError
 from samebit.config.model_files import find_model
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
-from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation, plain_messages
+from samebit.tokenizer_manager.chat.messages import plain_messages
+from samebit.tokenizer_manager.chat.prompt import chat_prompt
+from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
 from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
 
 from support.client import CHAT, events, refusal, streamed, whole
@@ -146,7 +148,7 @@ def test_the_real_template_gives_the_ids_that_transformers_gives():
     ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     messages = [{"role": "user", "content": "Café? 🌊"}, {"role": "assistant", "content": "It is "}]
     for options in {"add_generation_prompt": True}, {"continue_final_message": True}:
-        text = ours.chat_template.render(Conversation(messages=plain_messages(messages), **options))
+        text = chat_prompt(ours.chat_template, Conversation(messages=plain_messages(messages), **options))
         expected = theirs.apply_chat_template(messages, return_dict=False, **options)
         assert list(ours.encode(text, add_special_tokens=False, echo=False).tokens) == expected
 

@@ -8,10 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from samebit.config.settings import Settings
 from samebit.frontend.chat_markup.parser import ReplyParser
 from samebit.frontend.chat_markup.plan import Calls, Function, ReplyPlan
-from samebit.frontend.chat_markup.style import HERMES, LLAMA3, call_style
+from samebit.text.markup import (
+    HERMES,
+    LLAMA3,
+)
+from samebit.tokenizer_manager.chat.habits import call_format
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 
 from support.client import CHAT, events, refusal, streamed, whole
@@ -121,7 +124,7 @@ def test_any_cuts_give_one_result_that_keeps_all_plain_text(fragments, style, th
 )
 def test_the_style_of_calls_is_what_the_template_writes(written, style):
     template = ChatTemplate("{% set call = messages[-1].tool_calls[0].function %}" + written, {})
-    assert call_style(Settings(model_path=""), template) == style
+    assert call_format(template, "auto") == style
 
 
 async def reply(ring, client, text, ask=whole, **body):

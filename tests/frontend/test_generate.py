@@ -4,7 +4,7 @@ import pytest
 
 from samebit.base.integers import ceil_div
 
-from support.client import GENERATE, TOKENS, events, fold_frames, refusal, streamed, whole
+from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, fold_frames, refusal, streamed, whole
 from support.scripted import Ring
 from support.toy_tokenizers import EOS, VOCAB_SIZE, ids
 
@@ -54,6 +54,39 @@ async def test_an_event_describes_itself_when_tokens_arrive_while_its_siblings_a
     body = SCORED | {"sampling_params": SEEDED | {"n": 3, "max_new_tokens": 30}}
     frames = await events(client, GENERATE, **body)
     assert steady(fold_frames(frames, cumulative=True)) == steady(await whole(client, GENERATE, **body))
+
+
+async def test_a_long_cumulative_stream_sends_fewer_events_as_they_grow(ring, client, monkeypatch):
+    monkeypatch.setattr("samebit.tokenizer_manager.stream._LONGEST_HOLD", 600)
+    ring.checked, ring.runner.window = False, 2
+    sampling = SEEDED | {"max_new_tokens": 2000, "logit_bias": {65: 100}}
+    frames = await events(client, GENERATE, text="Sea", sampling_params=sampling, return_logprob=True)
+    lengths = [len(frame["output_ids"]) for frame in frames]
+    assert lengths[:256] == [*range(1, 257)] and sum(lengths[256:]) < 18 * 2000
+    bounds = [frame["meta_info"]["output_token_logprobs_bounds"] for frame in frames]
+    assert bounds == [[start, end] for start, end in zip([0, *lengths], lengths, strict=False)]
+    assert frames[-1]["text"] == "A" * 2000
+
+
+@pytest.mark.parametrize("mode", ["raw", "processed"])
+async def test_vllms_names_for_the_logprobs_modes(client, mode):
+    async def scored(written):
+        fields = {"seed": 1, "temperature": 0.5, "top_k": 3, "max_tokens": 2, "logprobs": 1, "logprobs_mode": written}
+        native = SEEDED | {"temperature": 0.5, "top_k": 3}
+        answers = [
+            await whole(client, COMPLETIONS, prompt="Sea", **fields),
+            await whole(client, CHAT, messages=[{"role": "user", "content": "Sea"}], **fields | {"logprobs": True}),
+            await whole(client, TOKENS, token_ids=[1], sampling_params=fields),
+        ]
+        metas = [
+            await meta(client, sampling_params=native, logprobs_mode=written),
+            await meta(client, sampling_params=native | {"logprobs_mode": written}),
+        ]
+        return [answer["choices"] for answer in answers] + [one["output_token_logprobs"] for one in metas]
+
+    by_vllms_name = await scored(f"{mode}_logprobs")
+    assert by_vllms_name == await scored(mode)
+    assert all(one != other for one, other in zip(by_vllms_name, await scored("tempered"), strict=True))
 
 
 async def test_the_defaults(client):

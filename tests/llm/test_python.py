@@ -22,7 +22,8 @@ from samebit.llm import background
 
 from support.client import join_ranges, until
 from support.scripted import Ring
-from support.toy_tokenizers import EOS, VOCAB_SIZE, ids
+from support.toy_templates import SEP, V31
+from support.toy_tokenizers import EOS, VOCAB_SIZE, ids, sentencepiece
 
 CUMULATIVE, DELTA, FINAL_ONLY = RequestOutputKind
 OUTPUTS = [list(b"abcdefghijkl"), ids("Sea", 0xE2, 0x82, 0xAC, EOS), ids("Salt", " marsh", " is", *b" wet", EOS)]
@@ -244,6 +245,20 @@ def test_chat_takes_one_conversation_or_several(llm):
     ]
     own = {"chat_template": "{{ messages[0].content + mood + eos_token }}", "chat_template_kwargs": {"mood": "!"}}
     assert [output.prompt for output in llm.chat(conversations[0], **own)] == ["Sea!<eos>"]
+
+
+def test_chat_fits_a_history_to_its_template_and_keeps_the_replys_markup(engine):
+    tokenizer, end = sentencepiece(), 2
+    tokenizer.add_special_tokens(["[TOOL_CALLS]"])
+    engine.ring = Ring(tokenizer=tokenizer, template=V31)
+    call = {"function": {"name": "sound", "arguments": {"at": "pier"}}}
+    history = [{"role": "user", "content": "Sea"}, {"role": "assistant", "tool_calls": [call]}]
+    params = SamplingParams(seed=1, stop_token_ids=[end], logprobs=0, logprobs_mode="raw_logprobs")
+    engine.ring.runner.script(1, [*map(tokenizer.token_to_id, ["▁oak", "[TOOL_CALLS]", "▁oak"]), end])
+    with LLM("toy") as llm:
+        [output] = llm.chat(history, params, chat_template_kwargs={"enable_thinking": True})
+    assert f'sound{SEP}{{"at": "pier"}}' in output.prompt and output.prompt.endswith("assistant:<think>")
+    assert output.outputs[0].text == "oak[TOOL_CALLS] oak"
 
 
 def test_arrays_and_their_numbers_work_like_lists(llm):

@@ -20,6 +20,16 @@ def byte_level():
     return tokenizer
 
 
+def with_special(tags):
+    """The byte-level one, with up to five special tokens in the place of words."""
+    text = byte_level().to_str()
+    for word, tag in zip(["Salt", "weed", "ed", "Ġtea", "Ġis"], tags, strict=False):
+        text = text.replace(f'"{word}"', f'"{tag}"')
+    tokenizer = Tokenizer.from_str(text)
+    tokenizer.add_special_tokens(tags)
+    return tokenizer
+
+
 def sentencepiece():
     """Llama 2's kind, with byte fallback and a BOS."""
     words = ["▁Salt", "▁marsh", "▁oak", "oak", "▁", "A"]

@@ -1,5 +1,6 @@
 """Chunks lose, double and misalign nothing, however late they are read."""
 
+import asyncio
 import copy
 import sys
 import tracemalloc
@@ -86,6 +87,27 @@ async def test_queued_chunks_have_just_their_own_logprobs_and_bounds(ring, backl
         [rest] = await anext(updates)
         assert (rest.start, rest.end, len(rest.results)) == (backlog, backlog + 5, 5)
         assert [taken, queued] == before
+
+
+@pytest.mark.parametrize("cause", ["time", "abort", "error"])
+async def test_a_thinned_stream_does_not_keep_the_tokens_that_it_holds(ring, monkeypatch, cause):
+    monkeypatch.setattr("samebit.tokenizer_manager.stream._LONGEST_HOLD", 0.01 if cause == "time" else 600)
+    ring.checked = False
+    ring.runner.script(1, LETTERS)
+    async with ring.manager.generate(request(max_tokens=400)) as stream:
+        updates = stream.updates(thinned=True)
+        ring.step(300)
+        [first] = await anext(updates)
+        ring.step(2)
+        waiting = asyncio.ensure_future(anext(updates))
+        await asyncio.sleep(0)
+        assert not waiting.done()
+        if cause == "abort":
+            ring.manager.abort(None)
+        elif cause == "error":
+            stream.fail(RequestError("broken"))
+        [held] = await asyncio.wait_for(waiting, 30)
+        assert (held.start, held.end) == (first.end, first.end + 2)
 
 
 async def test_the_cost_of_a_token_does_not_grow_with_the_output(ring):

@@ -1,0 +1,103 @@
+"""Small chat templates, each with the habits of one family of models."""
+
+# ruff: noqa: RUF001 (DeepSeek's tags have full-width bars)
+
+_TOOLS = "{% for tool in tools or [] %}({{ tool.function.name }}){% endfor %}"
+_OPENING = "{% if add_generation_prompt %}assistant:{% endif %}"
+
+
+def turns(body, before=_TOOLS, after=_OPENING):
+    return before + "{% for m in messages %}" + body + "{% endfor %}" + after
+
+
+def each_call(body):
+    return "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + body + "{% endfor %}"
+
+
+def nine(name):
+    return "{% if " + name + " | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
+
+
+# Like SmolLM2's: any role and its content, and nothing else.
+BARE = turns("{{ m.role + ':' + m.content }};", before="")
+
+# Like Gemma's: it trims, has no system role, and wants the two others to alternate.
+ALTERNATING = turns(
+    "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('roles must alternate') }}{% endif %}"
+    "{{ m.role }}:{{ m.content | trim }};",
+    before="",
+)
+
+# Like Qwen3's: the thoughts since the last question are kept, and the last turn has one even if it is empty.
+THINKING = turns(
+    "{{ m.role }}:{% set inline, tag, text = m.content.rpartition('</think>') %}"
+    "{% set thought = m.reasoning_content or inline.replace('<think>', '').strip() %}"
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role')"
+    " and (thought or loop.last) %}{{ '<think>\\n' + thought + '\\n</think>\\n\\n' }}{% endif %}{{ text.lstrip() }}"
+    + each_call("{{ '<tool_call>\\n' + f | tojson + '\\n</tool_call>' }}")
+    + ";",
+    after=_OPENING
+    + "{% if add_generation_prompt and enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}",
+)
+
+# Like Llama 3's: one call a turn, and no text beside it.
+ONE_CALL = turns(
+    "{{ m.role }}:{% if 'tool_calls' in m %}"
+    "{% if m.tool_calls | length > 1 %}{{ raise_exception('one call at a time') }}{% endif %}"
+    + each_call('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}')
+    + "{% else %}{{ m.content | trim }}{% endif %};"
+)
+
+
+def _mistral(calls):
+    """Short ids, no text beside calls, other turns that alternate, and a system message only in a final question."""
+    return turns(
+        "{% if m.tool_calls %}" + each_call(nine("c.id")) + calls + ";"
+        "{% elif m.role == 'tool' %}" + nine("m.tool_call_id") + "tool {{ m.tool_call_id }}:{{ m.content }};"
+        "{% elif m.role != 'system' %}"
+        "{% if m.role == seen.last %}{{ raise_exception('roles must alternate') }}{% endif %}"
+        "{% set seen.last = m.role %}{{ m.role }}:"
+        "{{ messages[0].content + '|' if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+        "{{ m.content }};{% endif %}",
+        before=_TOOLS + "{% set seen = namespace(last='assistant') %}",
+    )
+
+
+MISTRAL_LIST = _mistral("[TOOL_CALLS][" + each_call("{{ dict(f, id=c.id) | tojson }}{{ ', ' if not loop.last }}") + "]")
+MISTRAL_ARGS = _mistral(each_call("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"))
+
+CALLS, CALL, SEP = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"
+END_CALL, END_CALLS = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"
+
+# Like DeepSeek R1's: no tools listed, calls only where content is null and with one opening for all turns,
+# arguments as text, thoughts cut out, and a reply that always begins inside one.
+R1 = turns(
+    "{{ m.role }}:{% if m.content is none %}{{ '" + CALLS + "' if not seen.calls }}{% set seen.calls = true %}"
+    + each_call(
+        "{{ '\\n' if not loop.first }}" + CALL + "{{ c.type + '" + SEP + "' + f.name }}"
+        "{{ '\\n```json\\n' + f.arguments + '\\n```' }}" + END_CALL
+    )
+    + END_CALLS + "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %};",
+    before="{% set seen = namespace(calls=false) %}",
+    after="{{ 'assistant:<think>\\n' if add_generation_prompt }}",
+)  # fmt: skip
+
+# Like DeepSeek V3.1's: the switch is called `thinking`, and an answer follows a closing tag alone.
+V31 = turns(
+    "{{ m.role }}:{{ '</think>' if m.role == 'assistant' }}{{ m.content.split('</think>')[-1] }}"
+    "{% if m.tool_calls %}" + CALLS + each_call(CALL + "{{ f.name + '" + SEP + "' + f.arguments }}" + END_CALL)
+    + END_CALLS + "{% endif %};",
+    before="",
+    after="{{ 'assistant:' + ('<think>' if thinking else '</think>') if add_generation_prompt }}",
+)  # fmt: skip
+
+FAMILIES = {
+    "bare": BARE,
+    "alternating": ALTERNATING,
+    "thinking": THINKING,
+    "one call": ONE_CALL,
+    "mistral list": MISTRAL_LIST,
+    "mistral args": MISTRAL_ARGS,
+    "r1": R1,
+    "v3.1": V31,
+}

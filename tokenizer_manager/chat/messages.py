@@ -1,0 +1,88 @@
+"""A chat's messages: checked, and in one spelling whichever the client chose."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from samebit.base.errors import InvalidRequest
+from samebit.base.nulls import without_nulls
+
+Message = dict[str, Any]
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+class _Part(msgspec.Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+    id: str | int | None = None
+
+
+class _Message(msgspec.Struct):
+    """What is checked of a message. A template gets its other keys too."""
+
+    role: str
+    content: str | list[_Part | str] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | int | None = None
+
+
+def plain_messages(messages: list[Any]) -> list[Message]:
+    """Content is one string, a thought is `reasoning_content`, and a call's arguments are JSON text."""
+    if not messages:
+        raise InvalidRequest("messages is an empty list", "messages")
+    try:
+        checked = msgspec.convert(messages, list[_Message])
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(str(error).replace("`$", "`messages"), "messages") from None
+    return [_plain(without_nulls(dict(written)), message) for written, message in zip(messages, checked, strict=True)]
+
+
+def _plain(written: Message, message: _Message) -> Message:
+    for name in "function_call", "audio":  # no template reads them
+        if written.get(name):
+            raise InvalidRequest(f"a message's {name} is not supported; send content or tool_calls", "messages")
+    parts = message.content if isinstance(message.content, list) else [message.content or message.refusal or ""]
+    written["content"] = "\n".join(map(_text, parts))
+    if thoughts := [thought for key in THOUGHT_KEYS if (thought := written.pop(key, None))]:
+        written["reasoning_content"] = thoughts[0]
+    calls = written.pop("tool_calls", [])  # templates test for the key, so an empty list must not be left in
+    if message.tool_calls:
+        written["tool_calls"] = [*map(_call, calls, message.tool_calls)]
+    return written
+
+
+def _text(part: _Part | str) -> str:
+    if isinstance(part, str):
+        return part
+    text = part.refusal if part.type == "refusal" else part.text
+    if text is None:
+        raise InvalidRequest(
+            f"a content part of type {part.type[:64]!r} has no text, and only text is supported", "messages"
+        )
+    return text
+
+
+def _call(written: dict[str, Any], call: _Call) -> dict[str, Any]:
+    arguments = call.function.arguments or "{}"
+    try:
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError, TypeError, ValueError) as error:
+        raise InvalidRequest(f"the arguments of a tool call are not valid JSON: {error}", "messages") from None
+    function = {"name": call.function.name, "arguments": text}
+    return without_nulls(dict(written)) | {"type": written.get("type") or "function", "function": function}
