@@ -14,7 +14,6 @@ CPP := $(wildcard kernels/cpu/*.h kernels/cpu/*.cpp)
 FOLDERS := frontend tokenizer_manager scheduler detokenizer kernels
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable
-WITH_EMULATION := --config-settings=cmake.define.SAMEBIT_EMULATE_AVX512=ON
 # -S skips the hook that would find samebit in the checkout.
 WITHOUT_EDITABLE_INSTALL = PYTHONPATH=../../$(wildcard .venv/lib/python*/site-packages) ../../$(BIN)/python -S
 COMPILATION := tests/gpu/test_triton_compilation.py
@@ -113,11 +112,11 @@ clean:
 	touch $@
 
 .venv/installed-dev: .venv/created pyproject.toml CMakeLists.txt $(CPP)
-	$(INSTALL) $(WITH_EMULATION) $(EDITABLE) ".[dev]"
+	$(INSTALL) $(EDITABLE) ".[dev]"
 	touch .venv/installed $@
 
 build/sanitized/installed: .venv/installed-dev
-	$(INSTALL) $(WITH_EMULATION) --config-settings=cmake.define.SAMEBIT_SANITIZE=ON --config-settings=install.strip=false \
+	$(INSTALL) --config-settings=cmake.define.SAMEBIT_SANITIZE=ON --config-settings=install.strip=false \
 		--no-deps --upgrade --target $(@D) .
 	touch $@
 

@@ -78,7 +78,7 @@ def attention(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    builds = [build for build in runnable_builds() if not build.endswith("emulated")]
+    builds = runnable_builds()
     parser.add_argument("--kernels", choices=builds, action="append", help="default: all that this CPU runs")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--threads", type=int, default=usable_cores())

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 ARITHMETIC = 1
-"""The number of the CPU's arithmetic. Once released, a change to any bit of any result needs a new one."""
+"""The number of docs/arithmetic.md. Once released, a change to any bit of a CPU's results needs a new one."""
 
 PAGE_SIZE = 16
 """Tokens per page of keys and values."""

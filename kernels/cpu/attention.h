@@ -1,7 +1,6 @@
 // Causal attention over paged keys and values. Prefill and decode are the same code, and both read from the pages.
 //
-// Order of each sum: a score runs over the head's dimensions; an output runs over positions in rising order; the
-// softmax total has lane i add the positions that are i modulo LANES. All three depend on the query's position alone.
+// The order of each sum depends on the query's position alone (docs/arithmetic.md, 6).
 #pragma once
 
 #include <vector>
@@ -51,7 +50,7 @@ class Attention {
 
   // qkv: [rows][heads + 2 * kv_heads][head_size], rotated in place. rotations: [rows][head_size], or null.
   // y: [rows][heads][head_size]. A query sees the last `window` positions, its own included.
-  void apply(int layer, const Batch& batch, float* qkv, const float* rotations, float scale, int window, float* y) {
+  void apply(int layer, const Batch& batch, float* qkv, const float* rotations, double scale, int window, float* y) {
     for_each_row(pool_, batch.tokens.size(), [&](size_t row) {
       float* own = qkv + row * qkv_size();
       if (rotations)
@@ -69,7 +68,7 @@ class Attention {
     auto pages_of = [&](int task) {
       auto [span, first] = tiles[task % tiles.size()];
       int kv_head = task / tiles.size(), position = span->start + first / group;
-      // Pages before the window are left out. Whole pages are whole vectors, so every position keeps its lane.
+      // Pages before the window are left out. A page is 16 positions, so each keeps its lane of the total.
       int skipped = std::max(0, position + 1 - window) / PAGE;
       return Pages{keys(layer, kv_head), values(layer, kv_head), &span->pages[skipped], skipped,
                    position / PAGE + 1 - skipped};
@@ -160,13 +159,11 @@ class Attention {
     float totals[ROWS];
     for (int r = 0; r < ROWS; r++) totals[r] = exponentiate(weights + r * stride, queries[r].begin, queries[r].end);
 
-    // Together over the words that all rows see, and each row alone before and after them. Giving the other positions
-    // a weight of zero instead would let a NaN there reach earlier tokens.
-    auto word_of = [](int position) { return position / PER_WORD<T> * PER_WORD<T>; };
-    int shared_end = earliest.end == latest.end ? latest.end : word_of(earliest.end);
-    int shared_begin = std::min(word_of(latest.begin), shared_end);
+    // Together over the positions that all rows see, and each row alone before and after them. Giving the others a
+    // weight of zero instead would let a NaN there reach earlier tokens.
+    int shared_end = earliest.end, shared_begin = std::min(latest.begin, shared_end);
     auto add_alone = [&](int r, int from, int to) {
-      from = std::max(from, word_of(queries[r].begin));
+      from = std::max(from, queries[r].begin);
       if (from < to) add_values<1>(weights + r * stride, stride, pages, from, to, sums + r * width_);
     };
     std::fill_n(sums, ROWS * width_, 0.f);
@@ -193,7 +190,7 @@ class Attention {
       Tile<ROWS, VECTORS> tile;
       const char* ahead[tile.LINES];
       for (int i = 0; i < tile.LINES; i++) ahead[i] = block_ahead(pages, first / PAGE + i);
-      tile.accumulate(q, width_, columns, PAGE, head_size, ahead);
+      tile.accumulate(q, width_, columns, PAGE, 0, head_size, ahead);
 #pragma GCC unroll 32
       for (int i = 0; i < ROWS * VECTORS; i++)
         store(scores + i / VECTORS * stride + first + i % VECTORS * LANES, tile.sums[i / VECTORS][i % VECTORS]);
@@ -204,18 +201,16 @@ class Attention {
   static float exponentiate(float* scores, int begin, int length) {
     std::fill_n(scores, begin, -INF);
     std::fill(scores + length, scores + round_up(length, LANES), -INF);
-    Floats tops = splat(-INF), totals{};
+    Floats tops = splat(-INF);
     for (int i = 0; i < length; i += LANES) tops = larger(tops, load(scores + i));
-    float top = max_lane(tops);
-    for (int i = 0; i < length; i += LANES) {
+    return lane_sum(length, [scores, top = max_lane(tops)](int i, Floats totals) {
       Floats weights = exp_nonpositive(load(scores + i) - top);
       store(scores + i, weights);
-      totals += weights;
-    }
-    return sum_lanes(totals);
+      return totals + weights;
+    });
   }
 
-  // sums[r] += weights[r][p] * value[p] for p in [from, to). `from` is at the start of a word.
+  // sums[r] += weights[r][p] * value[p] for p in [from, to).
   template <int ROWS>
   __attribute__((noinline)) void add_values(const float* weights, size_t stride, const Pages& pages, int from, int to,
                                             float* sums) const {
@@ -229,15 +224,15 @@ class Attention {
         tile.sums[i / VECTORS][i % VECTORS] = load(sums + i / VECTORS * width_ + dimensions[i % VECTORS]);
       for (int position = from, end; position < to; position = end) {
         end = std::min(to, (position / PAGE + 1) * PAGE);
-        const T* row = pages.values + pages.table[position / PAGE] * block_size() + position % PAGE * width_;
+        const T* block = pages.values + pages.table[position / PAGE] * block_size();
         const T* columns[VECTORS];
-        for (int v = 0; v < VECTORS; v++) columns[v] = row + dimensions[v] * PER_WORD<T>;
+        for (int v = 0; v < VECTORS; v++) columns[v] = block + dimensions[v] * PER_WORD<T>;
         // A part each of several blocks, since one stream alone keeps too few reads in flight.
         const char* ahead[tile.LINES];
         int page = position / PAGE, part = page % tile.LINES;
         for (int i = 0; i < tile.LINES; i++)
           ahead[i] = block_ahead(pages, pages.count + page - part + i) + (first + part * 16) * PAGE * sizeof(T);
-        tile.accumulate(weights + position, stride, columns, width_, end - position, ahead);
+        tile.accumulate(weights + page * PAGE, stride, columns, width_, position % PAGE, end - page * PAGE, ahead);
       }
 #pragma GCC unroll 32
       for (int i = 0; i < ROWS * VECTORS; i++)

@@ -14,6 +14,7 @@ import numpy as np
 
 from samebit.base.errors import FatalError
 from samebit.base.generation import TokenResult
+from samebit.kernels.cpu.float_mode import in_default_float_mode
 from samebit.kernels.interface import (
     Activation,
     Array,
@@ -29,9 +30,6 @@ from samebit.kernels.interface import (
     Weights,
 )
 
-# Each build and the CPU feature that it needs, fastest first. Only a development install has the emulated one.
-_BUILDS = {name: name for name in ("avx512-bf16", "avx512", "avx2")} | {"portable": None, "avx512-emulated": "avx2"}
-
 
 def _module_name(build: str) -> str:
     return f"samebit.kernels._{build.replace('-', '_')}"
@@ -39,8 +37,8 @@ def _module_name(build: str) -> str:
 
 def runnable_builds() -> list[str]:
     """The builds that are installed and that this CPU can run, fastest first."""
-    features = [None, *importlib.import_module(_module_name("portable")).cpu_features()]
-    return [name for name, need in _BUILDS.items() if need in features and importlib.util.find_spec(_module_name(name))]
+    builds = [*importlib.import_module(_module_name("portable")).cpu_features(), "portable"]
+    return [build for build in builds if importlib.util.find_spec(_module_name(build))]
 
 
 def choose_build(wanted: str) -> str:
@@ -95,7 +93,7 @@ class _Attention:
 class CpuKernels:
     """The kernel interface on one build of the C++.
 
-    `dtype` is that of the matrices and the KV pages. All sums are float32.
+    `dtype` is that of the matrices and the KV pages. All sums are float32. Every build gives the same bits.
     """
 
     def __init__(self, build: str, dtype: str, threads: int) -> None:
@@ -127,8 +125,9 @@ class CpuKernels:
     def move_weight(self, layer: Any, to_host: bool) -> None:
         pass  # it is always in host memory
 
+    @in_default_float_mode
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
-        return functools.partial(self._native.rotations, frequencies.tolist(), scale)
+        return in_default_float_mode(functools.partial(self._native.rotations, frequencies.tolist(), scale))
 
     def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention:
         native = self._typed.Attention(self._context, layers, heads, kv_heads, head_size, pages)
@@ -148,15 +147,19 @@ class CpuKernels:
         arithmetic = functools.partial(self._native.peak_arithmetic, self._context)
         return self._native.peak_reading(self._context, size), arithmetic(self._dtype == "bfloat16"), arithmetic(False)
 
+    @in_default_float_mode
     def _matrix(self, weight: Weights) -> Weights:
-        if self._dtype == "bfloat16":
-            return np.ascontiguousarray(np.asarray(weight), ml_dtypes.bfloat16).view(np.uint16)
-        return np.ascontiguousarray(np.asarray(weight), np.float32)
+        weight = np.asarray(weight)
+        if self._dtype == "float32" or weight.dtype == np.float64:
+            weight = np.ascontiguousarray(weight, np.float32)
+        return weight if self._dtype == "float32" else np.ascontiguousarray(weight, ml_dtypes.bfloat16).view(np.uint16)
 
+    @in_default_float_mode
     def _norm(self, weight: Weights, bias: Weights, epsilon: float, centred: bool) -> Norm:
         values = _floats(weight).tolist(), _floats(bias).tolist()
         return cast(Norm, self._native.Norm(self._context, *values, epsilon, centred, weight.shape[-1]))
 
 
+@in_default_float_mode
 def _floats(values: Weights) -> Weights:
     return np.asarray(values).astype(np.float32).ravel()

@@ -7,6 +7,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "attention.h"
@@ -24,6 +26,9 @@ template <class T, int DIMENSIONS>
 using Array = nb::ndarray<T, nb::ndim<DIMENSIONS>, nb::c_contig, nb::device::cpu>;
 using Rows = Array<const float, 2>;
 using Result = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
+
+// Arguments are converted before this takes effect, so backend.py itself guards the functions that take floats.
+constexpr nb::call_guard<DefaultFloatMode> IN_DEFAULT_MODE;
 
 // What the kernels of one model share.
 struct Context {
@@ -193,7 +198,7 @@ void bind_linear(nb::module_ m) {
             self.apply(x.data(), x.shape(0), residual ? residual->data() : nullptr, y.data());
             return y;
           },
-          "x"_a, "residual"_a = nb::none())
+          "x"_a, "residual"_a = nb::none(), IN_DEFAULT_MODE)
       .def(
           "write_weight",
           [](Linear<T>& self, int first, Array<const T, 2> weight) {
@@ -228,7 +233,7 @@ void bind_attention(nb::module_ m) {
           nb::keep_alive<1, 2>())
       .def(
           "__call__",
-          [](Attention<T>& self, int layer, Array<float, 2> qkv, const Batch& batch, float scale,
+          [](Attention<T>& self, int layer, Array<float, 2> qkv, const Batch& batch, double scale,
              std::optional<Rows> rotations, std::optional<int> window) {
             size_t rows = batch.tokens.size();
             require(within(layer, self.layers), "no such layer");
@@ -241,7 +246,8 @@ void bind_attention(nb::module_ m) {
                        window.value_or(std::numeric_limits<int>::max()), y.data());
             return y;
           },
-          "layer"_a, "qkv"_a, "batch"_a, "scale"_a, "rotations"_a = nb::none(), "window"_a = nb::none())
+          "layer"_a, "qkv"_a, "batch"_a, "scale"_a, "rotations"_a = nb::none(), "window"_a = nb::none(),
+          IN_DEFAULT_MODE)
       .def("copy_page", [](Attention<T>& self, int from, int to) {
         require(within(from, self.pages) && within(to, self.pages), "a page is outside the pool");
         self.copy_page(from, to);
@@ -268,12 +274,15 @@ void bind_norm(nb::module_ m) {
           nb::keep_alive<1, 2>())
       .def("write_weight", write_norm<&Norm::weight>)
       .def("write_bias", write_norm<&Norm::bias>)
-      .def("__call__", [](const Norm& self, Rows x) {
-        require(x.shape(1) >= self.weight.size(), "x does not match the weight");
-        Result y = new_rows(x.shape(0), x.shape(1));
-        self.apply(x.data(), x.shape(0), x.shape(1), y.data());
-        return y;
-      });
+      .def(
+          "__call__",
+          [](const Norm& self, Rows x) {
+            require(x.shape(1) >= self.weight.size(), "x does not match the weight");
+            Result y = new_rows(x.shape(0), x.shape(1));
+            self.apply(x.data(), x.shape(0), x.shape(1), y.data());
+            return y;
+          },
+          IN_DEFAULT_MODE);
 }
 
 Result rotations(const std::vector<float>& frequencies, float scale, Array<const int, 1> positions) {
@@ -283,16 +292,23 @@ Result rotations(const std::vector<float>& frequencies, float scale, Array<const
   return y;
 }
 
+// The builds besides the portable one that this CPU can run, fastest first.
 std::vector<std::string> cpu_features() {
   std::vector<std::string> features;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) features.push_back("avx2");
   unsigned eax, ebx, ecx, edx;
   bool bf16 = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 5);
   bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (avx512) features.push_back("avx512");
-  if (avx512 && bf16) features.push_back("avx512-bf16");
+  // On Intel's cores VDPBF16PS takes longer than the two FMAs that it stands for.
+  if (avx512 && bf16) features.insert(__builtin_cpu_is("intel") ? features.end() : features.begin(), "avx512-bf16");
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) features.push_back("avx2");
+#elif defined(__aarch64__)
+#ifdef HWCAP2_BF16
+  if (getauxval(AT_HWCAP2) & HWCAP2_BF16) features.push_back("neon-bf16");
+#endif
+  features.push_back("neon");
 #endif
   return features;
 }
@@ -300,6 +316,7 @@ std::vector<std::string> cpu_features() {
 void bind(nb::module_ m) {
   auto view = [](const std::vector<int>& v) { return nb::ndarray<nb::numpy, const int>(v.data(), {v.size()}); };
   m.def("cpu_features", cpu_features);
+  m.def("call_in_default_mode", [](nb::callable function) { return function(); }, IN_DEFAULT_MODE);
   nb::class_<Context>(m, "Context").def("__init__", [](Context* self, int threads) {
     require(threads > 0, "threads must be positive");
     new (self) Context(threads);
@@ -320,8 +337,8 @@ void bind(nb::module_ m) {
   m.def("rotations", rotations);
   m.def("peak_arithmetic", [](Context& context, bool pairs) { return peak_arithmetic(context.pool, pairs); });
   m.def("peak_reading", [](Context& context, size_t bytes) { return peak_reading(context.pool, bytes); });
-  m.def("score", pick_all<read_score, score>);
-  m.def("sample", pick_all<read_draw, sample>);
+  m.def("score", pick_all<read_score, score>, IN_DEFAULT_MODE);
+  m.def("sample", pick_all<read_draw, sample>, IN_DEFAULT_MODE);
 }
 
 }  // namespace ISA

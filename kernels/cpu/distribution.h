@@ -1,9 +1,10 @@
 // One row of logits as a distribution: tempering, truncation and logprobs, none of which sorts the vocabulary.
-// One thread handles a whole row, in order of token id. Equal values rank by lower id.
+// One thread handles a whole row, in order of token id. Equal values rank by lower id (docs/arithmetic.md, 8).
 #pragma once
 
 #include <vector>
 
+#include "elementary.h"
 #include "simd.h"
 
 namespace ISA {
@@ -51,29 +52,29 @@ class Distribution {
   }
 
   // value = (value - max) / temperature, which all that follows relies on. Subtracting first means that no
-  // temperature overflows. False if no token is left.
+  // temperature overflows. False if no token is left, or a bias has made a value NaN or +inf.
   bool temper(float temperature) {
     Floats tops = splat(-INF);
-    for_each_vector([&](int, Floats v) { tops = larger(tops, v); });
+    for_each_vector([&](int, Floats v) { tops = larger(tops, v < INF ? v : splat(INF)); });
     float top = max_lane(tops);
     if (!std::isfinite(top)) return false;
     transform([=](int, Floats v) { return temperature == 1 ? v - top : (v - top) / temperature; });
     return true;
   }
 
-  void keep_min_p(float min_p) { keep_down_to({size_, float(std::log(double(min_p)))}); }
+  void keep_min_p(float min_p) { keep_down_to({size_, float(logarithm(min_p))}); }
   void keep_top_k(int k) {
     if (k <= FEW) return keep_down_to(top(k).back());
     keep_leading([](Floats) { return splat(1); }, k, -INF);
   }
   void keep_top_p(float top_p) {
     // Together, the tokens below the floor weigh less than what is cut off. So none of them is kept.
-    double all = total(), floor = std::log((1 - top_p) * all / size_) - 0.01;
+    double all = total(), floor = logarithm((1 - top_p) * all / size_) - 0.01;
     keep_leading([](Floats v) { return exp_nonpositive(v); }, top_p * all, floor);
   }
 
   // Subtracting this from a value gives its logprob.
-  float log_total() const { return std::log(total()); }
+  float log_total() const { return logarithm(total()); }
 
   // The token's place in the order that `top` follows, from 1.
   int rank(int token) const {
@@ -127,13 +128,11 @@ class Distribution {
 
   // Short runs add up in float and the runs in double, so that a large vocabulary's tail is not rounded away.
   double total() const {
-    constexpr int RUN = 32 * LANES;
+    constexpr int RUN = 512;
     double sum = 0;
-    for (int first = 0; first < size_; first += RUN) {
-      Floats run{};
-      for (int i = first; i < std::min(size_, first + RUN); i += LANES) run += exp_nonpositive(load(&values_[i]));
-      sum += sum_lanes(run);
-    }
+    for (int first = 0; first < size_; first += RUN)
+      sum += lane_sum(std::min(RUN, size_ - first),
+                      [&](int i, Floats sums) { return sums + exp_nonpositive(load(&values_[first + i])); });
     return sum;
   }
 

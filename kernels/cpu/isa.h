@@ -1,24 +1,28 @@
-// All that differs between instruction sets: vector width, register budget and three operations.
+// All that differs between instruction sets: vector width, register budget and four operations. None changes a bit.
 #pragma once
 
 #include <cstdint>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
 namespace ISA {
 
-#if defined(ISA_AVX512_BF16) || defined(ISA_AVX512_EMULATED)
+#if defined(ISA_AVX512_BF16) || defined(ISA_NEON_BF16)
 #define HAS_BF16_DOT
 #endif
 
-#if defined(ISA_AVX512) || defined(HAS_BF16_DOT)
+#if defined(ISA_AVX512) || defined(ISA_AVX512_BF16)
 constexpr int LANES = 16, TILE_ROWS = 6, TILE_SUMS = 24;
 #elif defined(ISA_AVX2)
 constexpr int LANES = 8, TILE_ROWS = 6, TILE_SUMS = 12;
+#elif defined(ISA_NEON) || defined(ISA_NEON_BF16)
+constexpr int LANES = 4, TILE_ROWS = 6, TILE_SUMS = 24;
 #else
 constexpr int LANES = 4, TILE_ROWS = 4, TILE_SUMS = 8;
 #endif
@@ -27,58 +31,90 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));  // also the type of a comparison
 
+// lane_bits(mask): bit i says whether lane i is set.
+// multiply_add(a, b, sum): rounds once.
+// add_exact_product(a, b, sum): the same, where a * b needs no rounding.
+// dot_pairs(pair, pairs, sum): each word holds two bfloat16 values. Adds the high halves' product, then the low ones'.
+
 #if defined(ISA_AVX512) || defined(ISA_AVX512_BF16) || defined(ISA_AVX2)
+
+#ifdef ISA_AVX2
+ALWAYS_INLINE unsigned lane_bits(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+#else
+ALWAYS_INLINE unsigned lane_bits(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+#endif
+
 // Assembly, because with the intrinsic GCC moves a tile's sums between registers and then spills them.
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
-#endif
 
-#if defined(ISA_AVX512) || defined(ISA_AVX512_BF16)
-
-ALWAYS_INLINE unsigned lane_bits(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 #ifdef HAS_BF16_DOT
-// `pair` and each word of `pairs` hold two bfloat16 values. Adds both products to each lane's sum.
 ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(pair), (__m512bh)pairs);
 }
 #endif
 
-#elif defined(ISA_AVX512_EMULATED)
+#elif defined(ISA_NEON) || defined(ISA_NEON_BF16)
 
-// The three operations above on AVX2, so that the rest of the AVX-512 build can be tested on any recent x86 CPU.
-union Halves {
-  Floats whole;
-  __m256 half[2];
-};
-ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-  Halves x{a}, y{b}, out{sum};
-  for (int i = 0; i < 2; i++) out.half[i] = _mm256_fmadd_ps(x.half[i], y.half[i], out.half[i]);
-  return out.whole;
-}
-ALWAYS_INLINE unsigned lane_bits(Ints mask) {
-  Halves bits{(Floats)mask};
-  return _mm256_movemask_ps(bits.half[0]) | _mm256_movemask_ps(bits.half[1]) << 8;
-}
+ALWAYS_INLINE unsigned lane_bits(Ints mask) { return vaddvq_u32((Words)mask & Words{1, 2, 4, 8}); }
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
+
+#ifdef HAS_BF16_DOT
+// Not BFDOT or BFMMLA, which add the two products to each other first.
 ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
-  Halves high{(Floats)(pairs & 0xffff0000u)}, low{(Floats)(pairs << 16)}, out{sum};
-  for (int i = 0; i < 2; i++) {
-    out.half[i] = _mm256_fmadd_ps((__m256)_mm256_set1_epi32(pair & 0xffff0000u), high.half[i], out.half[i]);
-    out.half[i] = _mm256_fmadd_ps((__m256)_mm256_set1_epi32(pair << 16), low.half[i], out.half[i]);
-  }
-  return out.whole;
+  bfloat16x8_t all = vreinterpretq_bf16_u32(pairs);
+  bfloat16x4_t one = vreinterpret_bf16_u32(uint32x2_t{pair, 0});
+  return vbfmlalbq_lane_f32(vbfmlaltq_lane_f32(sum, all, one, 1), all, one, 0);
 }
-
-#elif defined(ISA_AVX2)
-
-ALWAYS_INLINE unsigned lane_bits(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+#endif
 
 #else
 
-ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 ALWAYS_INLINE unsigned lane_bits(Ints mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
 
+#ifdef __FP_FAST_FMAF
+
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  for (int i = 0; i < LANES; i++) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
+  return sum;
+}
+
+#else
+
+// For a CPU with no fused multiply-add. In double the product is exact, but the sum is rounded before it is rounded
+// to float. That goes wrong only if it lands half-way between two floats, so an inexact sum is moved to an odd double.
+using Doubles = double __attribute__((vector_size(8 * LANES)));
+using Longs = int64_t __attribute__((vector_size(8 * LANES)));
+
+__attribute__((noinline)) inline Floats multiply_add_by_odd(Floats a, Floats b, Floats c) {
+  Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+  Doubles addend = __builtin_convertvector(c, Doubles), sum = product + addend, added = sum - product;
+  Doubles error = (product - (sum - added)) + (addend - added);
+  Longs inexact = error * error > 0, overshot = error * sum < 0;  // neither holds for a NaN
+  return __builtin_convertvector((Doubles)(((Longs)sum + overshot) | -inexact), Floats);
+}
+
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  Doubles sum =
+      __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles) + __builtin_convertvector(c, Doubles);
+  Ints maybe_half_way = __builtin_convertvector((Longs)sum, Words) << 4 == 0;
+  auto halves = (int64_t __attribute__((vector_size(16))))maybe_half_way;
+  if (halves[0] | halves[1]) [[unlikely]]
+    return multiply_add_by_odd(a, b, c);
+  return __builtin_convertvector(sum, Floats);
+}
+
 #endif
+#endif
+
+ALWAYS_INLINE Floats add_exact_product(Floats a, Floats b, Floats sum) {
+#if defined(ISA_PORTABLE) && !defined(__FP_FAST_FMAF)
+  return a * b + sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
+}
 
 }  // namespace ISA

@@ -1,5 +1,4 @@
-// y = activation(x W^T + bias) + residual, on weights that are packed beforehand.
-// Order of each sum: k = 0, 1, 2, ... from zero, then the bias.
+// y = activation(x W^T + bias) + residual, on weights that are packed beforehand (docs/arithmetic.md, 3).
 #pragma once
 
 #include <vector>
@@ -11,6 +10,15 @@
 namespace ISA {
 
 enum class Activation { none, gelu, gated_silu };
+
+// bfloat16 values as a matmul takes them: zero below 2^-56, and infinite from 2^64. Then every product is exact, and
+// no sum is denormal. The instructions that multiply pairs may flush those, and x86 and Arm flush differently.
+ALWAYS_INLINE Words operands(Words high_halves) {
+  Floats size = (Floats)(high_halves & 0x7fff0000u);
+  size = size < 0x1p-56f ? Floats{} : size;
+  size = size >= 0x1p64f ? splat(INF) : size;
+  return (high_halves & 0x80000000u) | (Words)size;
+}
 
 // Where a matrix lies, for the one before it to prefetch from. It is never read through, so it may outlive the matrix.
 struct PrefetchTarget {
@@ -52,14 +60,16 @@ class Linear {
 
   // Replaces `count` rows from `first` on.
   void write_weight(int first, const T* weight, int count) {
-    const int depth = inputs_;
     pool_.run(ceil_div(count, STRIP), [&](int task) {
+      const int depth = inputs_;
+      std::vector<Words> vectors(ceil_div(depth, LANES * PER_WORD<T>));
       for (int row = task * STRIP; row < std::min(count, (task + 1) * STRIP); row++) {
+        std::memcpy(vectors.data(), weight + size_t(row) * depth, depth * sizeof(T));
+        if constexpr (ROUNDS)
+          for (Words& pairs : vectors) pairs = operands(pairs) | operands(pairs << 16) >> 16;
+        const T* words = reinterpret_cast<const T*>(vectors.data());
         T* packed = column_start(column_of(first + row));
-        const T* from = weight + size_t(row) * depth;
-        for (int k = 0; k + PER_WORD<T> <= depth; k += PER_WORD<T>)
-          std::memcpy(packed + size_t(k) * PANEL, from + k, 4);
-        packed[block_index<T>(depth - 1, 0, PANEL)] = from[depth - 1];  // it may have a word to itself
+        for (int k = 0; k < depth; k += PER_WORD<T>) std::memcpy(packed + size_t(k) * PANEL, words + k, 4);
       }
     });
   }
@@ -104,8 +114,9 @@ class Linear {
   }
 
  private:
+  static constexpr bool ROUNDS = std::is_same_v<T, bfloat16>;
 #ifdef HAS_BF16_DOT
-  using X = T;  // the input is rounded to the weights' type
+  using X = T;  // how the input is held, once it is rounded to the weights' type
 #else
   using X = float;
 #endif
@@ -155,14 +166,13 @@ class Linear {
   }
 
   // To [blocks][rows][BLOCK], so that a tile reads all its rows from one pointer, and no two from one cache set.
-  void pack(const float* __restrict x, int rows, X* __restrict packed) const {
-    int inputs = inputs_, whole = inputs / BLOCK * BLOCK;
-    for (int row = 0; row < rows; row++, x += inputs, packed += BLOCK) {
-      for (int first = 0; first < whole; first += BLOCK)
-        for (int k = 0; k < BLOCK; k++) packed[size_t(first) * rows + k] = narrow<X>(x[first + k]);
-      for (int k = 0; k < BLOCK && whole < inputs; k++)
-        packed[size_t(whole) * rows + k] = narrow<X>(whole + k < inputs ? x[whole + k] : 0);
-    }
+  void pack(const float* x, int rows, X* packed) const {
+    for (int row = 0, inputs = inputs_, depth = depth_; row < rows; row++, x += inputs, packed += BLOCK)
+      for (int k = 0; k < depth; k += LANES) {
+        Floats values = load_up_to(x + std::min(k, inputs), inputs - k);
+        if constexpr (ROUNDS) values = (Floats)operands(round_to_high_halves(values));
+        store(packed + size_t(k & -BLOCK) * rows + (k & (BLOCK - 1)), values);
+      }
   }
 
   template <int ROWS>

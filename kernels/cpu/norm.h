@@ -1,4 +1,4 @@
-// RMSNorm and LayerNorm. Order of each sum: lane i adds elements i, i + LANES, ...; then the lanes, in order.
+// RMSNorm and LayerNorm (docs/arithmetic.md, 4).
 #pragma once
 
 #include <vector>
@@ -26,15 +26,13 @@ struct Norm {
   }
 
   void normalise(const float* x, const float* weight, const float* bias, float* y) const {
-    Floats sums{}, squares{};
-    if (centred)
-      for (int i = 0; i < size; i += LANES) sums += load_up_to(x + i, size - i);
-    float mean = sum_lanes(sums) / size;
-    for (int i = 0; i < size; i += LANES) {
+    auto add_values = [&](int i, Floats sums) { return sums + load_up_to(x + i, size - i); };
+    float mean = centred ? lane_sum(size, add_values) / size : 0;
+    float squares = lane_sum(size, [&](int i, Floats sums) {
       Floats deviation = lane_numbers() < size - i ? load_up_to(x + i, size - i) - mean : Floats{};
-      squares = multiply_add(deviation, deviation, squares);
-    }
-    float scale = 1 / std::sqrt(sum_lanes(squares) / size + epsilon);
+      return multiply_add(deviation, deviation, sums);
+    });
+    float scale = 1 / __builtin_sqrtf(squares / size + epsilon);
     for (int i = 0; i < size; i++) y[i] = (x[i] - mean) * scale * weight[i] + bias[i];
   }
 };

@@ -31,15 +31,16 @@ double arithmetic_rate(ThreadPool& pool, int operations, Step step) {
 #pragma GCC unroll 32
              for (Floats& sum : sums) sum = step(x, sum);
            for (Floats sum : sums) total += sum;
-           [[maybe_unused]] volatile float kept = sum_lanes(total);
+           [[maybe_unused]] volatile float kept = max_lane(total);
          });
 }
 
 // With `pairs`, in the way that a bfloat16 matmul multiplies.
-inline double peak_arithmetic(ThreadPool& pool, [[maybe_unused]] bool pairs) {
+inline double peak_arithmetic(ThreadPool& pool, bool pairs) {
 #ifdef HAS_BF16_DOT
   if (pairs) return arithmetic_rate(pool, 4, [](Floats x, Floats sum) { return dot_pairs(0x3f803f80, (Words)x, sum); });
 #endif
+  if (pairs) return arithmetic_rate(pool, 2, [](Floats x, Floats sum) { return add_exact_product(sum, x, sum); });
   return arithmetic_rate(pool, 2, [](Floats x, Floats sum) { return multiply_add(sum, x, sum); });
 }
 

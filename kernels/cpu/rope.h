@@ -1,19 +1,18 @@
-// Rotary position embedding, with a head's first half paired to its second.
+// Rotary position embedding, with a head's first half paired to its second (docs/arithmetic.md, 5).
 #pragma once
 
-#include <cmath>
 #include <vector>
 
-#include "isa.h"
+#include "elementary.h"
 
 namespace ISA {
 
 // Fills one position's row: the cosines, then the sines. The angle is a float32 product, as it was in training.
 inline void fill_rotation(int position, const std::vector<float>& frequencies, float scale, float* row) {
   for (size_t i = 0; i < frequencies.size(); i++) {
-    double angle = float(position) * frequencies[i];
-    row[i] = float(std::cos(angle)) * scale;
-    row[frequencies.size() + i] = float(std::sin(angle)) * scale;
+    auto [cosine, sine] = cosine_and_sine(float(position) * frequencies[i]);
+    row[i] = float(cosine) * scale;
+    row[frequencies.size() + i] = float(sine) * scale;
   }
 }
 

@@ -75,7 +75,8 @@ ALWAYS_INLINE Words mix32(Words x) {
   return x ^ x >> 16;
 }
 
-// argmax(value + Gumbel noise), where a token's noise is a function of the key and its id alone.
+// argmax(value + Gumbel noise), where a token's noise is a function of the key and its id alone (docs/arithmetic.md,
+// 9).
 inline int gumbel_argmax(const Distribution& distribution, uint64_t key) {
   int winner = 0;
   double best = -INF;
@@ -87,7 +88,7 @@ inline int gumbel_argmax(const Distribution& distribution, uint64_t key) {
     Floats exponents = __builtin_convertvector(((Ints)scaled >> 23) - (127 + 31), Floats);
     Ints contends = values - exponents * float(M_LN2) + 0.01f > float(best);
     for_each_lane(contends, [&](int lane) {
-      double noisy = values[lane] - std::log(-std::log1p(-(bits[lane] + 0.5) * 0x1p-32));
+      double noisy = values[lane] - logarithm(-logarithm(1 - (bits[lane] + 0.5) * 0x1p-32));
       if (noisy > best) best = noisy, winner = first + lane;
     });
   });

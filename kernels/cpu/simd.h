@@ -53,6 +53,16 @@ ALWAYS_INLINE Vector load(const void* from) {
   return v;
 }
 ALWAYS_INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+ALWAYS_INLINE void store(bfloat16* to, Floats exact) {
+  auto halves = __builtin_convertvector((Words)exact >> 16, bfloat16 __attribute__((vector_size(2 * LANES))));
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// Each word's high half is narrow<bfloat16> of its float, and its low half is junk.
+ALWAYS_INLINE Words round_to_high_halves(Floats x) {
+  Words bits = (Words)x;
+  return x == x ? bits + 0x7fff + (bits >> 16 & 1) : ~Words{};
+}
 
 // For the end of a row, where `count` may be less than a vector. Missing lanes read as zero.
 ALWAYS_INLINE Floats load_up_to(const float* from, int count) {
@@ -78,18 +88,32 @@ ALWAYS_INLINE void for_each_lane(Ints mask, Body body) {
 
 ALWAYS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-ALWAYS_INLINE float sum_lanes(Floats v) {
-  float sum = v[0];
-  for (int i = 1; i < LANES; i++) sum += v[i];
-  return sum;
+// The sum of `count` terms in 16 lanes, however wide a vector is (docs/arithmetic.md, 2.1).
+// add(first, sums) returns `sums` plus the vector of terms from `first` on, with zeros for those past the end.
+template <class Add>
+ALWAYS_INLINE float lane_sum(int count, Add add) {
+  constexpr int WIDTH = 16, VECTORS = WIDTH / LANES;
+  Floats sums[VECTORS] = {};
+  for (int first = 0; first < count; first += WIDTH)
+#pragma GCC unroll 4
+    for (int v = 0; v < VECTORS; v++)
+      if (first + v * LANES < count) sums[v] = add(first + v * LANES, sums[v]);
+  float lanes[WIDTH];
+  std::memcpy(lanes, sums, sizeof lanes);
+#pragma GCC unroll 4
+  for (int half = WIDTH / 2; half > 0; half /= 2)
+    for (int i = 0; i < half; i++) lanes[i] += lanes[half + i];
+  return lanes[0];
 }
+
+// A zero comes out positive, so that it does not matter which lane held which sign.
 ALWAYS_INLINE float max_lane(Floats v) {
   float top = v[0];
   for (int i = 1; i < LANES; i++) top = std::max(top, v[i]);
-  return top;
+  return top + 0.f;
 }
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2 and a Taylor series in r. NaN stays NaN.
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2 and a Taylor series in r (docs/arithmetic.md, 2.2). NaN stays NaN.
 ALWAYS_INLINE Floats exp_nonpositive(Floats x) {
   constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   constexpr float LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 0x1.7f7d1cp-20f;

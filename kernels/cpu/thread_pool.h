@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "isa.h"
+#include "float_mode.h"
 
 namespace ISA {
 
@@ -26,6 +26,8 @@ class Signal {
         if (holds()) return;
 #if defined(__x86_64__)
         _mm_pause();
+#elif defined(__aarch64__)
+        asm volatile("isb");  // since YIELD does not pause
 #endif
       }
     } while (std::chrono::steady_clock::now() < deadline);
@@ -108,6 +110,7 @@ class ThreadPool {
   }
 
   void serve(int self) {
+    DefaultFloatMode mode;  // a thread starts in that of its parent
     for (uint64_t last = 0;;) {
       uint64_t phase = last;
       opened_.wait([&] { return stopping_ || (phase = phase_) != last; });

@@ -39,27 +39,49 @@ struct Tile {
   static constexpr int LINES = ceil_div(VECTORS * LANES * 4, 64);  // of the cache, that a word of depth takes up
   Floats sums[ROWS][VECTORS] = {};
 
-  // sums[r][v] += x[r * x_stride + k] * (row k of a block of `width` columns, from columns[v] on), for k < depth.
-  // x is float, or bfloat16 where the CPU multiplies pairs; then `depth` is even.
+  // sums[r][v] += x[r * x_stride + k] * (row k of a block of `width` columns, from columns[v] on), for k in [from, to).
   // Meanwhile it prefetches a line per word from each place in `ahead` on.
-  template <class X, class T>
-  ALWAYS_INLINE void accumulate(const X* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t width,
-                                size_t depth, const char* const (&ahead)[LINES]) {
-    size_t offset = 0, fetched = 0;
-    for (const X* end = x + depth - depth % PER_WORD<T>; x != end; x += PER_WORD<T>, offset += width * PER_WORD<T>) {
+  template <class T>
+  ALWAYS_INLINE void accumulate(const float* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t width,
+                                size_t from, size_t to, const char* const (&ahead)[LINES]) {
+    size_t offset = (from - from % PER_WORD<T>)*width, fetched = 0;
+    const float* end = x + to - to % PER_WORD<T>;
+    x += from;
+    if (from % PER_WORD<T>) {
+      add<1, multiply_add>(x++, x_stride, columns, offset);
+      offset += width * PER_WORD<T>;
+    }
+    for (; x != end; x += PER_WORD<T>, offset += width * PER_WORD<T>) {
       for (const char* start : ahead) __builtin_prefetch(start + fetched);
       fetched += 64;
-      add_word(x, x_stride, columns, offset);
+      add<0, multiply_add>(x, x_stride, columns, offset);
+      if constexpr (PER_WORD<T> == 2) add<1, multiply_add>(x + 1, x_stride, columns, offset);
     }
-    if (depth % PER_WORD<T>) add<0>(x, x_stride, columns, offset);
+    if (to % PER_WORD<T>) add<0, multiply_add>(x, x_stride, columns, offset);
   }
 
-  // The same for one word of depth, `offset` elements into the block.
-  template <class X, class T>
-  ALWAYS_INLINE void add_word(const X* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t offset) {
-    add<0>(x, x_stride, columns, offset);
-    if constexpr (sizeof(T) < sizeof(X)) add<1>(x + 1, x_stride, columns, offset);
+  // A matmul's step: the same for one word of depth, `offset` elements into the block.
+  ALWAYS_INLINE void add_word(const float* x, size_t x_stride, const float* const (&columns)[VECTORS], size_t offset) {
+    add<0, multiply_add>(x, x_stride, columns, offset);
   }
+
+  // A pair's second product comes first, as the CPUs that multiply pairs have it. x holds bfloat16 values.
+  ALWAYS_INLINE void add_word(const float* x, size_t x_stride, const bfloat16* const (&columns)[VECTORS],
+                              size_t offset) {
+    add<1, add_exact_product>(x + 1, x_stride, columns, offset);
+    add<0, add_exact_product>(x, x_stride, columns, offset);
+  }
+
+#ifdef HAS_BF16_DOT
+  ALWAYS_INLINE void add_word(const bfloat16* x, size_t x_stride, const bfloat16* const (&columns)[VECTORS],
+                              size_t offset) {
+#pragma GCC unroll 16
+    for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 16
+      for (int v = 0; v < VECTORS; v++)
+        sums[r][v] = dot_pairs(load<uint32_t>(x + r * x_stride), load<Words>(columns[v] + offset), sums[r][v]);
+  }
+#endif
 
  private:
   template <int HALF, class T>
@@ -68,7 +90,7 @@ struct Tile {
     return (Floats)(HALF ? load<Words>(words) & 0xffff0000u : load<Words>(words) << 16);
   }
 
-  template <int HALF, class T>
+  template <int HALF, auto step, class T>
   ALWAYS_INLINE void add(const float* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t offset) {
     // The same products either way; the shorter side stays in registers.
     if constexpr (ROWS < VECTORS) {
@@ -76,26 +98,15 @@ struct Tile {
       for (int v = 0; v < VECTORS; v++)
 #pragma GCC unroll 16
         for (int r = 0; r < ROWS; r++)
-          sums[r][v] = multiply_add(splat(x[r * x_stride]), unpack<HALF>(columns[v] + offset), sums[r][v]);
+          sums[r][v] = step(splat(x[r * x_stride]), unpack<HALF>(columns[v] + offset), sums[r][v]);
     } else {
 #pragma GCC unroll 16
       for (int r = 0; r < ROWS; r++)
 #pragma GCC unroll 16
         for (int v = 0; v < VECTORS; v++)
-          sums[r][v] = multiply_add(splat(x[r * x_stride]), unpack<HALF>(columns[v] + offset), sums[r][v]);
+          sums[r][v] = step(splat(x[r * x_stride]), unpack<HALF>(columns[v] + offset), sums[r][v]);
     }
   }
-
-#ifdef HAS_BF16_DOT
-  template <int>
-  ALWAYS_INLINE void add(const bfloat16* x, size_t x_stride, const bfloat16* const (&columns)[VECTORS], size_t offset) {
-#pragma GCC unroll 16
-    for (int r = 0; r < ROWS; r++)
-#pragma GCC unroll 16
-      for (int v = 0; v < VECTORS; v++)
-        sums[r][v] = dot_pairs(load<uint32_t>(x + r * x_stride), load<Words>(columns[v] + offset), sums[r][v]);
-  }
-#endif
 };
 
 }  // namespace ISA

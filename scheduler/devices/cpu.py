@@ -6,6 +6,7 @@ from samebit.base.errors import FatalError
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.backend import CpuKernels
+from samebit.kernels.cpu.golden import checked_build
 from samebit.kernels.interface import Array, Batch
 from samebit.scheduler.devices.host import free_memory, usable_cores
 
@@ -25,7 +26,7 @@ class Cpu:
         # float16 weights would lose three bits in bfloat16, so they are served as float32.
         self.dtype: str = "float32" if config.dtype == "float16" else config.dtype
         self.threads = settings.threads or max(1, usable_cores() // settings.tp_size)
-        self.kernels = CpuKernels(settings.kernels, self.dtype, self.threads)
+        self.kernels = CpuKernels(checked_build(settings.kernels, self.dtype), self.dtype, self.threads)
         self.prefill_budget = settings.chunked_prefill_size or 512
         self.logit_rows = max(1, _LOGITS_BYTES // (4 * config.vocab_size))
         self._ranks = settings.tp_size

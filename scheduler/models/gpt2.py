@@ -1,5 +1,6 @@
 """GPT-2."""
 
+import math
 from collections.abc import Callable
 
 from samebit.config.model_config import ModelConfig
@@ -27,7 +28,7 @@ class GPT2:
     def __init__(self, config: ModelConfig, make: Parameters) -> None:
         self._embedding, self._head = make.embedding_and_head("wte")
         self._positions = make.linear({"wpe": config.max_positions}, config.hidden_size, biased=False)
-        self._scale = config.head_size**-0.5
+        self._scale = 1 / math.sqrt(config.head_size)
         self._layers = [_Layer(f"h.{number}", config, make) for number in range(config.layers)]
         self._norm = make.layer_norm("ln_f")
 

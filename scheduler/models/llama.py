@@ -1,5 +1,6 @@
 """Llama 1 to 3, and its variants: Mistral has a sliding window, Qwen2 biases, and Qwen3 a norm on each head."""
 
+import math
 from collections.abc import Callable
 
 from samebit.config.model_config import ModelConfig
@@ -31,7 +32,7 @@ class Llama:
         self._embedding, self._head = make.embedding_and_head("embed_tokens")
         self._rope = make.kernels.rope(*rope_frequencies(config.rope, config.head_size))
         self._windows = config.windows or (None,) * config.layers
-        self._scale = config.head_size**-0.5
+        self._scale = 1 / math.sqrt(config.head_size)
         self._layers = [_Layer(f"layers.{number}", config, make) for number in range(config.layers)]
         self._norm = make.rms_norm("norm")
 

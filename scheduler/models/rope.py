@@ -1,5 +1,6 @@
-"""RoPE's frequencies, and the scalings that stretch them over a longer context."""
+"""RoPE's frequencies, and the scalings that stretch them over a longer context (docs/arithmetic.md, 5)."""
 
+import decimal
 import math
 
 import numpy as np
@@ -7,12 +8,14 @@ import numpy as np
 from samebit.config.rope_config import Rope
 from samebit.kernels.interface import Weights
 
+_EXACT = decimal.Context(prec=40)  # for powers and logarithms, since those of libm vary by version and CPU
+
 
 def rope_frequencies(rope: Rope, head_size: int) -> tuple[Weights, float]:
     """Radians per position for each pair of dimensions, and a factor for the cosines and sines."""
     # In float32, as in training: at far positions, a frequency's last bit moves the angle visibly.
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
-    plain = 1 / np.array([rope.rope_theta**exponent for exponent in exponents.tolist()], np.float32)
+    plain = 1 / np.array([_power(rope.rope_theta, exponent) for exponent in exponents.tolist()], np.float32)
     # Each scaling slows a frequency down by `factor` to some degree between 0 and 1.
     slowed, scale = np.zeros_like(plain), 1.0
     if rope.rope_type == "linear":
@@ -25,6 +28,14 @@ def rope_frequencies(rope: Rope, head_size: int) -> tuple[Weights, float]:
     return plain * (1 - slowed) + plain / rope.factor * slowed, scale
 
 
+def _power(base: float, exponent: float) -> float:
+    return float(_EXACT.power(decimal.Decimal(base), decimal.Decimal(exponent)))
+
+
+def _log(x: float) -> float:
+    return float(_EXACT.ln(decimal.Decimal(x)))
+
+
 def _ramp(x: Weights, low: float, high: float) -> Weights:
     return ((x - low) / ((high - low) or 1e-3)).clip(0, 1)
 
@@ -32,7 +43,9 @@ def _ramp(x: Weights, low: float, high: float) -> Weights:
 def _yarn_ramp(rope: Rope, head_size: int) -> Weights:
     def pair_that_turns(times: float) -> float:
         """The pair of dimensions that turns so many times over the original context."""
-        return head_size / 2 * math.log(rope.original_max_position_embeddings / (times * math.tau), rope.rope_theta)
+        return (
+            head_size / 2 * (_log(rope.original_max_position_embeddings / (times * math.tau)) / _log(rope.rope_theta))
+        )
 
     low, high = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
     if rope.truncate:
@@ -43,7 +56,7 @@ def _yarn_ramp(rope: Rope, head_size: int) -> Weights:
 def _yarn_scale(rope: Rope) -> float:
     if rope.attention_factor is not None:
         return rope.attention_factor
-    growth = 0.1 * math.log(max(rope.factor, 1))
+    growth = 0.1 * _log(max(rope.factor, 1))
     if rope.mscale and rope.mscale_all_dim:
         return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
     return 1 + growth

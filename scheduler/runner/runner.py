@@ -11,6 +11,7 @@ from samebit.base.errors import FatalError
 from samebit.base.integers import ceil_div
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
+from samebit.kernels.cpu.float_mode import in_default_float_mode
 from samebit.kernels.interface import PAGE_SIZE, Array, Draw, QueryResults, Score, TokenResults, Weights
 from samebit.protocol.messages import RunnerInfo
 from samebit.scheduler.devices import Device
@@ -27,6 +28,7 @@ _Query = TypeVar("_Query", Score, Draw)
 class ModelRunner:
     """The Runner of a real model. It sizes the KV pool, checks the device, and then runs steps on its shards."""
 
+    @in_default_float_mode
     def __init__(self, config: ModelConfig, settings: Settings, device: Device, ranks: Ranks | None = None) -> None:
         """Every rank makes one, and so they go through the self-check in step. After that only rank 0 uses its own."""
         ranks = ranks or Ranks()
@@ -62,6 +64,7 @@ class ModelRunner:
     def move_weights(self, to_host: bool) -> None:
         self._shards.move_weights(to_host)
 
+    @in_default_float_mode
     def submit(self, queries: LogitQueries, forward: Forward) -> Pending:
         shards = self._shards
         if forward.copies:

@@ -1,6 +1,6 @@
 """The promise, through the real three processes. Every comparison is `==` on whole choices.
 
-Every build of the C++ kernels serves a small model with SmolLM2's heads, and the fastest also serves SmolLM2 itself.
+The fastest C++ kernels serve SmolLM2, and a small model with its heads. tests/kernels holds the others to their bits.
 The Triton kernels serve random weights: on a GPU in the shapes of real models, and under the interpreter, which takes a
 third of a second for a step, in a tiny shape and for fewer tokens.
 """
@@ -14,7 +14,7 @@ import pytest
 from shapes import TINY, write_shape
 
 from support.client import metrics, streamed, until_metric, whole
-from support.models import BUILDS, OTHER_BUILDS, PASSAGE, SMOL
+from support.models import BUILDS, PASSAGE, SMOL
 from support.server import launch
 
 COMMON = {"seed": 7, "logprobs": 3, "echo": True, "return_token_ids": True, "ignore_eos": True}
@@ -64,7 +64,6 @@ def made_up(folder, kernels, outputs, **changes):
     scope="module",
     params=[
         BUILDS[0],
-        *(pytest.param(build, marks=pytest.mark.slow) for build in OTHER_BUILDS),
         pytest.param("SmolLM2", marks=pytest.mark.slow),
         pytest.param("interpreter", marks=pytest.mark.slow),
         *(pytest.param(shape, marks=pytest.mark.gpu) for shape in ("Qwen3-0.6B", "Llama-3.1-8B")),

@@ -216,9 +216,10 @@ def test_bad_shapes_and_indices_are_refused():
 def test_dispatch_agrees_with_what_the_system_says_of_the_cpu():
     with open("/proc/cpuinfo") as file:
         flags = set(file.read().split())
-    needs = {"avx512-bf16": "avx512_bf16", "avx512": "avx512vl", "avx2": "avx2"}
-    expected = next((build for build, flag in needs.items() if flag in flags), "portable")
-    assert CpuKernels("auto", "float32", 1).name == expected
+    needs = {"avx512-bf16": "avx512_bf16", "avx512": "avx512vl", "avx2": "avx2", "neon-bf16": "bf16", "neon": "asimd"}
+    order = ["avx512", "avx512-bf16", "avx2"] if "GenuineIntel" in flags else needs
+    expected = [*(build for build in order if needs[build] in flags), "portable"]
+    assert (backend.runnable_builds(), CpuKernels("auto", "float32", 1).name) == (expected, expected[0])
 
 
 def test_a_build_that_the_cpu_lacks_is_refused(monkeypatch):

@@ -14,7 +14,7 @@ from samebit.protocol.messages import Generate
 from samebit.scheduler.sampling.sampler import Sampler, SamplingRules
 from samebit.tokenizer_manager.seeds import choice_seeds
 
-from support import reference
+from support import arithmetic, reference
 from support.gpu import TritonSampler
 from support.models import BUILDS
 
@@ -102,8 +102,7 @@ def test_the_processed_distribution_matches_a_full_sort(kernels, settings, size,
 @pytest.mark.parametrize(
     "kernels",
     [
-        BUILDS[0],
-        *(pytest.param(build, marks=pytest.mark.slow) for build in BUILDS[1:]),
+        BUILDS[0],  # the others give its bits
         pytest.param("triton", marks=pytest.mark.gpu),  # for the interpreter, the next test carries the result over
     ],
     indirect=True,
@@ -178,6 +177,10 @@ def test_a_long_tail_of_rare_tokens_gets_its_share():
     tokens = np.array([result.token for result in CpuKernels("auto", "float32", 2).sample(logits, draws)])
     assert stats.binomtest(int((tokens == 0).sum()), len(tokens)).pvalue > 1e-3
     assert stats.kstest(tokens[tokens > 0] / 49152, "uniform").pvalue > 1e-3
+
+
+def test_a_draws_context_is_hashed_as_specified():
+    assert draw_after_output(GenerationParams(), 10).context_hash == arithmetic.context_hash([*PROMPT, *OUTPUT])
 
 
 def test_successive_draws_and_sibling_choices_are_independent():

@@ -12,7 +12,7 @@ from samebit.base.errors import FatalError
 from samebit.cli.flags import parse_flags
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
-from samebit.kernels.cpu import backend
+from samebit.kernels.cpu import backend, golden
 from samebit.llm.arguments import to_settings
 from samebit.scheduler.devices import gpu, open_device
 from samebit.scheduler.devices.cpu import Cpu
@@ -63,6 +63,12 @@ def card(monkeypatch):
 def test_without_a_gpu_auto_is_the_cpu(opened):
     device = opened()
     assert (device.name, device.dtype, device.prefill_budget, device.queues) == ("cpu", "float32", 512, False)
+
+
+def test_the_cpu_serves_only_on_kernels_that_give_the_golden_bits(opened, monkeypatch):
+    probe = golden.probe
+    monkeypatch.setattr(golden, "probe", lambda kernels: probe(kernels) if kernels.name == "portable" else "")
+    assert opened().kernels.name == "portable"
 
 
 def test_with_a_gpu_auto_is_the_gpu_unless_a_flag_says_otherwise(opened, card):
@@ -136,6 +142,7 @@ def test_the_pool_gets_its_share_but_leaves_room_for_the_largest_step(opened, ca
 )
 def test_a_device_whose_bits_depend_on_the_batch_or_are_nan_does_not_serve(folder, monkeypatch, factor, message):
     attend = backend._Attention.__call__
+    monkeypatch.setattr("samebit.scheduler.devices.cpu.checked_build", lambda wanted, _: wanted)  # a GPU has none
     monkeypatch.setattr(Cpu, "queues", True)
     load(folder)
     monkeypatch.setattr(backend._Attention, "__call__", lambda *args: attend(*args) * factor(len(args[2])))

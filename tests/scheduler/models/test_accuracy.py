@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
 
-from support.models import BUILDS, GPT2, OTHER_BUILDS, PASSAGE, SMOL, errors, load, reference_logprobs, run
+from support.models import GPT2, PASSAGE, SMOL, errors, load, reference_logprobs, run
 
 pytestmark = pytest.mark.slow
 
@@ -21,19 +21,17 @@ def case(request):
     return folder, tokens, *(reference_logprobs(model, tokens) for model in models)
 
 
-@pytest.mark.parametrize("build", [BUILDS[0], *OTHER_BUILDS])
-def test_float32_logprobs_are_within_a_thousandth(case, build):
+def test_float32_logprobs_are_within_a_thousandth(case):
     folder, tokens, exact, _ = case
-    results, _ = run(load(folder, kernels=build, dtype="float32"), tokens, prompt_logprobs=20)
+    results, _ = run(load(folder, dtype="float32"), tokens, prompt_logprobs=20)
     worst = errors(results, exact).max()
     print(f"\n{len(tokens)} tokens, largest error {worst:.1e}")
     assert worst < 1e-3
 
 
-@pytest.mark.parametrize("build", [BUILDS[0], *OTHER_BUILDS])
-def test_bfloat16_is_no_further_off_than_transformers_own(case, build):
+def test_bfloat16_is_no_further_off_than_transformers_own(case):
     folder, tokens, exact, rounded = case
-    results, _ = run(load(folder, kernels=build, dtype="bfloat16"), tokens)
+    results, _ = run(load(folder, dtype="bfloat16"), tokens)
     ours = errors(results, exact).mean()
     theirs = (rounded - exact)[range(len(exact)), tokens[1:]].abs().mean()
     print(f"\nmean error {ours:.4f}, transformers' {theirs:.4f}")

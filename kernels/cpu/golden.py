@@ -1,0 +1,62 @@
+"""The check at start that a build gives the bits of docs/arithmetic.md on this CPU. It takes milliseconds."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from samebit.base.errors import FatalError
+from samebit.base.generation import GenerationParams, TokenResult
+from samebit.kernels.cpu.backend import CpuKernels, choose_build, runnable_builds
+from samebit.kernels.cpu.float_mode import in_default_float_mode
+from samebit.kernels.interface import Draw, Kernels, Score, Span, Weights
+
+GOLDEN = {"bfloat16": "3d280a95191aaf2c", "float32": "43d6ff6359930412"}
+"""What `probe` gives, by dtype. The tests hold these against the reference."""
+
+
+def checked_build(wanted: str, dtype: str) -> str:
+    """The build that is wanted, or the first slower one that gives the golden bits."""
+    builds = runnable_builds()
+    for build in builds[builds.index(choose_build(wanted)) :]:
+        if probe(CpuKernels(build, dtype, threads=1)) == GOLDEN[dtype]:
+            return build
+        logging.getLogger("samebit").warning("not using the %s kernels: they give wrong bits on this CPU", build)
+    raise FatalError("no build of the kernels gives the right bits on this CPU; the CPU or the compiler is at fault")
+
+
+@in_default_float_mode
+def probe(kernels: Kernels) -> str:
+    """A digest of what each kernel makes of some fixed inputs."""
+    x, scales, offsets = noise("x", 21, 50), noise("scales", 50), noise("offsets", 50)
+    x[0] *= np.float32(2.0**-130)  # denormals
+    normed = kernels.rms_norm(scales, 1e-5)(x), kernels.layer_norm(scales, offsets, 1e-5)(x)
+    qkv = kernels.linear(noise("qkv", 160, 50), None, "gated_silu")(normed[0])
+    attention = kernels.attention(layers=1, heads=2, kv_heads=1, head_size=20, pages=2)
+    batch = attention.batch([Span([0] * len(x), start=0, pages=[1, 0])])
+    rotations = kernels.rope(noise("frequencies", 10), 1.0)(batch.positions)
+    attended = attention(0, qkv.copy(), batch, 0.125, rotations)
+    logits = kernels.linear(noise("head", 600, 40), noise("bias", 600), "gelu")(attended[-2:])
+    params = GenerationParams(temperature=0.75, min_p=2.0**-12, top_p=0.875, logprobs=2, logprobs_mode="processed")
+    scores, draws = kernels.query([Score(0, 7, 2)], [Draw(1, params, seed, 0) for seed in range(3)])(logits).wait()
+    return digest([*normed, qkv, rotations, attended, logits, *map(numbers, scores + draws)])
+
+
+def noise(name: str, *shape: int) -> Weights:
+    """Floats from -1 to 1 that depend on the name alone, and on no library's generator."""
+    words = np.frombuffer(hashlib.shake_128(name.encode()).digest(4 * math.prod(shape)), "<i4")
+    return np.array((words.reshape(shape) >> 8) / 2**23, np.float32)
+
+
+def numbers(result: TokenResult | None) -> Weights:
+    """All that a result says, as one array."""
+    if result is None:
+        return np.empty(0)
+    pairs = [(result.token, result.logprob or 0), *result.alternatives, *result.listed]
+    return np.append(pairs, result.rank)
+
+
+def digest(arrays: Iterable[Weights]) -> str:
+    return hashlib.sha256(b"".join(array.astype("<f8").tobytes() for array in arrays)).hexdigest()[:16]

@@ -1,0 +1,272 @@
+"""Every build against the reference of docs/arithmetic.md, bit for bit, on hostile values and awkward sizes.
+
+Nothing here needs torch or the shared fixtures, so that it also runs on an emulated Arm CPU.
+"""
+
+import math
+import subprocess
+import sys
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from samebit.base.errors import FatalError
+from samebit.base.generation import GenerationParams
+from samebit.config.model_config import Rope
+from samebit.kernels.cpu import golden
+from samebit.kernels.cpu.backend import CpuKernels, runnable_builds
+from samebit.kernels.interface import Draw, Score, Span
+from samebit.scheduler.models.rope import rope_frequencies
+
+from support import arithmetic
+from support.arithmetic import ReferenceKernels
+from support.float_mode import hostile_float_mode
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of overflows and NaNs
+BUILDS, DTYPES = runnable_builds(), ["bfloat16", "float32"]
+EDGES = [0, 2**-149, 2**-133, 2**-126, 2**-56 * (1 - 2**-8), 2**-56 * (1 - 2**-9), 2**-56, 1 + 2**-8, 1 + 3 * 2**-8, 87]
+EDGES += [2**64 * (1 - 2**-8), 2**64 * (1 - 2**-9), 2**64, arithmetic.LARGEST, math.inf, math.nan]
+
+
+class Inputs:
+    """Seeded arrays. The seed also picks their scales, so that results are in turn plain, denormal and overflowing."""
+
+    SCALES = ((0, 0), (-140, 0), (-60, -60), (-70, -70), (62, 62), (0, 125), (3, 3))
+
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self._exponents = self.SCALES[seed % len(self.SCALES)]
+        self._edges = seed % 3
+
+    def pick(self, *options):
+        return options[self.random.integers(len(options))]
+
+    def floats(self, *shape, scale=None):
+        """`scale` is 0 or 1, for the two sides of a product."""
+        exponents = self.random.integers(-6, 3, shape) + (0 if scale is None else self._exponents[scale])
+        values = np.ldexp(self.random.standard_normal(shape), exponents).astype(np.float32)
+        for place in self.random.integers(values.size, size=self._edges * 2):
+            values.flat[place] = self.pick(*EDGES) * self.pick(1, -1)
+        return values
+
+
+def linear(kernels, make):
+    inputs, outputs, rows = make.pick(1, 2, 15, 17, 33, 64), make.pick(1, 7, 33, 65, 130), make.pick(*range(1, 28))
+    activation = make.pick("none", "none", "gelu", "gated_silu")
+    weight = make.floats(outputs * (2 if activation == "gated_silu" else 1), inputs, scale=1)
+    layer = kernels.linear(weight, make.pick(None, make.floats(len(weight), scale=0)), activation)
+    y = layer(make.floats(rows, inputs, scale=0), make.pick(None, make.floats(rows, outputs, scale=0)))
+    return y, layer.look_up(np.arange(outputs, dtype=np.int32))
+
+
+def norms(kernels, make):
+    size, heads, epsilon = make.pick(1, 3, 8, 15, 16, 17, 40, 579), make.pick(1, 3), make.pick(1e-5, 1e-40, 0)
+    rms = kernels.rms_norm(make.floats(heads, size, scale=1), epsilon)
+    layer = kernels.layer_norm(make.floats(size, scale=1), make.floats(size, scale=0), epsilon)
+    return rms(make.floats(19, heads * size + 5, scale=0)), layer(make.floats(19, size, scale=0))
+
+
+def rope(kernels, make):
+    frequencies = np.float32(np.ldexp(make.random.random(19), make.random.integers(-30, 2, 19)))
+    frequencies[0] = 2**-140
+    positions = np.int32([0, 1, 2**31 - 1, *make.random.integers(2 ** make.pick(8, 17, 26), size=30)])
+    return [kernels.rope(frequencies, make.pick(1, 1.1386, 0.7))(positions)]
+
+
+def attention(kernels, make):
+    kv_heads, group, size = make.pick(1, 2), make.pick(1, 2, 7), make.pick(2, 6, 18, 66)
+    pool, window = kernels.attention(1, kv_heads * group, kv_heads, size, 3), make.pick(None, None, 1, 2, 5, 18)
+    start, results = 0, []
+    for rows in make.pick(1, 8, 19), make.pick(1, 2, 17), 1:
+        batch = pool.batch([Span([0] * rows, start, [2, 0, 1])])
+        q, k = make.floats(rows, kv_heads * group * size, scale=1), make.floats(rows, kv_heads * size)
+        qkv = np.concatenate([q, k, make.floats(rows, kv_heads * size, scale=0)], axis=1)
+        results.append(pool(0, qkv, batch, 0.3, make.pick(None, make.floats(rows, size)), window))
+        start += rows
+    return results
+
+
+def sampler(kernels, make):
+    size = make.pick(1, 5, 17, 130, 513, 1111)
+    logits = np.concatenate([make.floats(2, size), make.floats(1, size, scale=0), make.floats(1, size).round()])
+
+    def per_token(values):
+        return make.pick(None, (np.int32(make.random.permutation(size)[:9]), np.float32(values[:size])))
+
+    def draw(row):
+        params = GenerationParams(
+            temperature=make.pick(0, 1, 1, 0.7, 2, 1e-40),
+            min_p=make.pick(0, 0, 0.03, 1e-42, 1),
+            top_k=make.pick(0, 0, 1, 7, 101, 500),
+            top_p=make.pick(1, 1e-30, 0.3, 0.9, 1 - 2**-24),
+            repetition_penalty=make.pick(1, 1.3, 1e-40, 3e38),
+            frequency_penalty=0.3,
+            presence_penalty=-0.7,
+            logprobs=make.pick(None, 0, 3, size),
+            logprobs_mode=make.pick("raw", "tempered", "processed", "processed"),
+            listed_tokens=(size - 1, 0),
+        )
+        allowed = make.pick(None, np.packbits(make.random.random(size) < 0.7, bitorder="little"))
+        seed, context = make.random.integers(2**53, size=2).tolist()
+        return Draw(row, params, seed, context, per_token(make.floats(9)), per_token(np.arange(9) % 3), allowed)
+
+    scores = [Score(row, size // 2, 5, make.pick(1, 0.7, 1e-40), (0,)) for row in range(4)]
+    scored, drawn = kernels.query(scores, [draw(row % 4) for row in range(8)])(logits).wait()
+    return [golden.numbers(result) for result in scored + drawn]
+
+
+KERNELS = [linear, norms, rope, attention, sampler]
+
+
+def assert_same_bits(found, expected, message):
+    """A NaN may be any NaN."""
+    for pair in zip(found, expected, strict=True):
+        assert pair[0].dtype == pair[1].dtype
+        bits = (np.where(np.isnan(array), np.nan, array).view(f"u{array.itemsize}") for array in pair)
+        np.testing.assert_array_equal(*bits, err_msg=message)
+
+
+@pytest.mark.parametrize("seeds", [range(21), pytest.param(range(21, 126), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [*((kernel, "float32") for kernel in KERNELS), (linear, "bfloat16"), (attention, "bfloat16")]
+)
+def test_every_build_gives_the_references_bits(kernel, dtype, seeds):
+    for seed in seeds:
+        expected = kernel(ReferenceKernels(dtype), Inputs(seed))
+        for build in BUILDS:
+            found = kernel(CpuKernels(build, dtype, threads=1 + seed % 2), Inputs(seed))
+            assert_same_bits(found, expected, f"{build}, seed {seed}")
+
+
+def half_way_cases():
+    """c + a * b lies so near the middle of two floats that in double it is the middle. Half of them are denormal."""
+    random = np.random.default_rng(0)
+    ulps, nudge = np.ldexp(1.0, random.choice([-149, -23], 200)), random.integers(1, 200, 200) * 2.0**-23
+    a, b = (1 + nudge) * random.choice([-1, 1], 200) * 2.0**-60, (1 - nudge) * ulps * 2.0**59
+    c = random.integers(2**22, 2**23, 200) * ulps * np.where(ulps < 2**-126, 1, 2) + ulps * random.integers(2, size=200)
+    return np.float32([a, b, c * random.choice([-1, 1], 200)])
+
+
+def test_the_references_fma_rounds_once():
+    a, b, c = half_way_cases()
+    found = arithmetic.fma(a, b, c)
+    assert 50 < (found != np.float32(np.float64(a) * b + c)).sum() < 150
+    neighbours = np.nextafter(found, -arithmetic.INF), np.nextafter(found, arithmetic.INF)
+    for case in np.transpose([a, b, c, found, *neighbours]).tolist():
+        x, y, z, *results = map(Fraction, case)
+        own, *others = (abs(x * y + z - result) for result in results)
+        assert own < min(others)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_builds_fma_rounds_once(build):
+    a, b, c = half_way_cases()
+    layer = CpuKernels(build, "float32", 1).linear(np.stack([c, b], axis=1))
+    assert_same_bits([layer(np.stack([np.ones_like(a), a], axis=1)).diagonal()], [arithmetic.fma(a, b, c)], build)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_sums_that_cpus_would_flush_differently_do_not_arise(build):
+    """Just under the least normal number, x86 rounds up to it, and Arm flushes. Nor may a product overflow alone."""
+    x = np.float32([[2**-80, 2**-63], [2**-56 * (1 + 2**-7), 2**-56], [2**64, 2**63], [2**64 * (1 - 2**-8), 2**63]])
+    weight = x * np.float32([-1, 1])
+    found = CpuKernels(build, "bfloat16", 1).linear(weight)(x)
+    assert_same_bits([found], [ReferenceKernels("bfloat16").linear(weight)(x)], build)
+    assert found.diagonal().tolist()[:3] == [0, -(2**-118) - 2**-126, -math.inf]
+
+
+def test_the_specifications_functions_are_accurate():
+    random = np.random.default_rng(0)
+    x = np.ldexp(1 + random.random(3000), random.integers(-150, 30, 3000))
+    np.testing.assert_allclose(arithmetic.ln(x), np.log(x), rtol=1e-15)
+    np.testing.assert_allclose(arithmetic.cos_sin(x), [np.cos(x), np.sin(x)], rtol=0, atol=1e-15)
+    x = np.float32(-87 * random.random(3000))
+    np.testing.assert_allclose(arithmetic.exp(x), np.exp(np.float64(x)), rtol=2**-23)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "llama3", "factor": 7.0},
+        {"rope_type": "yarn", "factor": 5.0},
+        {"rope_type": "yarn", "factor": 5.0, "truncate": False, "mscale": 0.7, "mscale_all_dim": 1.1},
+        {"rope_type": "yarn", "factor": 5.0, "attention_factor": 1.2},
+    ],
+    ids=str,
+)
+def test_ropes_frequencies_are_the_references(scaling):
+    for theta, size in (1e4, 20), (5e5, 128), (1e6, 80):
+        config = Rope(rope_theta=theta, original_max_position_embeddings=8192, **scaling)
+        (found, scale), (expected, expected_scale) = (
+            rope_frequencies(config, size),
+            arithmetic.frequencies(config, size),
+        )
+        assert_same_bits([found], [expected], f"{theta}, {size}")
+        assert scale == expected_scale
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_build_calls_no_function_of_libm(build):
+    CpuKernels(build, "float32", 1)
+    path = sys.modules[f"samebit.kernels._{build.replace('-', '_')}"].__file__
+    listing = subprocess.run(["nm", "--dynamic", "--undefined-only", path], check=True, capture_output=True, text=True)
+    needed = {line.split()[-1].partition("@")[0] for line in listing.stdout.splitlines()}
+    functions = "exp", "exp2", "log", "log2", "log1p", "pow", "sin", "cos", "sincos", "tanh", "fma"
+    assert "PyErr_Occurred" in needed
+    assert not needed & {name + suffix for name in functions for suffix in ("", "f")}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_golden_values_of_the_check_at_start_are_the_references(dtype):
+    assert golden.probe(ReferenceKernels(dtype)) == golden.GOLDEN[dtype]
+    assert [golden.checked_build(build, dtype) for build in BUILDS] == BUILDS
+
+
+def test_a_build_that_is_a_bit_off_gives_way_to_the_next(monkeypatch, caplog):
+    faulty, make_linear = {BUILDS[0]}, CpuKernels.linear
+
+    def linear(kernels, *arguments):
+        layer = make_linear(kernels, *arguments)
+
+        def one_bit_off(x):
+            y = layer(x)
+            y.view(np.uint32)[-1, -1] ^= 1
+            return y
+
+        return one_bit_off if kernels.name in faulty else layer
+
+    monkeypatch.setattr(CpuKernels, "linear", linear)
+    assert golden.checked_build("auto", "bfloat16") == BUILDS[1]
+    assert caplog.messages == [f"not using the {BUILDS[0]} kernels: they give wrong bits on this CPU"]
+    faulty.update(BUILDS)
+    with pytest.raises(FatalError, match="no build of the kernels gives the right bits"):
+        golden.checked_build("auto", "bfloat16")
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_callers_floating_point_mode_changes_no_bit_and_is_left_as_it_was(build, dtype, kernel):
+    for seed in range(7):
+        with hostile_float_mode():
+            kernels = CpuKernels(build, dtype, threads=2)  # its threads start in that mode too
+        expected = kernel(CpuKernels(build, dtype, threads=1), Inputs(seed))
+        assert_same_bits(kernel(CalledInHostileMode(kernels), Inputs(seed)), expected, f"seed {seed}")
+
+
+class CalledInHostileMode:
+    """Stands in for the kernels, and for whatever they make that can be called."""
+
+    def __init__(self, real):
+        self._real = real
+
+    def __getattr__(self, name):
+        return CalledInHostileMode(getattr(self._real, name))
+
+    def __call__(self, *arguments):
+        with hostile_float_mode():
+            result = self._real(*arguments)
+        return CalledInHostileMode(result) if callable(result) else result
