@@ -12,7 +12,7 @@ from samebit.scheduler.runner.rank_sync import OutOfStep, inbox_of
 from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.startup import reporting_rank, reporting_startup, start_runner
 
-_THREAD_POLL = 0.002  # seconds
+_WORKER_POLL = 0.002  # seconds
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
         runner.heartbeat = beat = Heartbeat("scheduler", link.send)
         while True:
             beat()
-            patience = 0 if scheduler.stepping else _THREAD_POLL if scheduler.awaits_threads else BEAT_SECONDS
+            patience = 0 if scheduler.stepping else _WORKER_POLL if scheduler.awaits_workers else BEAT_SECONDS
             link.send(scheduler.step(link.receive(patience)))
 
 

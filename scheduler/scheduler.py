@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, Future
 from typing import TypeGuard
 
-from samebit.base.deep_stack import DeepStackPool
 from samebit.base.faults import log_fault
 from samebit.base.generation import TokenResult
+from samebit.config.limits import Limits
 from samebit.config.settings import Settings
 from samebit.kernels.interface import TokenResults
 from samebit.protocol.messages import (
     Abort,
     Command,
+    Compiled,
     Failed,
     FlushCache,
     Generate,
@@ -35,8 +35,10 @@ from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.batching.speculation import Speculator
 from samebit.scheduler.batching.step import Step, StepEntry
 from samebit.scheduler.control import Control
+from samebit.scheduler.grammar.compiler import CompiledGrammar, GrammarCompiler
+from samebit.scheduler.grammar.interface import Refusal, Workers
+from samebit.scheduler.grammar.workers import WorkerProcesses
 from samebit.scheduler.runner.interface import Runner
-from samebit.scheduler.sampling.grammar import GrammarCompiler, Matcher
 from samebit.scheduler.sampling.sampler import SamplingRules
 
 _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer gets
@@ -45,14 +47,14 @@ _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer ge
 class Scheduler:
     """The scheduler's work loop: it takes messages, plans a step, runs it, and turns its results into messages.
 
-    `threads` compile grammars beside the steps. The `clock` is only for the metrics, and decides nothing.
+    `workers` follow grammars beside the steps. The `clock` is only for the metrics, and decides nothing.
     """
 
     def __init__(
         self,
         runner: Runner,
         settings: Settings,
-        threads: Executor | None = None,
+        workers: Callable[[str, int, Limits], Workers] = WorkerProcesses,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.kv_manager = KVManager(runner.info.kv_pages, caching=not settings.disable_radix_cache)
@@ -61,33 +63,35 @@ class Scheduler:
         self.order = PriorityOrder(settings.max_running_requests)
         self.speculator = Speculator(self.kv_manager, enabled=not settings.disable_speculation)
         self.requests: dict[int, dict[int, Sequence]] = {}
-        self.compiling: dict[int, tuple[Generate, Future[Matcher]]] = {}  # requests that wait for their grammar
         self._runner = runner
         self._pipeline = Pipeline(runner, self)
         self.control = Control(runner, self._pipeline, self.policy, self.kv_manager, settings)
-        self._threads = threads or DeepStackPool()
-        self._grammars: GrammarCompiler | None = None  # for the session's tokenizer
+        self._workers, self._limits = workers, settings
+        self.grammars = self._new_compiler("")  # until a session brings its tokenizer
+        self._stalled = False  # every sequence waits for a mask
         self._clock = clock
         self._outbox: list[ToDetokenizer] = []
         self._reported = Load()
 
     @property
     def idle(self) -> bool:
-        return not (self.stepping or self.awaits_threads)
+        return not (self.stepping or self.awaits_workers)
 
     @property
     def stepping(self) -> bool:
-        return bool(self.requests or self._pipeline.busy) and not self.control.state.halted
+        return bool((self.requests and not self._stalled) or self._pipeline.busy) and not self.control.state.halted
 
     @property
-    def awaits_threads(self) -> bool:
-        return bool(self.compiling or self.control.jobs)
+    def awaits_workers(self) -> bool:
+        """Whether something that is done beside the steps has to be looked at again soon."""
+        return bool(self.grammars.busy or self.control.jobs or (self.requests and not self.control.state.halted))
 
     def step(self, messages: Iterable[ToScheduler]) -> list[ToDetokenizer]:
         for message in messages:
             self._receive(message)
             self._runner.heartbeat()
-        self._open_compiled()
+        for request, grammar in self.grammars.finished():
+            self._open(request, grammar)
         self._outbox.extend(self.control.finish_jobs())
         if not self.control.state.halted:
             self._pipeline.advance()
@@ -96,7 +100,9 @@ class Scheduler:
         return outbox
 
     def plan(self, previous: Step | None) -> Step | None:
-        if not (plan := self.policy.plan()):
+        plan = self.policy.plan()
+        self._stalled = not (plan or previous)
+        if not plan:
             return None
         drafts = self.speculator.drafts(plan)
         step = Step(self.kv_manager.take_copies())
@@ -123,8 +129,7 @@ class Scheduler:
                 if message.grammar is None:
                     self._open(message, None)
                 else:
-                    assert self._grammars is not None
-                    self.compiling[message.request] = message, self._grammars.compile(message.grammar)
+                    self.grammars.add(message, self.order.priority_of(message, message.first_choice))
             case Abort():
                 self._forget(message.request)
                 self._outbox.append(message)
@@ -136,39 +141,39 @@ class Scheduler:
                 self._outbox.extend(self.control.start(message))
             case Hello():
                 self._end_session()
-                self._grammars = GrammarCompiler(message.tokenizer_json, self._runner.vocab_size, self._threads)
+                self.grammars.close()
+                self.grammars = self._new_compiler(message.tokenizer_json)
                 self._outbox += [message, Ready(message.session, self._runner.info, self.control.state)]
                 self._reported = Load()  # as a new session has it
             case Goodbye():
                 self._end_session()
                 self._outbox.append(message)
 
+    def _new_compiler(self, tokenizer_json: str) -> GrammarCompiler:
+        workers = self._workers(tokenizer_json, self._runner.vocab_size, self._limits)
+        return GrammarCompiler(workers, self._limits.max_grammar_memory)
+
     def _end_session(self) -> None:
         for request in [*self.order.arrivals]:
             self._forget(request)
 
     def _forget(self, request: int) -> None:
-        self.compiling.pop(request, None)
+        self.grammars.forget(request)
         for sequence in list(self.requests.get(request, {}).values()):
             self._end(sequence)
         self.order.forget(request)
 
-    def _open_compiled(self) -> None:
-        for request, compiled in [entry for entry in self.compiling.values() if entry[1].done()]:
-            del self.compiling[request.request]
-            self._open(request, compiled)
-
-    def _open(self, request: Generate, compiled: Future[Matcher] | None) -> None:
+    def _open(self, request: Generate, grammar: CompiledGrammar | None) -> None:
         """The tokenizer manager answers a failure with Abort, which clears up after it."""
+        if grammar and isinstance(refusal := grammar.first, Refusal):
+            failure = Failed(request.request, request.first_choice, refusal.reason, refusal.by_request, refusal.param)
+            return self._outbox.append(failure)
         try:
-            grammar = compiled.result() if compiled else None
-            if grammar and grammar.error:
-                failure = Failed(request.request, request.first_choice, grammar.error, by_request=True)
-                return self._outbox.append(failure)
             rules = SamplingRules(request, self._runner.vocab_size, grammar)
             sequences = [Sequence.first_of(request, i, rules, self.order) for i in range(len(request.prompts))]
         except BaseException as error:
             return self._outbox.append(Failed(request.request, request.first_choice, log_fault(error)))
+        self._outbox += [Compiled(request.request)] if grammar else []
         self._outbox.append(Opened(request.request, len(request.seeds), request.params))
         for sequence in sequences:
             self._register(sequence)
@@ -184,9 +189,8 @@ class Scheduler:
 
     def _apply(self, sequence: Sequence, tokens: int, scores: TokenResults, draws: TokenResults) -> None:
         if not (_all_finite(scores) and _all_finite(draws)):
-            dead_end = sequence.sampler.dead_end()
-            reason = f"choice {sequence.choice}: {dead_end or 'the logits are NaN'}"
-            return self.fail(sequence, reason, by_request=bool(dead_end))
+            cause = sequence.sampler.dead_end() or Refusal("the logits are NaN", by_request=False)
+            return self.fail(sequence, f"choice {sequence.choice}: {cause.reason}", cause.by_request)
         sequence.scores += scores
         self.kv_manager.advance(sequence, tokens)
         if sequence.uncomputed:
@@ -234,6 +238,8 @@ class Scheduler:
         """The one way out, for every kind of ending."""
         self.policy.remove(sequence)
         self.speculator.forget(sequence)
+        if sequence.sampler.matcher:
+            sequence.sampler.matcher.close()
         live = self.requests[sequence.request_id]
         del live[sequence.choice]
         if not live:

@@ -1,5 +1,6 @@
 """Makes a request ready to run, or refuses it, so that the scheduler never gets one that it cannot run."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,9 @@ from samebit.base.errors import InvalidRequest
 from samebit.base.generation import GenerationParams
 from samebit.config.limits import Limits
 from samebit.config.model_config import ModelConfig
+from samebit.protocol.grammar import Grammar, param_of
 from samebit.protocol.messages import Generate
+from samebit.tokenizer_manager.long_text import TooManyTokens
 from samebit.tokenizer_manager.request import Request, check_token_ids, checked_params
 from samebit.tokenizer_manager.seeds import choice_seeds
 from samebit.tokenizer_manager.stream import Choice
@@ -61,8 +64,6 @@ class Admission:
     def admit(self, requests: Sequence[Request], one_response: bool) -> list[Admitted]:
         """All of them or none. Their choices are numbered through."""
         admitted, first_choice, entries = [], 0, 0
-        # A batch mostly has one grammar. They are told apart by their text: to ==, key order is nothing and true is 1.
-        grammars: dict[bytes, str | None] = {}
         for request in requests:
             params = checked_params(request, self._config.vocab_size, self._limits)
             prompts = [self._prompt(source, request) for source in request.prompts]
@@ -73,11 +74,7 @@ class Admission:
                 self._limits.check("max_response_entries", entries, RESPONSE_ENTRIES, "n" if params.n > 1 else None)
             params = self._fitted(params, [len(prompt.tokens) for prompt in prompts])
             end_tokens = tuple(sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos)}))
-            if request.grammar:
-                self._check_can_follow_grammar(end_tokens)
-            if (written := msgspec.json.encode(request.grammar)) not in grammars:
-                grammars[written] = request.grammar.checked(self._limits) if request.grammar else None
-
+            grammar = self._grammar(request.grammar, end_tokens) if request.grammar else None
             choices = [
                 Choice(prompt, seed, params) for prompt in prompts for seed in choice_seeds(params.seed, params.n)
             ]
@@ -89,7 +86,7 @@ class Admission:
                 end_tokens=end_tokens,
                 cache_salt=request.cache_salt,
                 first_choice=first_choice,
-                grammar=grammars[written],
+                grammar=grammar,
                 banned=self._banned(request.bad_words),
                 priority=request.priority,
             )
@@ -98,31 +95,35 @@ class Admission:
         return admitted
 
     def _prompt(self, source: str | tuple[int, ...], request: Request) -> Prompt:
-        context = self._config.context_length
-        if not isinstance(source, str):
-            prompt = Prompt(source)
-        elif len(source) > context * self._tokenizer.vocabulary.longest_piece:  # not worth tokenizing
-            message = f"a prompt of {len(source)} characters cannot fit the context of {context} (--context-length)"
-            raise InvalidRequest(message, "prompt")
-        else:
-            self._limits.check("max_text_length", len(source), "the length of a prompt", "prompt")
-            prompt = self._tokenizer.encode(source, request.add_special_tokens, request.echo)
-
+        prompt = self._tokenized(source, request) if isinstance(source, str) else Prompt(source)
         length, max_tokens = len(prompt.tokens), request.params.max_tokens
         if length == 0:
             raise InvalidRequest("a prompt is empty; it needs at least one token", "prompt")
         needed = max(1, request.params.min_tokens) if max_tokens is None else max_tokens
         if length + needed > self._max_length:
-            limit = f"context length of {context} (--context-length)"
-            if self._max_length < context:
-                limit = f"KV pool of {self._max_length} (--max-total-tokens)"
             output = f"{needed} of output" if max_tokens is None else f"max_tokens of {max_tokens}"
-            raise InvalidRequest(
-                f"the prompt's {length} tokens plus {output} exceed the {limit}",
+            raise self._too_long(
+                f"the prompt's {length} tokens plus {output} exceed",
                 "prompt" if length > self._max_length or max_tokens is None else "max_tokens",
             )
         check_token_ids("prompt", prompt.tokens, self._config.vocab_size)
         return self._tokenizer.decode(source) if request.echo and not isinstance(source, str) else prompt
+
+    def _tokenized(self, text: str, request: Request) -> Prompt:
+        if len(text) <= self._max_length * self._tokenizer.vocabulary.longest_piece:
+            self._limits.check("max_text_length", len(text), "the length of a prompt", "prompt")
+            with contextlib.suppress(TooManyTokens):
+                return self._tokenizer.encode(text, request.add_special_tokens, request.echo, self._max_length)
+        raise self._too_long(f"a prompt of {len(text)} characters cannot fit", "prompt")
+
+    def _too_long(self, fact: str, param: str) -> InvalidRequest:
+        """It begins with OpenAI's words, by which inspect-ai and litellm tell this error from others."""
+        limit = f"context length of {self._max_length} (--context-length)"
+        if self._max_length < self._config.context_length:
+            limit = f"KV pool of {self._max_length} (--max-total-tokens)"
+        return InvalidRequest(
+            f"This model's maximum context length is {self._max_length} tokens: {fact} the {limit}", param
+        )
 
     def _fitted(self, params: GenerationParams, lengths: list[int]) -> GenerationParams:
         if (start := params.prompt_logprobs_start) > min(lengths):
@@ -131,11 +132,15 @@ class Admission:
             )
         return replace(params, max_tokens=self._max_length - max(lengths)) if params.max_tokens is None else params
 
-    def _check_can_follow_grammar(self, end_tokens: tuple[int, ...]) -> None:
+    def _grammar(self, grammar: Grammar, end_tokens: tuple[int, ...]) -> str:
+        """The scheduler's workers check the rest."""
         if not self._tokenizer.vocabulary.spells_bytes:
             raise InvalidRequest("structured output needs a byte-level BPE or SentencePiece tokenizer")
         if not end_tokens:
             raise InvalidRequest("structured output needs a token to end on, so ignore_eos must be false", "ignore_eos")
+        subject = f"the size of {grammar.field} in bytes"
+        self._limits.check("max_grammar_bytes", grammar.size, subject, param_of(grammar.field))
+        return msgspec.json.encode(grammar).decode()
 
     def _banned(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
         """Each word as it is spelled at the start of a text and after a space."""

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from samebit.base.deep_stack import DeepStackPool
 from samebit.base.errors import InvalidRequest, RequestError, Unavailable
 from samebit.base.faults import log_fault
 from samebit.config.model_config import ModelConfig
@@ -18,6 +17,7 @@ from samebit.protocol.messages import (
     Abort,
     Chunk,
     CommandResult,
+    Compiled,
     Failed,
     FlushCache,
     Generate,
@@ -41,6 +41,8 @@ from samebit.tokenizer_manager.metrics import Meter
 from samebit.tokenizer_manager.request import Request
 from samebit.tokenizer_manager.stream import OutputStream
 from samebit.tokenizer_manager.tokenizer import Tokenizer
+
+_OfRequest = Compiled | Prefilled | Chunk | Failed
 
 
 @dataclass(slots=True)
@@ -80,8 +82,8 @@ class TokenizerManager:
         self._meter = meter
         self._admission = Admission(config, tokenizer, self.max_length, settings)
         self._aborts_meanwhile: dict[object, list[Container[str | None] | None]] = {}  # per admission in a thread
-        self._prompt_workers = ThreadPoolExecutor()
-        self._grammar_workers = DeepStackPool()  # apart, since a grammar can take many seconds
+        self._verdicts: dict[OutputStream, dict[int, asyncio.Future[RequestError | None]]] = {}  # on their grammars
+        self._workers = ThreadPoolExecutor()
         self._send = send
         self._ids = itertools.count()
         self._heard = asyncio.Event()
@@ -107,6 +109,7 @@ class TokenizerManager:
                 message, request.label, stream, len(message.seeds), request_ids, one_response, metered
             )
             stream.entries += message.params.n * sum(prompt_entries(message.params, len(p)) for p in message.prompts)
+        self._verdicts[stream] = {one.request: asyncio.Future() for one in messages if one.grammar}
         self.streams.add(stream)
         self.open_choices += len(stream.choices)
         try:
@@ -118,6 +121,13 @@ class TokenizerManager:
             self.streams.remove(stream)
             self.open_choices -= len(stream.choices)
             self._release(request_ids)
+            del self._verdicts[stream]
+
+    async def until_compiled(self, stream: OutputStream) -> None:
+        """Raises if one of the stream's grammars is refused. Only the scheduler can tell, and a status cannot wait."""
+        for verdict in self._verdicts[stream].values():
+            if error := await verdict:
+                raise error
 
     def abort(self, labels: Container[str | None] | None) -> None:
         """Ends the requests with these labels, or all for None. Their readers get what there is, and then `abort`."""
@@ -143,22 +153,23 @@ class TokenizerManager:
                 self.load = message
             elif isinstance(message, CommandResult):
                 self.commands.receive(message)
-            elif isinstance(message, Chunk | Prefilled | Failed) and (request := self.requests.get(message.request)):
+            elif isinstance(message, _OfRequest) and (request := self.requests.get(message.request)):
                 try:
                     self._deliver(message, request)
                 except Exception as error:
-                    request.stream.fail(error if isinstance(error, RequestError) else RequestError(log_fault(error)))
-                    self._release(request.batch)
+                    failure = error if isinstance(error, RequestError) else RequestError(log_fault(error))
+                    request.stream.fail(failure)
+                    self._release(request.batch, failure)
             self._wake()
 
     def shut_down(self, reason: str) -> None:
         self._shut_down = reason
         for request in self.requests.values():
             request.stream.fail(Unavailable(reason))
+            self._give_verdict(request, Unavailable(reason))
         self.requests.clear()
         self.commands.shut_down(reason)
-        for workers in self._prompt_workers, self._grammar_workers:
-            workers.shutdown(wait=False)
+        self._workers.shutdown(wait=False)
         self._wake()
 
     async def _admit(
@@ -170,12 +181,13 @@ class TokenizerManager:
             return self._admission.admit(requests, one_response), []
         aborts = self._aborts_meanwhile[key := object()] = []
         try:
-            workers = self._grammar_workers if any(request.grammar for request in requests) else self._prompt_workers
-            return await asyncio.wrap_future(workers.submit(self._admission.admit, requests, one_response)), aborts
+            return await asyncio.wrap_future(
+                self._workers.submit(self._admission.admit, requests, one_response)
+            ), aborts
         finally:
             del self._aborts_meanwhile[key]
 
-    def _deliver(self, message: Chunk | Prefilled | Failed, request: _Open) -> None:
+    def _deliver(self, message: _OfRequest, request: _Open) -> None:
         match message:
             case Chunk():
                 request.stream.entries += output_entries(request.message.params, len(message.results))
@@ -189,13 +201,15 @@ class TokenizerManager:
                 request.unfinished -= message.finish_reason is not None
                 if request.unfinished == 0:
                     del self.requests[message.request]
+            case Compiled():
+                self._give_verdict(request, None)
             case Prefilled():
                 request.stream.put_prefilled(message)
                 if request.metered:
                     self._meter.prefilled(request.stream, message)
             # A choice that a stop string has ended can only fail in tokens that nobody will see.
             case Failed() if not request.stream.choices[message.choice].finished:
-                raise (InvalidRequest if message.by_request else RequestError)(message.reason)
+                raise (InvalidRequest if message.by_request else RequestError)(message.reason, message.param)
 
     def _abort(self, request_ids: Iterable[int], labels: Container[str | None] | None) -> None:
         matching = [
@@ -206,8 +220,16 @@ class TokenizerManager:
             self._meter.aborted(request.unfinished * request.metered)
         self._release(matching)
 
-    def _release(self, request_ids: Iterable[int]) -> None:
-        self._send([Abort(request_id) for request_id in request_ids if self.requests.pop(request_id, None)])
+    def _release(self, request_ids: Iterable[int], error: RequestError | None = None) -> None:
+        released = [self.requests.pop(request_id) for request_id in request_ids if request_id in self.requests]
+        for request in released:
+            self._give_verdict(request, error)
+        self._send([Abort(request.message.request) for request in released])
+
+    def _give_verdict(self, request: _Open, error: RequestError | None) -> None:
+        verdict = self._verdicts[request.stream].get(request.message.request)
+        if verdict and not verdict.done():
+            verdict.set_result(error)
 
     def _check_serving(self) -> None:
         if self._shut_down is not None:

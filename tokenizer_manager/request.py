@@ -9,7 +9,7 @@ import msgspec
 from samebit.base.errors import InvalidRequest
 from samebit.base.generation import GenerationParams
 from samebit.config.limits import Limits
-from samebit.tokenizer_manager.output_format import Grammar
+from samebit.protocol.grammar import Grammar
 
 _LONGEST_SALT = 1024
 _FLOAT32_MAX = 3.4e38
@@ -30,7 +30,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     prompts: tuple[str | tuple[int, ...], ...]
     params: GenerationParams
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # None adds them, but no second BOS
     echo: bool = False  # whether the reader needs each prompt's text, and where its tokens lie in it
     cache_salt: str | None = None
     grammar: Grammar | None = None

@@ -1,9 +1,14 @@
 """Turns what a client sent as a prompt into token ids, and into the text that an echo shows."""
 
+import functools
+import sys
+from collections.abc import Iterator
+
 import msgspec
 
 from samebit.text.vocabulary import Vocabulary
 from samebit.tokenizer_manager.chat_template import ChatTemplate
+from samebit.tokenizer_manager.long_text import Tokens, tokenize
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -29,17 +34,34 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
 
-    def encode(self, text: str, add_special_tokens: bool, echo: bool) -> Prompt:
-        # Unlike `encode`, the batch form lets go of the GIL.
-        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        if not echo:
-            return Prompt(tuple(encoding.ids))
-        # The tokenizer's spans may leave out a token's spaces, and are empty for a token that it added.
-        offsets, covered = [], 0
-        for start, end in encoding.offsets:
-            offsets.append(min(start, covered) if start < end else covered)
-            covered = max(covered, end)
-        return Prompt(tuple(encoding.ids), text, tuple(offsets))
+    def encode(self, text: str, add_special_tokens: bool | None, echo: bool, most: int = sys.maxsize) -> Prompt:
+        """It may raise TooManyTokens for a text that has more than `most`."""
+        tokens, offsets, covered = list[int](), [], 0
+        for part in self.encode_in_parts(text, add_special_tokens, most):
+            tokens += part.ids
+            # The tokenizer's spans may leave out a token's spaces, and are empty for a token that it added.
+            for start, end in part.spans if echo else ():
+                offsets.append(min(start, covered) if start < end else covered)
+                covered = max(covered, end)
+        return Prompt(tuple(tokens), text if echo else "", tuple(offsets))
+
+    def encode_in_parts(self, text: str, add_special_tokens: bool | None, most: int) -> Iterator[Tokens]:
+        """With None for `add_special_tokens`, they are added, but no BOS to a text that begins with one."""
+        before, after = self._added if add_special_tokens is not False else ([], [])
+        parts = tokenize(self._backend, text, most)
+        first = next(parts)
+        if add_special_tokens or first.ids[: len(before)] != before:
+            yield Tokens(before, [(0, 0)] * len(before))
+        yield first
+        yield from parts
+        yield Tokens(after, [(0, 0)] * len(after))
+
+    @functools.cached_property
+    def _added(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before a text, and those that go after it."""
+        probe = self._backend.encode(f"{self._backend.id_to_token(0)}a")
+        own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
     def decode(self, tokens: tuple[int, ...], skip_special: bool = False) -> Prompt:
         decoder = self.vocabulary.decoder(skip_special, context=())

@@ -2,8 +2,8 @@
 
 from samebit.frontend.chat_markup.plan import Calls, Function, ReplyPlan, Thought
 from samebit.frontend.dialects.sampling import ANY_OBJECT
+from samebit.protocol.grammar import Format, Grammar, lark_text
 from samebit.text.markup import END_THINK, THINK, Pieces, Slot
-from samebit.tokenizer_manager.output_format import Format, Grammar, lark_text
 
 _ANYTHING = "/(?s:.*)/"
 _THOUGHTS = {"none": "", "optional": f"({lark_text(THINK)} thought)?", "open": "thought"}

@@ -7,9 +7,9 @@ import msgspec
 
 from samebit.base.errors import InvalidRequest
 from samebit.config.settings import Settings
+from samebit.protocol.grammar import Format
 from samebit.text.markup import END_THINK, LLAMA3, PLAIN, THINK, CallFormat
 from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
-from samebit.tokenizer_manager.output_format import Format
 
 Thought = Literal["none", "optional", "open"]
 """`open`: the prompt ends inside a thought. `optional`: the reply may begin with one."""

@@ -12,10 +12,10 @@ from samebit.frontend.dialects.answer import Label, StreamOptions, id_label
 from samebit.frontend.dialects.sampling import ANY_OBJECT, SamplingFields, formats, only_format
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json
+from samebit.protocol.grammar import Format
 from samebit.tokenizer_manager.chat.messages import plain_messages
 from samebit.tokenizer_manager.chat.prompt import chat_prompt
 from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
-from samebit.tokenizer_manager.output_format import Format
 
 
 class _NamedSchema(msgspec.Struct):
@@ -113,7 +113,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
 
-    def render(self, template: ChatTemplate, tool_call_parser: str = "auto") -> tuple[Conversation, str]:
+    def render(self, template: ChatTemplate, tool_call_parser: str) -> tuple[Conversation, str]:
         named = {name: getattr(self, name) for name in ("documents", "reasoning_effort", "enable_thinking")}
         conversation = Conversation(
             messages=plain_messages(self.messages),

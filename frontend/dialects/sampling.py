@@ -7,7 +7,7 @@ import msgspec
 
 from samebit.base.errors import InvalidRequest
 from samebit.base.generation import GenerationParams, LogprobsMode, WrittenLogprobsMode
-from samebit.tokenizer_manager.output_format import DEFAULT_WHITESPACE, Format, Grammar
+from samebit.protocol.grammar import DEFAULT_WHITESPACE, Format, Grammar
 from samebit.tokenizer_manager.request import Request
 
 ANY_OBJECT = {"type": "object"}

@@ -21,7 +21,7 @@ class _Body(OpenAIBody, kw_only=True):
     prompt: str | list[Any]
     max_tokens: int = 16
     logprobs: int | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
 
     def scored_alternatives(self) -> int | None:
         """How many the prompt needs, between prompt_logprobs and an echo with logprobs."""

@@ -27,9 +27,9 @@ from samebit.frontend.transport.responses import (
     send_events,
     send_json,
 )
+from samebit.protocol.grammar import Format
 from samebit.protocol.messages import Chunk
 from samebit.protocol.weight_versions import VersionRange, joined
-from samebit.tokenizer_manager.output_format import Format
 from samebit.tokenizer_manager.request import Request, check_batch
 from samebit.tokenizer_manager.stream import Choice
 

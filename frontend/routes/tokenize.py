@@ -1,5 +1,6 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info. Where vLLM and SGLang differ, the reply suits both."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from samebit.tokenizer_manager.request import check_token_ids
 class _Text(msgspec.Struct, kw_only=True):
     prompt: str | list[str]
     model: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
 
@@ -36,11 +37,21 @@ async def tokenize(http: web.Request, context: RouteContext) -> web.StreamRespon
 
     body, tokenizer = await context.read_with(parse), context.manager.tokenizer
 
+    total = 0
+
     def describe(text: str) -> Json:
+        """The tokens become JSON part by part, since millions of them would be far larger as objects."""
+        nonlocal total
         context.settings.check("max_text_length", len(text), "the length of a text", "prompt")
-        tokens = tokenizer.encode(text, body.add_special_tokens, echo=False).tokens
-        pieces = [*map(tokenizer.vocabulary.tokenizer.id_to_token, tokens)] if body.return_token_strs else None
-        return {"tokens": tokens, "count": len(tokens), "token_strs": pieces}
+        before, ids, pieces = total, bytearray(b"["), bytearray(b"[")
+        for part in tokenizer.encode_in_parts(text, body.add_special_tokens, sys.maxsize):
+            total += len(part.ids)
+            context.settings.check("max_response_entries", total, "the number of tokens", "prompt")
+            _extend(ids, part.ids)
+            if body.return_token_strs:
+                _extend(pieces, [*map(tokenizer.vocabulary.tokenizer.id_to_token, part.ids)])
+        strs = _closed(pieces) if body.return_token_strs else None
+        return {"tokens": _closed(ids), "count": total - before, "token_strs": strs}
 
     def describe_each(texts: list[str]) -> Json:
         context.settings.check("max_prompts", len(texts), "the number of prompts", "prompt")
@@ -48,7 +59,8 @@ async def tokenize(http: web.Request, context: RouteContext) -> web.StreamRespon
         return {name: [one[name] for one in described] for name in ("tokens", "count", "token_strs")}
 
     def reply() -> Json:
-        source = body.prompt if isinstance(body, _Text) else body.render(tokenizer.chat_template)[1]
+        parser = context.settings.tool_call_parser
+        source = body.prompt if isinstance(body, _Text) else body.render(tokenizer.chat_template, parser)[1]
         described = describe(source) if isinstance(source, str) else describe_each(source)
         return described | {"max_model_len": context.manager.max_length}
 
@@ -81,6 +93,16 @@ async def tokenizer_info(http: web.Request, context: RouteContext) -> web.Respon
     template = context.manager.tokenizer.chat_template
     unset = dict.fromkeys(["bos_token", "eos_token", "pad_token", "unk_token"])
     return json_response(unset | template.special_tokens | {"chat_template": template.source()})
+
+
+def _extend(open_list: bytearray, items: list[Any]) -> None:
+    if items:
+        open_list += b"," * (len(open_list) > 1) + encode(items)[1:-1]
+
+
+def _closed(open_list: bytearray) -> msgspec.Raw:
+    open_list += b"]"
+    return msgspec.Raw(open_list)
 
 
 async def _send(http: web.Request, context: RouteContext, reply: Callable[[], Json]) -> web.StreamResponse:

@@ -4,19 +4,20 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from samebit.base.errors import UnknownModel
+from samebit.base.errors import InvalidRequest, UnknownModel
 from samebit.config.settings import Settings
 from samebit.frontend.transport.fields import parse_fields
 from samebit.frontend.transport.json_body import decode_body
 from samebit.frontend.transport.load_limit import LoadLimit
 from samebit.frontend.transport.request_log import Record
 from samebit.frontend.transport.responses import Json, off_loop_if
+from samebit.frontend.transport.spellings import respelled, spellings_in
 from samebit.tokenizer_manager.manager import TokenizerManager
 from samebit.tokenizer_manager.metrics import Meter
 from samebit.tokenizer_manager.request import Request
@@ -40,6 +41,7 @@ class RouteContext:
     record: Record
     body: bytes | bytearray
     count: Callable[[int], None] = lambda _: None  # more bytes, towards the load limit
+    _spellings: dict[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def manager(self) -> TokenizerManager:
@@ -48,8 +50,13 @@ class RouteContext:
 
     @contextlib.asynccontextmanager
     async def generate(self, *requests: Request) -> AsyncIterator[OutputStream]:
-        async with self.manager.generate(*requests) as stream:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                stream = await stack.enter_async_context(self.manager.generate(*requests))
+            except InvalidRequest as error:
+                raise respelled(error, self._spellings) from None
             self.record.label, self.record.stream = requests[0].label, stream
+            await self.manager.until_compiled(stream)
             yield stream
 
     async def read(self, into: type[_Body]) -> _Body:
@@ -67,7 +74,9 @@ class RouteContext:
         return len(self.body) > _LARGE_BODY_BYTES
 
     def parse(self, fields: dict[str, Any], into: type[_Body]) -> _Body:
-        body = parse_fields(fields, into, self.manager.config.sampling_defaults)
+        self._spellings.update(spellings_in(fields))
+        defaults = self.manager.config.sampling_defaults | {"stop_in_reasoning": self.settings.stop_in_reasoning}
+        body = parse_fields(fields, into, defaults)
         model, served = getattr(body, "model", None), self.settings.model_name
         if model and model != served:
             raise UnknownModel(f"the model {model[:200]!r} does not exist; this server has {served!r}", "model")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from samebit.base.errors import InvalidRequest
+from samebit.base.validation import explained
 from samebit.frontend.transport.known_fields import HARMLESS, NEUTRAL
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
@@ -58,7 +59,7 @@ def parse_fields(body: dict[str, Any], into: type[_Body], defaults: Mapping[str,
         return msgspec.convert(kept, into, strict=False)  # lax, since clients write 2.0 for 2 and "7" for an id
     except msgspec.ValidationError as error:
         field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"required field `(\w+)", str(error))
-        raise InvalidRequest(str(error), field[1] if field else None) from None
+        raise InvalidRequest(explained(error, into), field[1] if field else None) from None
 
 
 @functools.cache

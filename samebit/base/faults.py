@@ -6,13 +6,17 @@ import traceback
 _log = logging.getLogger(__name__)
 
 
+def is_panic(error: BaseException) -> bool:
+    """A panic in a Rust library is no Exception, and has no class to import."""
+    return type(error).__name__ == "PanicException"
+
+
 def log_fault(error: BaseException, subject: str = "a request") -> str:
     """Returns what the client is told. The exception's message stays out of the log, since it may quote a prompt.
 
-    It is for `except BaseException`, since a panic in a Rust library is no Exception and has no class to import. What
-    is no fault, such as a cancellation, is raised again.
+    It is for `except BaseException`, for the sake of panics. What is no fault, such as a cancellation, is raised again.
     """
-    if not (isinstance(error, Exception) or type(error).__name__ == "PanicException"):
+    if not (isinstance(error, Exception) or is_panic(error)):
         raise error
     frames = "".join(traceback.format_tb(error.__traceback__))
     _log.error("%s failed. Traceback (most recent call last):\n%s%s", subject, frames, type(error).__name__)

@@ -15,6 +15,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
     max_body_bytes: Annotated[int, Meta(ge=1, le=_MOST, description="a request's size")] = 64 << 20
     max_json_depth: Annotated[int, Meta(ge=8, le=200, description="levels of nesting in a body")] = 128
+    max_json_items: Annotated[int, Meta(ge=8, le=_MOST, description="lists, objects and strings in a body")] = 2**19
     max_prompts: Annotated[int, Meta(ge=1, le=2**20, description="prompts in a request")] = 16384
     max_text_length: Annotated[
         int, Meta(ge=1, le=_MOST, description="characters in a text to tokenize, or ids in a list to detokenize")
@@ -29,8 +30,13 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_list_items: Annotated[
         int, Meta(ge=0, le=2**20, description="entries in stop_token_ids, token_ids_logprob or bad_words")
     ] = 1024
-    # The threads that compile grammars have a stack for just so much.
-    max_grammar_bytes: Annotated[int, Meta(ge=1, le=512 << 10, description="a schema's or grammar's size")] = 512 << 10
+    max_grammar_bytes: Annotated[int, Meta(ge=1, le=_MOST, description="a schema's or grammar's size")] = 512 << 10
+    max_grammar_ms: Annotated[
+        int, Meta(ge=1, le=2**31, description="a grammar's CPU time, to compile and for each token")
+    ] = 1000
+    max_grammar_memory: Annotated[
+        int, Meta(ge=8 << 20, le=2**40, description="bytes that a grammar takes, to compile and to follow")
+    ] = 128 << 20
 
     def check(self, limit: str, value: int, subject: str, param: str | None = None) -> None:
         if value > getattr(self, limit):

@@ -11,6 +11,7 @@ import msgspec
 from samebit.base.errors import InvalidRequest
 from samebit.base.generation import LogprobsMode
 from samebit.base.nulls import without_nulls
+from samebit.base.validation import explained
 from samebit.frontend.dialects.sampling import SamplingFields, to_params, to_request
 from samebit.tokenizer_manager.request import Request
 
@@ -84,7 +85,7 @@ class Translator:
         sampling: SamplingParams,
         request_id: str,
         priority: int = 0,
-        add_special_tokens: bool = True,
+        add_special_tokens: bool | None = None,
     ) -> Call:
         if not isinstance(sampling, SamplingParams):
             raise InvalidRequest(f"sampling_params must be samebit's SamplingParams, not {type(sampling)}")
@@ -117,7 +118,9 @@ def _checked_copy(value: object, into: type[_Checked], name: str) -> _Checked:
     """By way of the ring's own encoding, so that nothing that passes can fail there."""
     try:
         return msgspec.msgpack.decode(msgspec.msgpack.encode(value, enc_hook=_plain), type=into, strict=False)
-    except (msgspec.ValidationError, TypeError, OverflowError, UnicodeError, RecursionError) as error:
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"{name}: {explained(error, into)}") from None
+    except (TypeError, OverflowError, UnicodeError, RecursionError) as error:
         raise InvalidRequest(f"{name}: {error}") from None
 
 

@@ -49,7 +49,7 @@ class LLM(EngineClient):
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         refuse_lora(lora_request)
-        return self._run(self._calls(_as_batch(prompts), sampling_params, priority, add_special_tokens=True), use_tqdm)
+        return self._run(self._calls(_as_batch(prompts), sampling_params, priority, add_special_tokens=None), use_tqdm)
 
     def chat(
         self,
@@ -123,7 +123,11 @@ class LLM(EngineClient):
         self._command(ResumeMemory(pool="kv_cache" in tags, weights="weights" in tags)).result()
 
     def _calls(
-        self, prompts: Sequence[Prompt], sampling: _Sampling, priority: Sequence[int] | None, add_special_tokens: bool
+        self,
+        prompts: Sequence[Prompt],
+        sampling: _Sampling,
+        priority: Sequence[int] | None,
+        add_special_tokens: bool | None,
     ) -> list[Call]:
         sampling = self.get_default_sampling_params() if sampling is None else sampling
         each = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)

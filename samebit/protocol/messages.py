@@ -42,7 +42,7 @@ class Generate(_Message, frozen=True):
     end_tokens: tuple[int, ...] = ()  # stop_token_ids, and the model's EOS ids unless they are ignored
     cache_salt: str | None = None
     first_choice: int = 0  # requests that share a reader number their choices on from each other
-    grammar: str | None = None  # in llguidance's JSON form
+    grammar: str | None = None  # a Grammar as JSON, which is also its name in the cache
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output must not contain
     priority: int = 0  # lower goes first
 
@@ -142,6 +142,12 @@ class Load(_Message, frozen=True):
     accepted_tokens: int = 0
 
 
+class Compiled(_Message, frozen=True):
+    """A request's grammar has compiled, so its reader can be told that the request is good."""
+
+    request: int
+
+
 class Opened(_Message, frozen=True):
     """Tells the detokenizer of a request, ahead of anything else about it."""
 
@@ -183,6 +189,7 @@ class Failed(_Message, frozen=True):
     choice: int
     reason: str
     by_request: bool = False  # whether the fault lies with what was asked
+    param: str | None = None
 
 
 # From the detokenizer
@@ -215,5 +222,6 @@ class Chunk(_Message, frozen=True):
 
 _Session = Hello | Goodbye
 ToScheduler = _Session | Generate | Abort | StopMatched | FlushCache | Command
-ToDetokenizer = _Session | Abort | Ready | Alive | Fatal | Load | CommandResult | Opened | Prefilled | Sampled | Failed
-ToManager = Ready | Alive | Fatal | Load | CommandResult | Prefilled | Failed | Chunk
+_PassedOn = Ready | Alive | Fatal | Load | CommandResult | Compiled | Prefilled | Failed
+ToDetokenizer = _Session | _PassedOn | Abort | Opened | Sampled
+ToManager = _PassedOn | Chunk

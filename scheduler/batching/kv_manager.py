@@ -9,7 +9,7 @@ from samebit.base.integers import ceil_div
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.kv_cache.pages import PagePool
-from samebit.scheduler.kv_cache.radix_cache import RadixCache
+from samebit.scheduler.kv_cache.radix_cache import RadixCache, common_length
 
 
 class KVManager:
@@ -26,14 +26,25 @@ class KVManager:
         """Pages that no sequence holds."""
         return len(self.pool.free) + len(self.cache.idle)
 
-    def attach(self, sequence: Sequence) -> None:
-        """Starts a sequence that holds nothing from what the cache has of its tokens and of their scores."""
-        sequence.path = self.cache.match(sequence.request.cache_salt, sequence.tokens)
-        sequence.pages = [node.page for node in sequence.path]
+    def look_up(self, sequence: Sequence) -> int:
+        """How many of a waiting sequence's positions the cache would spare it. Its length adds nothing to a repeat."""
+        self.cache.match(sequence.match, sequence.request.cache_salt, sequence.tokens)
         self._read_scores(sequence)
         # The position before the first unknown token or score always runs, since its logits are what gives them.
         first_unknown = len(sequence.scores) if sequence.needs_scores else len(sequence.tokens)
-        sequence.computed = min(sequence.stored, first_unknown - 1)
+        return min(len(sequence.match) * PAGE_SIZE, first_unknown - 1)
+
+    def lacking(self, sequence: Sequence, spare: int) -> int:
+        """How many more pages would have to be available to attach and reserve a sequence that was just looked up."""
+        needed = ceil_div(len(sequence.tokens), PAGE_SIZE) - self.cache.in_use(sequence.match)
+        return max(0, needed + spare - self.available)
+
+    def attach(self, sequence: Sequence) -> None:
+        """Starts a sequence that holds nothing from what the cache has of its tokens and of their scores."""
+        sequence.computed = self.look_up(sequence)
+        sequence.path, sequence.match = sequence.match, []
+        self.cache.hold(sequence.path)
+        sequence.pages = [node.page for node in sequence.path]
 
     def reserve(self, sequence: Sequence, spare: int = 0, ahead: int = 0) -> bool:
         """Makes room to write the sequence's tokens and `ahead` more, unless that leaves under `spare` pages."""
@@ -47,18 +58,14 @@ class KVManager:
         pages += [self._allocate() for _ in range(missing)]
         return True
 
-    def lacking(self, sequence: Sequence, spare: int) -> int:
-        """How many more pages would have to be available for `reserve` to succeed."""
-        _, shared, missing = self._needs(sequence, 0)
-        return max(0, missing + shared + spare - self.available)
-
-    def held_only_by(self, sequences: Iterable[Sequence]) -> int:
-        """How many pages would become available without them."""
+    def freed_by(self, sequences: Iterable[Sequence], waiting: Sequence) -> int:
+        """How many pages would become available without these sequences, besides those that `waiting` would share."""
         holds: Counter[int] = Counter()
         cached: set[int] = set()
         for sequence in sequences:
-            holds.update(sequence.pages)
-            cached.update(sequence.pages[: len(sequence.path)])
+            own = common_length(sequence.path, waiting.match)
+            holds.update(sequence.pages[own:])
+            cached.update(sequence.pages[own : len(sequence.path)])
         return sum(self.pool.holders[page] == count + (page in cached) for page, count in holds.items())
 
     def take_copies(self) -> list[tuple[int, int]]:
@@ -118,8 +125,8 @@ class KVManager:
         params, scores = sequence.request.params, sequence.scores
         if params.prompt_logprobs is None or not sequence.needs_scores:
             return
-        for node in sequence.path[len(scores) // PAGE_SIZE :]:
-            if not node.has_scores(params):
+        for number in range(len(scores) // PAGE_SIZE, len(sequence.match)):
+            if not (node := sequence.match[number]).has_scores(params):
                 break
             scores += [
                 replace(

@@ -12,6 +12,7 @@ from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.batching.kv_manager import KVManager
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.batching.token_budget import TokenBudget
+from samebit.scheduler.kv_cache.radix_cache import common_length
 
 _LOOKAHEAD = 64  # how many waiting sequences one step may pass over
 _by_priority = attrgetter("priority")
@@ -118,24 +119,24 @@ class BatchPolicy:
 
     def _try_to_admit(self, sequence: Sequence, batch: _Batch) -> bool:
         has_room = batch.choices < self._max_running and batch.budget.has_room_for(len(sequence.tokens))
-        if not (batch.admitting and has_room and self._attach(sequence, batch.prefilling)):
+        if not (batch.admitting and has_room) or self._awaits_cache(sequence, batch.prefilling):
             return False
         # A spare page for each running choice keeps the newcomer from being preempted at once. If it lacks pages,
         # nothing behind it is admitted either, or it might never fit.
         batch.admitting = self._admit(sequence, spare=batch.choices)
         return batch.admitting
 
-    def _attach(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
-        """Starts it from the cache, unless the cache is about to have more for it."""
-        self._kv_manager.attach(sequence)
-        if self._kv_manager.caching and any(_will_cache_next_page(other, sequence) for other in prefilling):
-            self._kv_manager.release(sequence)
-            return False
-        return True
+    def _awaits_cache(self, sequence: Sequence, prefilling: list[Sequence]) -> bool:
+        """Looks it up, and says whether the cache is about to have more for it."""
+        cached = self._kv_manager.look_up(sequence)
+        return self._kv_manager.caching and any(_will_cache_next_page(other, sequence, cached) for other in prefilling)
 
     def _admit(self, sequence: Sequence, spare: int) -> bool:
         lacking, behind = self._kv_manager.lacking(sequence, spare), self.admitted.irange(sequence)
-        if (lacking and self._kv_manager.held_only_by(behind) < lacking) or not self._make_room(sequence, spare):
+        if lacking and self._kv_manager.freed_by(behind, sequence) < lacking:
+            return False
+        self._kv_manager.attach(sequence)
+        if not self._make_room(sequence, spare):
             self._kv_manager.release(sequence)
             return False
         self._dequeue(sequence)
@@ -163,12 +164,14 @@ class BatchPolicy:
         self.waiting_tokens -= len(sequence.tokens)
 
 
-def _will_cache_next_page(running: Sequence, waiting: Sequence) -> bool:
+def _will_cache_next_page(running: Sequence, waiting: Sequence, cached: int) -> bool:
     """Whether `running` is about to compute the first whole page that `waiting` lacks, which is worth waiting for."""
-    end = ((waiting.computed + 1) // PAGE_SIZE + 1) * PAGE_SIZE
-    return (
+    end = ((cached + 1) // PAGE_SIZE + 1) * PAGE_SIZE
+    if not (
         running.computed + 1 < end <= min(len(running.tokens), len(waiting.tokens))
         and running.request.cache_salt == waiting.request.cache_salt
-        and running.tokens[end - 1] == waiting.tokens[end - 1]  # spares most pairs the long comparison
-        and running.tokens[:end] == waiting.tokens[:end]
-    )
+        and running.tokens[end - 1] == waiting.tokens[end - 1]  # spares most pairs the comparison
+    ):
+        return False
+    start = common_length(running.path, waiting.match) * PAGE_SIZE
+    return running.tokens[start:end] == waiting.tokens[start:end]

@@ -29,6 +29,7 @@ class Sequence:
     sampler: Sampler
     pages: list[int] = field(default_factory=list)
     path: list[Node] = field(default_factory=list)  # the cache's nodes for the leading pages
+    match: list[Node] = field(default_factory=list)  # while it waits: what the cache had for it at the last look
     computed: int = 0  # how many positions have been through the model
     in_flight: int = 0  # how many more are on their way through it
     cached_tokens: int | None = None  # how many the first admission skipped
@@ -89,6 +90,11 @@ class Sequence:
     def awaits_token(self) -> bool:
         """All its tokens are computed or in flight, and the next one has not been drawn."""
         return self.next_position == len(self.tokens)
+
+    def awaits_mask(self) -> bool:
+        """Whether its grammar is so slow that it stays out of the steps until its next mask is there."""
+        matcher = self.sampler.matcher
+        return matcher is not None and matcher.slow and (self.awaits_token or not matcher.ready())
 
     @property
     def runs_ahead(self) -> bool:

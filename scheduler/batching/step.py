@@ -1,10 +1,12 @@
 """A step: one forward pass over a batch, the queries about its logits, and each sequence's part of their results."""
 
-from collections.abc import Callable, Container, Iterator
+import time
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 from samebit.kernels.interface import Score, Span, TokenResults
 from samebit.scheduler.batching.sequence import Sequence
+from samebit.scheduler.grammar.matcher import Matcher, wait_for_masks
 from samebit.scheduler.runner.interface import Forward, LogitQueries
 
 
@@ -32,6 +34,8 @@ class Step:
         self.forward = Forward(copies)
         self.entries: dict[Sequence, StepEntry] = {}
         self._rows = 0
+        self._began = time.monotonic()
+        self._matchers: dict[Sequence, Matcher] = {}  # of those that draw
 
     @property
     def speculative(self) -> bool:
@@ -54,18 +58,23 @@ class Step:
         drawing = end >= len(sequence.tokens) and params.max_tokens != 0
         self.entries[sequence] = StepEntry(tokens, draft, first_row, scored, drawing)
         self.forward.spans.append(span)
+        if drawing and (matcher := sequence.sampler.matcher):
+            self._matchers[sequence] = matcher
+            matcher.ask()
         if drawing:
             self.forward.wanted += range(self._rows + tokens - 1, self._rows + len(span.tokens))
         self._rows += len(span.tokens)
         sequence.in_flight += tokens
 
-    def queries(self, admitted: Container[Sequence], heartbeat: Callable[[], None]) -> LogitQueries:
+    def queries(self, admitted: Container[Sequence]) -> LogitQueries:
         """The results of all earlier steps must have been applied."""
         scores, draws = (queries := LogitQueries()).scores, queries.draws
+        late = self._late(admitted)
         for sequence, entry in self.entries.items():
-            if sequence not in admitted:
+            if sequence in late:
+                sequence.in_flight -= entry.tokens
+            if sequence in late or sequence not in admitted:
                 continue
-            heartbeat()  # a grammar's mask can take a while
             params, first_score, first_draw = sequence.request.params, len(scores), len(draws)
             if entry.scored:
                 report = params.prompt_logprobs or 0, params.prompt_logprobs_temperature, params.listed_tokens
@@ -87,3 +96,9 @@ class Step:
             if entry.scores is not None and entry.draws is not None:
                 along = draws[entry.draws.stop : entry.draws.stop + len(entry.draft)]
                 yield sequence, entry, scores[entry.scores], draws[entry.draws], along
+
+    def _late(self, admitted: Container[Sequence]) -> set[Sequence]:
+        """Those whose mask does not come in time. Their rows are dropped."""
+        matchers = {sequence: matcher for sequence, matcher in self._matchers.items() if sequence in admitted}
+        wait_for_masks(matchers.values(), self._began)
+        return {sequence for sequence, matcher in matchers.items() if matcher.reply is None}

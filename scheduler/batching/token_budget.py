@@ -23,6 +23,8 @@ class TokenBudget:
         return self._left > 0 and prompt_tokens < self._shortest_long
 
     def add(self, sequence: Sequence) -> None:
+        if sequence.awaits_mask():
+            return
         if sequence.runs_ahead or (sequence.decoding and not sequence.awaits_token):
             self._plan[sequence] = 1
         elif not sequence.awaits_token:

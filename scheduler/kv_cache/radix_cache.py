@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ class Node:
     key: _Key
     siblings: dict[_Key, Node]  # the table that leads to this node
     children: dict[_Key, Node] = field(default_factory=dict)
+    dropped: bool = False  # from the tree
     # A token's score depends only on the tokens up to it, which the path to its node spells out.
     scores: Sequence[TokenResult] = ()
     alternatives: int = -1
@@ -50,13 +52,20 @@ class RadixCache:
         self.idle: OrderedDict[Node, None] = OrderedDict()  # held by no sequence, least recently used first
         self._pool = pool
 
-    def match(self, salt: str | None, tokens: Sequence[int]) -> list[Node]:
-        """The longest cached prefix. The caller holds its pages from now on."""
-        path: list[Node] = []
+    def match(self, path: list[Node], salt: str | None, tokens: Sequence[int]) -> None:
+        """Brings `path` up to date as the longest cached prefix, at the cost of what has changed. It holds nothing."""
+        while path and path[-1].dropped:  # leaves go first
+            path.pop()
         while node := self._children(path).get(_key(salt, tokens, len(path))):
-            self._hold(node)
             path.append(node)
-        return path
+
+    def in_use(self, path: list[Node]) -> int:
+        """How many of its nodes some sequence holds. Those are its first ones."""
+        return bisect.bisect_left(path, True, key=self.idle.__contains__)
+
+    def hold(self, path: list[Node]) -> None:
+        for node in path:
+            self._hold(node)
 
     def extend(self, path: list[Node], salt: str | None, tokens: Sequence[int], page: int) -> Node:
         """The node for the page that follows `path`, which the caller has just filled.
@@ -81,6 +90,7 @@ class RadixCache:
     def evict(self) -> None:
         node, _ = self.idle.popitem(last=False)
         del node.siblings[node.key]
+        node.dropped = True
         self._pool.release(node.page)
 
     def flush(self) -> None:
@@ -94,6 +104,7 @@ class RadixCache:
             node = nodes.pop()
             nodes += node.children.values()
             node.children.clear()  # it is in a cycle with each of them
+            node.dropped = True
             self._pool.release(node.page)
         self.roots.clear()
         self.idle.clear()
@@ -104,6 +115,11 @@ class RadixCache:
 
     def _children(self, path: list[Node]) -> dict[_Key, Node]:
         return path[-1].children if path else self.roots
+
+
+def common_length(path: list[Node], other: list[Node]) -> int:
+    """How many nodes they share. In a tree, paths that have parted never meet again."""
+    return bisect.bisect_left(range(min(len(path), len(other))), True, key=lambda at: path[at] is not other[at])
 
 
 def _key(salt: str | None, tokens: Sequence[int], page_number: int) -> _Key:

@@ -1,1 +1,1 @@
-"""A choice's sampling state on the host: penalties, masks and grammars. The draw itself is a kernel."""
+"""A choice's sampling state on the host: penalties and masks. The draw itself is a kernel."""

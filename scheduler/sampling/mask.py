@@ -1,42 +1,67 @@
 """Which tokens a choice may draw next: min_tokens, allowed_token_ids, banned words and the grammar, as one mask."""
 
+import functools
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from samebit.protocol.messages import Generate
-from samebit.scheduler.sampling.grammar import Matcher
+from samebit.scheduler.grammar.interface import Mask, Reply
+from samebit.scheduler.sampling.bad_words import BadWords
+
+_Bits = NDArray[np.uint8]
 
 
 class TokenMask:
-    """A request's rules for which tokens may be drawn."""
+    """A request's rules for which tokens may be drawn. Its tables are made when they are first needed."""
 
-    def __init__(self, request: Generate, vocab_size: int, grammar: Matcher | None) -> None:
-        params = request.params
-        self.grammar = grammar
+    def __init__(self, request: Generate, vocab_size: int) -> None:
+        self._request = request
         self._vocab_size = vocab_size
-        self._min_tokens = params.min_tokens
-        self._end_tokens = list(request.end_tokens)
-        self._eos_tokens = list({*request.end_tokens} - {*params.stop_token_ids})
-        self._only = None if params.allowed_token_ids is None else np.array(params.allowed_token_ids)
-        self._banned = [(list(run[:-1]), run[-1]) for run in request.banned]
+        self._bad_words = BadWords(request.banned) if request.banned else None
 
-    def after(self, output: list[int], matcher: Matcher | None) -> NDArray[np.uint8] | None:
-        """One bit per token id, or None if every token may follow."""
-        too_short = len(output) < self._min_tokens
-        banned = [last for start, last in self._banned if not start or output[-len(start) :] == start]
-        if not (matcher or too_short or banned or self._only is not None):
+    def after(self, output: list[int], grammar: Reply | None) -> _Bits | None:
+        """One bit per token id, or None if every token may follow. It is not to be written to."""
+        too_short = len(output) < self._request.params.min_tokens
+        banned = list(self._bad_words.after(output)) if self._bad_words else []
+        if not (grammar or too_short or banned):
+            return self._always
+
+        allowed = self._of_grammar(grammar, too_short) if grammar else ~self._end if too_short else self._all.copy()
+        for places, kept in banned:
+            allowed[places] &= kept
+        allowed &= self._all if self._always is None else self._always
+        return allowed
+
+    def _of_grammar(self, grammar: Reply, too_short: bool) -> _Bits:
+        if not isinstance(grammar, Mask):
+            return np.zeros_like(self._all)
+        allowed = np.frombuffer(grammar.bits, np.uint8, len(self._all)) & self._all_but_eos
+        if too_short and allowed.any():  # min_tokens gives way to a grammar that is complete
+            return allowed & ~self._end
+        return allowed | self._end if grammar.may_end else allowed
+
+    @functools.cached_property
+    def _always(self) -> _Bits | None:
+        only, never = self._request.params.allowed_token_ids, self._bad_words.completing if self._bad_words else []
+        if only is None and not never:
             return None
+        return (self._all if only is None else self._bits(only)) & ~self._bits(never)
 
-        if matcher:
-            allowed = matcher.next_tokens()
-            allowed[self._eos_tokens] = False
-            too_short = too_short and bool(allowed.any())  # min_tokens gives way to a grammar that is complete
-            allowed[self._end_tokens] |= matcher.may_end
-        else:
-            allowed = np.ones(self._vocab_size, np.bool_)
-        allowed[banned + self._end_tokens if too_short else banned] = False
-        if self._only is not None:
-            kept = allowed[self._only]
-            allowed[:] = False
-            allowed[self._only] = kept
-        return np.packbits(allowed, bitorder="little")
+    @functools.cached_property
+    def _all(self) -> _Bits:
+        return np.packbits(np.ones(self._vocab_size, np.bool_), bitorder="little")
+
+    @functools.cached_property
+    def _end(self) -> _Bits:
+        return self._bits(self._request.end_tokens)
+
+    @functools.cached_property
+    def _all_but_eos(self) -> _Bits:
+        return self._all & ~self._bits({*self._request.end_tokens} - {*self._request.params.stop_token_ids})
+
+    def _bits(self, tokens: Iterable[int]) -> _Bits:
+        flags = np.zeros(self._vocab_size, np.bool_)
+        flags[np.fromiter(tokens, np.intp)] = True
+        return np.packbits(flags, bitorder="little")

@@ -72,6 +72,19 @@ async def test_stop_strings_can_leave_the_thought_alone(ask, ending, said, body,
     assert (message.get("reasoning"), message["content"]) == (reasoning, content)
 
 
+@pytest.mark.parametrize(("own", "text"), [(None, "<think>a!!</think>b"), (True, "<think>a")])
+async def test_the_servers_default_for_stops_in_a_thought_gives_way_to_a_request(own, text):
+    ring, fields = Ring(stop_in_reasoning=False), {"stop": "!!", "stop_in_reasoning": own}
+    async with ring.serve() as client:
+        for route, body in (
+            (COMPLETIONS, {"prompt": "Sea", "seed": 1, "max_tokens": 30} | fields),
+            (GENERATE, {"text": "Sea", "sampling_params": fields | {"sampling_seed": 1}}),
+        ):
+            ring.runner.script(1, b"<think>a!!</think>b!!c")
+            answer = await whole(client, route, **body)
+            assert answer.get("choices", [answer])[0]["text"] == text
+
+
 @pytest.mark.parametrize(("prompt", "said"), [("Sea", "<think>a!!</think>b!!c"), ("Sea<think>\n", "a!!</think>b!!c")])
 async def test_the_other_routes_leave_it_alone_too_although_its_tags_are_skipped(prompt, said):
     tokenizer = with_special(["<think>", "</think>"])

@@ -4,10 +4,13 @@
 """
 
 import asyncio
+import contextlib
 import hashlib
+import io
 import json
 import multiprocessing
 import random
+import re
 import socket
 import time
 from collections import Counter
@@ -17,6 +20,7 @@ from pathlib import Path
 
 import aiohttp
 import pytest
+from costly_requests import costly_requests
 from processes import megabytes
 
 from samebit.frontend.app import _ROUTES
@@ -43,6 +47,7 @@ pytestmark = pytest.mark.slow
 AT_ONCE, WARM_UP, POOL_TOKENS, CLIENT_TIMEOUT, HANG_SECONDS = 48, 1000, 1024, 3, 120
 FLAGS = ["--threads", 1, "--max-total-tokens", POOL_TOKENS, "--max-running-requests", 16, "--chunked-prefill-size", 64]
 FLAGS += ["--max-queued-requests", 28, "--client-timeout", CLIENT_TIMEOUT, "--chat-template", TEMPLATE]
+COSTLY_SECONDS = 10
 CONDUCT = {"reads": 80, "leaves": 10, "stalls": 5, "invalid": 5}
 SIDE_ROUTES = ["/health", "/health_generate", "/ready", "/metrics", "/v1/models", "/model_info", "/server_info"]
 SIDE_ROUTES += ["/get_model_info", "/get_server_info", "/tokenizer_info", "/flush_cache"]
@@ -130,11 +135,29 @@ class Clients:
                         await self.side_route(case)
 
         await self.link.join(group)
-        await asyncio.gather(*(work() for _ in range(AT_ONCE)))
+        await asyncio.gather(self.costly(rounds=1 + len(cases) // 2500), *(work() for _ in range(AT_ONCE)))
         # The group's process must not count in the memory that the 5% is taken of.
         with watching(children_of(children_of(self.server.process.pid)["scheduler"], r"\.(receiver)")) as ended:
             await whole(self.client, "/destroy_weights_update_group", group_name=group)
             assert ended(30)
+
+    async def costly(self, rounds):
+        """Each is served or names a limit, unless it is so slow that its client leaves."""
+        for name, (route, body) in [*costly_requests(stream_tokens=POOL_TOKENS - 50).items()] * rounds:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(COSTLY_SECONDS):
+                    while (reply := await self.drained(route, body))[0] == 429:  # noqa: ASYNC110
+                        await asyncio.sleep(0.05)
+                    assert reply[0] == 200 or (reply[0] == 400 and re.search(rb"\(--|max is \d", reply[1])), (
+                        name,
+                        reply,
+                    )
+                    self.seen["costly ones that ended"] += 1
+
+    async def drained(self, route, body):
+        """The status, and the end of the body."""
+        async with self.client.post(route, data=io.BytesIO(body)) as response:
+            return response.status, [part[-1000:] async for part in response.content.iter_any()][-1]
 
     async def side_route(self, case):
         path = SIDE_ROUTES[int(case.chance * 10 * len(SIDE_ROUTES))]
@@ -267,5 +290,5 @@ async def test_soak(tmp_path, pytestconfig):
     print(f"\n{len(cases)} requests after {WARM_UP} to warm up, in {time.monotonic() - began:.0f} s with the replays")
     print(f"{len(answered)} answers equal their solo replays; {dict(clients.seen)}; {preemptions:.0f} preemptions")
     print(f"memory: {before:.0f} MB after the warm-up, and {after:.0f} MB at the end ({after / before - 1:+.1%})")
-    assert len(clients.seen) == 6 and preemptions
+    assert len(clients.seen) == 7 and preemptions
     assert after <= 1.05 * before

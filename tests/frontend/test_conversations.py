@@ -328,7 +328,7 @@ def test_any_spelling_gives_what_transformers_gives_for_the_templates_own(seed):
 
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_our_own_reply_can_be_sent_back_on_both_routes(family):
-    ring = Ring(template=FAMILIES[family])
+    ring = Ring(template=FAMILIES[family], tool_call_parser="hermes" if family == "bare" else "auto")
     body = {"tools": TOOLS, "tool_choice": "required", "enable_thinking": False, "return_token_ids": True, "seed": 1}
     async with ring.serve() as client:
         answer = await whole(client, CHAT, messages=[user("Q")], **body, parallel_tool_calls=False)

@@ -192,7 +192,7 @@ async def test_what_routers_and_trainers_add_changes_nothing(client):
         (GENERATE, {}, "text", "either"),
         (GENERATE, {"text": "a", "input_ids": [1]}, "text", "either"),
         (GENERATE, {"text": []}, "text", "empty"),
-        (GENERATE, {"input_ids": [[1], [VOCAB_SIZE]]}, "prompt", f"id {VOCAB_SIZE}"),
+        (GENERATE, {"input_ids": [[1], [VOCAB_SIZE]]}, "input_ids", f"id {VOCAB_SIZE}"),
         (GENERATE, {"text": ["a", "b"], "sampling_params": [{}]}, "sampling_params", "1 values for 2 prompts"),
         (GENERATE, {"text": ["a", "b"], "sampling_params": {"n": 9000}}, "n", "number of prompts"),
         (GENERATE, {"text": "a", "temperature": 0}, "temperature", "belongs inside sampling_params"),

@@ -7,11 +7,13 @@ import jsonschema
 import pytest
 
 from samebit.base.generation import GenerationParams
-from samebit.tokenizer_manager.output_format import Format, Grammar
+from samebit.protocol.commands import Continue, Pause
+from samebit.protocol.grammar import Format, Grammar
 from samebit.tokenizer_manager.request import Request
 
 from support import toy_tokenizers
 from support.client import CHAT, GENERATE, TOKENS, refusal, streamed, whole
+from support.requests import alone, answer, command
 from support.scripted import Ring
 from support.toy_tokenizers import EOS, ids
 
@@ -134,29 +136,60 @@ def constrained(pattern, **params):
     return Request(prompts=((1,),), params=GenerationParams(**params), grammar=grammar)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_a_late_mask_delays_its_own_choice_alone_and_changes_no_bit(overlap):
+    ring = Ring(overlap=overlap)
+    shaped = constrained("[a-z]{9}", n=2, seed=1, logprobs=2)
+    plain = Request(prompts=((1,),), params=GenerationParams(ignore_eos=True))
+    stuck = []
+    ring.workers.late = lambda worker: worker is (stuck or stuck.append(worker) or stuck)[0]
+    async with ring.manager.generate(shaped) as stream, ring.manager.generate(plain) as running:
+        ring.step(20)
+        assert running.complete and [choice.finished for choice in stream.choices] == [False, True]
+        assert stream.choices[0].received == 1
+        steps = len(ring.runner.steps)
+        ring.step(3)
+        assert len(ring.runner.steps) == steps and not (ring.scheduler.stepping or ring.scheduler.idle)
+        ring.workers.late = lambda _: False
+        ring.drain()
+        assert answer(stream, await stream.whole()) == await alone(shaped)
+    ring.assert_empty()
+
+
+async def test_a_batch_of_grammars_takes_turns_with_a_later_one():
+    ring = Ring(max_running_requests=8)
+    async with ring.manager.generate(*(constrained(f"a{{{count}}}") for count in range(1, 41))):
+        ring.step(2)
+        async with ring.manager.generate(constrained("later")):
+            ring.drain()
+    compiled = [order.grammar for order in ring.workers.orders if not order.choices]
+    assert len(compiled) == 41 and any("later" in grammar for grammar in compiled[:10])
+
+
+async def test_a_grammar_that_has_left_the_cache_gives_the_same_bits(ring):
+    requests = [constrained(f"[a-z]{{3,{most}}}", seed=1, n=2, logprobs=1) for most in range(4, 44)]
+    await command(ring, Pause("in_place"))
+    async with ring.manager.generate(requests[0]) as stream, ring.manager.generate(*requests[1:]):
+        ring.drain()
+        await command(ring, Continue())
+        ring.drain()
+        assert answer(stream, await stream.whole()) == await alone(requests[0])
+    assert any(order.grammar and order.choices for order in ring.workers.orders)
+    assert len(ring.workers.open) == 32
+
+
 async def test_steps_go_on_while_a_grammar_compiles_and_an_abort_then_leaves_nothing(ring):
-    ring.compiling.held = True
+    ring.workers.held = True
     plain = Request(prompts=((1,),), params=GenerationParams(ignore_eos=True))
     async with ring.manager.generate(constrained("a")) as waiting, ring.manager.generate(plain) as running:
         async with ring.manager.generate(constrained("b")):
             ring.step(16)
         ring.step()
-        assert (running.complete, waiting.completion_tokens, len(ring.scheduler.compiling)) == (True, 0, 1)
-        ring.compiling.held = False
+        assert (running.complete, waiting.completion_tokens, len(ring.scheduler.grammars.waiting)) == (True, 0, 1)
+        ring.workers.held = False
         ring.drain()
         assert [chunk.text for chunk in await waiting.whole()] == ["a"]
     ring.assert_empty()
-
-
-async def test_a_long_chain_of_rules_does_not_overflow_the_stack():
-    grammar = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(25000)) + 'r25000: "b"'
-    ring = Ring()
-    async with ring.manager.generate(
-        Request(
-            prompts=((1,),), params=GenerationParams(), grammar=Grammar({"answer": Format("grammar", grammar, "ebnf")})
-        )
-    ):
-        assert "r25000" in ring.to_scheduler[0].grammar
 
 
 @pytest.mark.parametrize(
@@ -177,6 +210,8 @@ async def test_a_long_chain_of_rules_does_not_overflow_the_stack():
         ({"guided_choice": []}, "guided_choice", "nothing to choose"),
         ({"ebnf": "root ::= missing"}, "ebnf", "missing"),
         ({"ebnf": "start: <|no such token|>"}, "ebnf", "enforced"),
+        ({"ebnf": 'start: %regex {"substring_chunks": ["", ""]}'}, None, "has a fault of its own"),
+        ({"ebnf": "start: <|unknown|>"}, None, "the grammar cannot be followed"),
         ({"regex": "a", "structured_outputs": {"choice": ["a"]}}, "regex", "both"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag", "not supported"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos", "end on"),
@@ -188,8 +223,8 @@ async def test_a_bad_grammar_gets_a_400_even_in_a_stream(ring, client, body, par
     assert (named, says in message, ring.runner.steps) == (param, True, []), message
 
 
-@pytest.mark.parametrize("grammar", ["start: <|unknown|>", 'start: "a" endless\nendless: endless "b"'])
-async def test_a_fault_that_shows_only_in_the_scheduler_is_a_400_too(ring, client, grammar):
+async def test_a_fault_that_shows_only_after_some_tokens_is_a_400_too(ring, client):
+    grammar = 'start: "a" endless\nendless: endless "b"'
     assert "the grammar cannot be followed" in (await refusal(client, **SEEDED, ebnf=grammar))[1]
     ring.drain()
     ring.assert_empty()

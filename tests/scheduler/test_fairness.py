@@ -7,8 +7,8 @@ import pytest
 
 from samebit import SamplingParams
 from samebit.llm.inputs import Translator
-from samebit.scheduler.sampling.grammar import Matcher
-from samebit.tokenizer_manager.output_format import Format, Grammar
+from samebit.protocol.grammar import Format, Grammar
+from samebit.scheduler.batching.token_budget import TokenBudget
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, until, whole
 from support.requests import alone, answer, request, tokens
@@ -73,13 +73,12 @@ async def test_a_request_that_could_not_fit_anyway_preempts_nobody(send):
     assert behind.complete and not ring.manager.load.preemptions
 
 
-async def test_a_fork_copies_its_grammar_only_for_choices_that_run(send, monkeypatch):
-    ring, copies, copy = Ring(max_running_requests=4), [], Matcher.copy
-    monkeypatch.setattr(Matcher, "copy", lambda matcher: copies.append(1) or copy(matcher))
+async def test_a_fork_copies_its_grammar_only_for_choices_that_run(send):
+    ring = Ring(max_running_requests=4)
     grammar = Grammar({"answer": Format("regex", "[a-z]{9}", "regex")})
     await send(ring, request(tokens(3), n=500, grammar=grammar, ignore_eos=False))
     ring.step(3)
-    assert len(copies) == 4 + 1
+    assert len(ring.workers.orders) == 4 + 1
 
 
 async def test_a_large_request_finishes_in_a_flood_of_small_ones(send):
@@ -165,3 +164,43 @@ async def test_each_route_passes_priority_on_with_its_dialects_sign(ring, client
 
 def test_the_python_engine_passes_it_on_too():
     assert Translator(None, "raw").call("a", SamplingParams(), "id", priority=7).request.priority == 7
+
+
+class Counted(list):
+    """Tokens that count how many of them are read."""
+
+    reads = 0
+
+    def __getitem__(self, where):
+        found = super().__getitem__(where)
+        self.reads += len(found) if isinstance(where, slice) else 1
+        return found
+
+
+@pytest.mark.parametrize("waits_for", ["pages", "pages, ahead of one that shares its prefix", "a prefill"])
+async def test_a_waiting_request_costs_a_step_nothing_that_grows_with_its_length(send, waits_for):
+    async def work_in_ten_steps(length):
+        ring, prefix = Ring(pages=length // 16 + 20, chunked_prefill_size=16), tokens(length)
+        await ring.run(request(prefix, prompt_logprobs=0))
+        if waits_for == "a prefill":
+            await send(ring, request(prefix + tokens(240, 1)))
+            await send(ring, request(prefix + tokens(240, 1), priority=1))
+            monkeypatch.setattr(TokenBudget, "has_room_for", lambda *_: True)  # or it would not even be looked up
+        else:
+            await send(ring, request(tokens(150, 1), max_tokens=30, priority=-2))
+            await send(ring, request(prefix + tokens(3, 2), max_tokens=30)) if "ahead" in waits_for else None
+            ring.step(12)
+            await send(ring, request(prefix + tokens(250, 3), priority=-1))
+        ring.step(2)
+        [waiting], pool, holds = ring.scheduler.policy.waiting, ring.scheduler.kv_manager.pool, []
+        assert len(waiting.match) >= length // 16
+        waiting.tokens, hold = Counted(waiting.tokens), pool.hold
+        pool.hold = lambda page: holds.append(page) or hold(page)
+        ring.step(10)
+        assert waiting in ring.scheduler.policy.waiting
+        return waiting.tokens.reads, len(holds)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        short = await work_in_ten_steps(160)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        assert await work_in_ten_steps(1600) == short

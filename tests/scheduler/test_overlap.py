@@ -7,13 +7,13 @@ from samebit.base.generation import GenerationParams
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
 from samebit.kernels.interface import Span
+from samebit.protocol.grammar import Format, Grammar
 from samebit.protocol.messages import Generate, Load, Opened
 from samebit.scheduler.devices.cpu import Cpu
 from samebit.scheduler.runner.interface import Forward, LogitQueries
 from samebit.scheduler.runner.padding import padded_sizes
 from samebit.scheduler.runner.runner import ModelRunner
 from samebit.scheduler.scheduler import Scheduler
-from samebit.tokenizer_manager.output_format import Format, Grammar
 from samebit.tokenizer_manager.request import Request
 
 from support.models import save, tiny_gpt2, tiny_mistral

@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from samebit.base.errors import RequestError
-from samebit.tokenizer_manager.output_format import Format, Grammar
+from samebit.protocol.grammar import Format, Grammar
 from samebit.tokenizer_manager.stream import merge
 
 from support.requests import alone, request, tokens
@@ -97,11 +97,13 @@ async def simulate(seed, seen):
 
     ring.runner._compute = compute_or_raise
     ring.scheduler.kv_manager.cache.evict = lambda: seen.update(["evicted"]) or evict()
+    lateness, delays = rng.choice([0, 0.3, 0.9]), random.Random(seed)
+    ring.workers.late = lambda _: delays.random() < lateness and not seen.update(["late"])
     readers = []
     for number in range(14):
         sent, stack = random_request(rng, str(number)), contextlib.AsyncExitStack()
         readers.append(Reader(sent, await stack.enter_async_context(ring.manager.generate(sent)), stack))
-        ring.compiling.held = rng.random() < 0.3
+        ring.workers.held = rng.random() < 0.3
         awake = rng.sample([ring.step_scheduler, ring.step_detokenizer, ring.step_manager], rng.choice([2, 3, 3]))
         for _ in range(rng.randrange(40)):
             rng.choice(awake)(most=rng.choice([0, 1, 3, None, None]))
@@ -110,7 +112,7 @@ async def simulate(seed, seen):
             await readers.pop(rng.randrange(len(readers))).stack.aclose()
         if rng.random() < 0.15:
             ring.manager.abort({rng.choice(readers).sent.label})
-    ring.compiling.held = False
+    ring.workers.held = False
     ring.drain()
     ring.assert_empty()
     for reader in readers:
@@ -129,4 +131,4 @@ async def test_each_request_gets_its_solo_answer_or_an_error(first, caplog):
             error.add_note(f"the seed was {seed}")
             raise
     assert {record.getMessage().split()[-1] for record in caplog.records} == {"ValueError"}
-    assert set(+seen) == {"stop", "length", "abort", "failed", "evicted", "preempted", "guessed"}
+    assert set(+seen) == {"stop", "length", "abort", "failed", "evicted", "preempted", "guessed", "late"}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from samebit.base.errors import RequestError
 from samebit.base.generation import GenerationParams
-from samebit.tokenizer_manager.output_format import Format, Grammar
+from samebit.protocol.grammar import Format, Grammar
 from samebit.tokenizer_manager.request import Request
 
 from support.client import metrics, streamed, whole

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 from collections import Counter
-from concurrent.futures import Executor, Future
 
 import msgspec
 import numpy as np
@@ -29,6 +28,7 @@ from samebit.tokenizer_manager.metrics import Meter
 from samebit.tokenizer_manager.seeds import choice_seeds
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 
+from support.grammars import LocalWorkers
 from support.toy_tokenizers import END, EOS, TOY, VOCAB_SIZE
 
 CONFIG = ModelConfig(
@@ -163,30 +163,15 @@ def check_invariants(scheduler):
     assert {s for live in scheduler.requests.values() for s in live.values()} == {*policy.admitted, *policy.waiting}
 
 
-class ManualExecutor(Executor):
-    """Runs its work between steps, unless it is held."""
-
-    def __init__(self):
-        self.held = False
-        self.queue = []
-
-    def submit(self, work):
-        self.queue.append((work, Future()))
-        return self.queue[-1][1]
-
-    def run(self):
-        while self.queue and not self.held:
-            work, future = self.queue.pop(0)
-            future.set_result(work())
-
-
 class Ring:
-    def __init__(self, pages=512, config=CONFIG, tokenizer=TOY, template=TEMPLATE, overlap=False, **settings):
+    def __init__(
+        self, pages=512, config=CONFIG, tokenizer=TOY, template=TEMPLATE, overlap=False, workers=None, **settings
+    ):
         self.settings = Settings(**{"model_path": "toy", "disable_speculation": True} | settings)  # a token a step
         self.runner = ScriptedRunner(pages, self.settings.chunked_prefill_size or 512, overlap)
-        self.compiling = ManualExecutor()
+        self.workers = LocalWorkers()
         self.now = 0.0  # the clock of the metrics
-        self.scheduler = Scheduler(self.runner, self.settings, self.compiling, lambda: self.now)
+        self.scheduler = Scheduler(self.runner, self.settings, workers or self.workers, lambda: self.now)
         self.detokenizer = Detokenizer()
         self.to_scheduler, self.to_detokenizer, self.to_manager = [], [], []
         self.meter = Meter(self.settings.model_name, lambda: self.now)
@@ -210,7 +195,7 @@ class Ring:
 
     def step_scheduler(self, most=None):
         """Each of these takes at most so many messages from its queue."""
-        self.compiling.run()
+        self.workers.run()
         self.to_detokenizer += self.scheduler.step(self._carry(self.to_scheduler, ToScheduler, most))
         if self.checked:
             check_invariants(self.scheduler)
@@ -236,6 +221,7 @@ class Ring:
 
     def assert_empty(self):
         assert not (self.detokenizer.requests or self.manager.requests) and self.scheduler.idle
+        assert not any(worker.order.choices for worker in self.workers.open) and not self.scheduler.grammars.followers
         assert not (self.scheduler.order.arrivals or self.scheduler.order._batches)
         assert self.scheduler.kv_manager.available == self.runner.kv_pages
         assert (self.manager.load.running, self.manager.load.waiting, self.manager.load.used_pages) == (0, 0, 0)

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import gzip
+import io
 import json
 import math
 import random
@@ -10,7 +11,9 @@ import struct
 
 import pytest
 
+from samebit.base.errors import InvalidRequest
 from samebit.config.limits import Limits, flag
+from samebit.frontend.transport import json_body
 from samebit.frontend.transport.known_fields import HARMLESS, NEUTRAL
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, refusal, until, whole
@@ -31,6 +34,7 @@ def padded(size):
 CASES = [
     ("max_body_bytes", 999, padded),
     ("max_json_depth", 9, lambda size: {"metadata": nested(size - 1), "logit_bias": {}, "stop": []}),
+    ("max_json_items", 30, lambda size: {"metadata": [[], {}, '"[\\', *[""] * (size - 11)]}),
     ("max_prompts", 3, lambda size: {"prompt": ["a"] * size}),
     ("max_text_length", 3, lambda size: {"prompt": "€" * size}),
     ("max_choices", 3, lambda size: {"n": size}),
@@ -45,10 +49,11 @@ CASES = [
     ("max_list_items", 3, lambda size: {"bad_words": ["x"] * size}),
     ("max_grammar_bytes", 200, lambda size: {"regex": "a" * (size - 102), "ignore_eos": False}),
 ]
+OF_WORKERS = {"max_grammar_ms", "max_grammar_memory"}  # tests/scheduler/test_grammar_workers.py has these
 
 
 def test_no_limit_is_left_out():
-    assert {limit for limit, _, _ in CASES} == set(Limits.__struct_fields__)
+    assert {limit for limit, _, _ in CASES} | OF_WORKERS == set(Limits.__struct_fields__)
 
 
 @pytest.mark.parametrize(("limit", "value", "fields"), CASES)
@@ -118,6 +123,39 @@ async def test_a_body_is_measured_as_it_comes_and_after_it_is_unpacked():
         ):
             assert (await client.post(COMPLETIONS, **options)).status == 413
         assert (await client.post(COMPLETIONS, data=b"no gzip", headers={"Content-Encoding": "gzip"})).status == 400
+
+
+def shape(value):
+    """Its lists, objects and strings, and its depth."""
+    if not isinstance(value, list | dict):
+        return isinstance(value, str), 0
+    inner = [shape(item) for item in ([*value, *value.values()] if isinstance(value, dict) else value)]
+    return 1 + sum(items for items, _ in inner), 1 + max((depth for _, depth in inner), default=0)
+
+
+def test_a_bodys_shape_is_measured_exactly_wherever_its_pieces_end(monkeypatch):
+    rng = random.Random(0)
+
+    def value(depth):
+        text = "".join(rng.choices('\\\\"[]{}a€\n', k=rng.randrange(6)))
+        items = [value(depth - 1) for _ in range(rng.randrange(4))] if depth else []
+        return rng.choice([text, 1, items, items, {f"{text}{at}": item for at, item in enumerate(items)}])
+
+    for _ in range(200):
+        monkeypatch.setattr(json_body, "_PIECE_BYTES", rng.randint(1, 9))
+        items, depth = shape(body := {"a": value(5), "b": value(2)})
+        data = json.dumps(body, ensure_ascii=rng.random() < 0.5).encode(rng.choice(["utf-8", "utf-16"]))
+        assert json_body.decode_body(data, Limits(max_json_items=items, max_json_depth=depth)) == body
+        for limit, most in ("max_json_items", items - 1), ("max_json_depth", depth - 1):
+            with pytest.raises(InvalidRequest, match=flag(limit)):
+                json_body.decode_body(data, Limits(**{limit: most}))
+
+
+@pytest.mark.parametrize("item", [b"[]", b"{}", b'""'])
+async def test_a_body_of_tiny_items_is_refused_before_it_is_decoded(client, item, monkeypatch):
+    monkeypatch.setattr(json_body, "_decode", None)
+    response = await client.post(COMPLETIONS, data=io.BytesIO(b'{"prompt": [%b1]}' % ((item + b",") * 600_000)))
+    assert "--max-json-items" in (await response.json())["error"]["message"]
 
 
 CLEAN = {"prompt": "Sea\r\n€", "n": 2, "max_tokens": 5, "seed": 1, "logprobs": 1, "logit_bias": {"7": -100}}

@@ -14,8 +14,8 @@ from samebit.multihost.identity import identity_of, schema_of
 from samebit.multihost.link_monitor import Header, LinkMonitor
 from samebit.multihost.relay import Relay
 from samebit.protocol.commands import Continue, Pause
+from samebit.protocol.grammar import Format
 from samebit.protocol.messages import Abort, Goodbye, Hello, Load, Ready
-from samebit.tokenizer_manager.output_format import Format
 
 from support.requests import command, request, run_checked, tokens, weights
 from support.scripted import CONFIG, Ring
@@ -107,15 +107,15 @@ def test_a_models_folder_may_differ_between_hosts():
 async def test_a_new_session_finds_no_request_of_the_last_but_its_weights_and_its_pause(ending, overlap):
     ring = Ring(overlap=overlap, max_running_requests=2, chunked_prefill_size=16)
     await command(ring, weights(1))
-    ring.compiling.held = True
+    ring.workers.held = True
     compiling = request(tokens(3), grammar=grammar_for(Format("regex", "a+", "regex")), ignore_eos=False)
     async with ring.manager.generate(request(tokens(9), tokens(70, 1), n=2, max_tokens=99), compiling):
         ring.step(3)
         await command(ring, Pause("in_place"))
-        assert ring.scheduler.compiling and ring.detokenizer.requests and ring.manager.load.waiting
+        assert ring.scheduler.grammars.waiting and ring.detokenizer.requests and ring.manager.load.waiting
         ring.manager.shut_down("the link was cut")
     assert not any(isinstance(message, Abort) for message in ring.to_scheduler)
-    ring.compiling.held = False
+    ring.workers.held = False
     ring.open_session(*ending)
     state = ring.manager.commands.state
     assert (state.weight_version, state.paused) == ("1", "in_place")

@@ -1,0 +1,73 @@
+"""One choice's place in its grammar.
+
+A mask is computed while the forward pass runs. If it is not there soon after, the step goes on without that choice,
+whose row is computed again in a later step. That changes when a token comes, and never which.
+"""
+
+import time
+from collections.abc import Iterable
+
+from samebit.scheduler.grammar.compiler import CompiledGrammar, cannot_start
+from samebit.scheduler.grammar.interface import Mask, Reply, Worker
+
+_LEAST_WAIT = 0.010  # seconds
+_SLOW = 0.005  # seconds of CPU time. After such a mask, no step waits for the next one
+
+
+class Matcher:
+    """The scheduler's side of one choice's grammar. It gets a worker only when it first needs one."""
+
+    def __init__(self, grammar: CompiledGrammar, choices: int) -> None:
+        self.reply: Reply | None = None  # for the tokens so far
+        self.slow = False  # whether it is kept out of the steps until its mask is there
+        self._grammar = grammar
+        self._choices = choices
+        self._worker: Worker | None = None
+        self._unsent: int | None = None
+        self._receive(grammar.first)
+
+    def accept(self, token: int) -> None:
+        self.reply, self._unsent = None, token
+
+    def ask(self) -> None:
+        """Has the worker start on the next mask."""
+        if self._unsent is not None and (worker := self._worker or self._start()):
+            worker.send(self._unsent)
+            self._unsent = None
+
+    def ready(self, timeout: float = 0) -> bool:
+        """Whether `reply` is there, after waiting at most so many seconds."""
+        self.ask()
+        if self.reply is None and self._worker:
+            self._receive(self._worker.receive(timeout))
+        return self.reply is not None
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+            self._grammar.compiler.followers -= 1
+        self._worker = None
+
+    def _start(self) -> Worker | None:
+        try:
+            self._worker = self._grammar.compiler.follow(self._grammar, self._choices)
+        except OSError as error:
+            self.reply, self._unsent = cannot_start(error), None
+        self._grammar.compiler.followers += self._worker is not None
+        return self._worker
+
+    def _receive(self, reply: Reply | None) -> None:
+        self.reply = reply
+        if isinstance(reply, Mask):
+            self.slow = reply.seconds > _SLOW
+
+
+def wait_for_masks(matchers: Iterable[Matcher], since: float) -> None:
+    """For half as long again as the step has taken `since` it began. Those left without a reply count as slow."""
+    now, waiting = time.monotonic(), list(matchers)
+    deadline = now + _LEAST_WAIT + (now - since) / 2
+    for matcher in waiting:
+        matcher.ask()
+    for matcher in waiting:
+        if not matcher.ready(max(0, deadline - time.monotonic())):
+            matcher.slow = True

@@ -1,0 +1,123 @@
+"""The grammars' real processes, behind the scripted ring: their limits, and what is left when they end."""
+
+import asyncio
+import contextlib
+import errno
+import time
+
+import psutil
+import pytest
+from costly_requests import GRAMMARS
+
+from samebit.scheduler.grammar import workers
+
+from support.client import COMPLETIONS, events, refusal, streamed, until, whole
+from support.scripted import Ring
+
+BODY = {"prompt": "Sea", "seed": 1, "max_tokens": 12, "logprobs": 1}
+WORDS = BODY | {"regex": "[a-z]{9}", "n": 3}
+ENDLESS = BODY | {"regex": "[a-z]{5000}", "max_tokens": 5000}
+
+
+def processes():
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [child] if "samebit.scheduler.grammar.worker_process" in child.cmdline() else []
+    return sorted(found, key=lambda process: process.pid)
+
+
+@contextlib.asynccontextmanager
+async def serving(**settings):
+    ring = Ring(workers=workers.WorkerProcesses, **settings)
+    try:
+        async with ring.serve() as client:
+            yield ring, client
+            await until(lambda: not ring.busy)
+        ring.assert_empty()
+    finally:
+        ring.scheduler.grammars.close()
+    await until(lambda: not processes())
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_processes_give_the_bits_of_one_thread_and_only_the_cache_stays(client, overlap):
+    async with serving(overlap=overlap) as (_, real):
+        assert not processes()
+        assert (await streamed(real, **WORDS))["choices"] == (await whole(client, **WORDS))["choices"]
+        await until(lambda: len(processes()) == 2)
+        assert await refusal(real, **BODY, regex="(?=a)", stream=True) == await refusal(client, **BODY, regex="(?=a)")
+        panic = await refusal(real, **BODY, ebnf='start: %regex {"substring_chunks": ["", ""]}')
+        assert "fault of its own" in panic[1]
+
+
+async def test_a_grammar_that_takes_too_long_is_refused_when_it_compiles_or_later():
+    async with serving(max_grammar_ms=100) as (_, client):
+        for name in "optional letters", "chain of rules":
+            message = (await refusal(client, **BODY | GRAMMARS[name], stream=True))[1]
+            assert "100 ms" in message and "--max-grammar-ms" in message
+        quick_at_first = 'start: "!" s\ns: s s | s s s | s s s s | /./'
+        *first, last = await events(client, **BODY | {"ebnf": quick_at_first, "max_tokens": 900, "min_tokens": 900})
+        assert first[0]["choices"][0]["text"][0] == "!" and "--max-grammar-ms" in last["error"]["message"]
+        await whole(client, **WORDS)
+
+
+async def test_a_grammar_that_takes_too_much_memory_is_refused_on_the_heap_or_the_stack_or_later():
+    chain = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(25000)) + 'r25000: "b"'
+    growing = {"regex": "[a-z ]*a[a-z ]{200}", "n": 8, "max_tokens": 5000, "min_tokens": 5000}
+    async with serving(max_grammar_memory=16 << 20, max_grammar_ms=10**6) as (_, client):
+        for body in {"regex": "[a-z]?" * 80000}, {"ebnf": chain}, growing:
+            assert f"{16 << 20} bytes (--max-grammar-memory)" in (await refusal(client, **BODY | body))[1]
+        await whole(client, **WORDS)
+
+
+async def test_a_worker_that_gets_no_cpu_is_not_refused_and_delays_no_other_choice(client):
+    body = ENDLESS | {"max_tokens": 300}
+    async with serving(max_grammar_ms=200) as (ring, real):
+        ring.steps_per_turn, asking = 0, asyncio.create_task(whole(real, **body))
+        await until(lambda: ring.step() or len(processes()) == 3)
+        (worker := processes()[-1]).suspend()
+        ring.steps_per_turn, stopped = 1, time.monotonic()
+        await whole(real, **body | {"max_tokens": 20})  # with the same grammar
+        await asyncio.sleep(stopped + 0.4 - time.monotonic())
+        assert not asking.done()
+        worker.resume()
+        assert (await asking)["choices"] == (await whole(client, **body))["choices"]
+
+
+async def test_a_worker_stops_in_the_middle_of_a_mask_when_its_client_leaves():
+    endless_mask = 'start: "!" r0\n' + "".join(f"r{i}: r{i + 1} A?\n" for i in range(21000)) + 'r21000: "b"\nA: "a"'
+    async with serving(max_grammar_ms=10**6, max_grammar_memory=1 << 30) as (_, client):
+        async with client.post(COMPLETIONS, json=BODY | {"ebnf": endless_mask, "stream": True}):
+            await until(lambda: len(processes()) == 3 and sum(processes()[-1].cpu_times()[:2]) > 0.05)
+            worker, spent = processes()[-1], 0
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while spent < 1:
+                spent = sum(worker.cpu_times()[:2])
+                await asyncio.sleep(0.01)
+        assert spent < 1
+
+
+async def test_killed_processes_fail_only_their_own_choice_with_a_500_and_come_back():
+    async with serving() as (_, client):
+        asking = asyncio.create_task(client.post(COMPLETIONS, json=ENDLESS).__aenter__())
+        await until(lambda: len(processes()) == 3)
+        for process in processes():
+            process.kill()
+        assert (await asking).status == 500 and "was killed" in await (await asking).text()
+        await until(lambda: not processes())
+        await whole(client, **ENDLESS | {"max_tokens": 5})
+
+
+async def test_a_worker_that_cannot_start_fails_only_its_request(monkeypatch):
+    def no_files():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    async with serving() as (_, client):
+        await whole(client, **WORDS)
+        with monkeypatch.context() as patch:
+            patch.setattr(workers, "socket_pair", no_files)
+            for body in WORDS, BODY | {"regex": "new"}:
+                response = await client.post(COMPLETIONS, json=body)
+                assert response.status == 500 and "Too many open files" in await response.text()
+        await whole(client, **WORDS)
