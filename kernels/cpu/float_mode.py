@@ -11,10 +11,10 @@ _Result = TypeVar("_Result")
 
 def in_default_float_mode(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """The function rounds to nearest and keeps denormals, whatever its caller has set. The caller's mode stays."""
-    call = importlib.import_module("samebit.kernels._portable").call_in_default_mode
 
     @functools.wraps(function)
     def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        return cast(_Result, call(lambda: function(*args, **kwargs)))
+        native = importlib.import_module("samebit.kernels._portable")
+        return cast(_Result, native.call_in_default_mode(lambda: function(*args, **kwargs)))
 
     return guarded
