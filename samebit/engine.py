@@ -4,14 +4,13 @@ import asyncio
 import logging
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NoReturn
 
 from msgspec.structs import replace
 
 from samebit.base.errors import FatalError, RingBroken, Unavailable
 from samebit.config.model_config import ModelConfig, read_model_config
-from samebit.config.model_files import fetch_weights, find_model, require_config
+from samebit.config.model_files import fetch_weights, find_model, is_folder, require_config
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.backend import choose_build
 from samebit.multihost.tcp_link import TcpLink
@@ -34,7 +33,7 @@ def prepare_model(settings: Settings) -> ModelConfig:
         choose_build(settings.kernels)
     needs_weights = computes and settings.load_format != "dummy"
     folder = find_model(settings.model_path, needs_weights, settings.trust_remote_code, settings.revision)
-    if settings.revision not in (None, "main") and Path(settings.model_path).expanduser().is_dir():
+    if settings.revision not in (None, "main") and is_folder(settings.model_path):
         _log.warning("the revision %s has no effect, since %s is a folder", settings.revision, settings.model_path)
     require_config(settings.model_path, folder)
     config = read_model_config(folder, settings)

@@ -20,6 +20,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"], (1,)),
     **dict.fromkeys(["scale_emb", "rotary_pct", "rope_ratio"], (1,)),
     **dict.fromkeys(["rope_interleaved", "rope_traditional", "alibi", "add_cross_attention"], (False,)),
+    **dict.fromkeys(["sliding_window_pattern", "interleaved_sliding_window"], ()),
     "no_rope_layers": ([],),
     "is_causal": (True,),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
@@ -30,7 +31,7 @@ _NULLABLE = {"sliding_window", "num_key_value_heads", "head_dim"}
 _WRAPPER = re.compile(r"PeftModel\w*|AutoModel\w*|OptimizedModule|\w*DataParallel|DeepSpeedEngine")
 
 
-class Keys(msgspec.Struct, kw_only=True):
+class _Keys(msgspec.Struct, kw_only=True):
     """What all architectures read from config.json."""
 
     aliases: ClassVar[dict[str, str]] = {}  # other names that transformers takes for its keys
@@ -42,7 +43,7 @@ class Keys(msgspec.Struct, kw_only=True):
         raise NotImplementedError
 
 
-class _Llama(Keys, kw_only=True):
+class _Llama(_Keys, kw_only=True):
     supported: ClassVar = {"hidden_act": ("silu", "swish")}
 
     num_hidden_layers: Size
@@ -122,7 +123,7 @@ class _Qwen3(_Qwen, kw_only=True):
         return super().model_fields(rope) | {"head_norm": True}
 
 
-class _GPT2(Keys, kw_only=True):
+class _GPT2(_Keys, kw_only=True):
     aliases: ClassVar = {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
@@ -161,7 +162,7 @@ class _GPT2(Keys, kw_only=True):
         }
 
 
-_KEYS_OF: dict[str, type[Keys]] = {
+_KEYS_OF: dict[str, type[_Keys]] = {
     "llama": _Llama,
     "mistral": _Mistral,
     "qwen2": _Qwen2,
@@ -214,7 +215,7 @@ def _families(config: dict[str, Any]) -> tuple[str, list[str]]:
     return names[0], [*dict.fromkeys(families)]
 
 
-def _read(keys: type[Keys], written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def _read(keys: type[_Keys], written: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     config = _without_aliases(keys, written) | _without_aliases(keys, overrides)
     for key, supported in keys.supported.items():
         require(config, key, *supported)
@@ -222,7 +223,7 @@ def _read(keys: type[Keys], written: dict[str, Any], overrides: dict[str, Any]) 
     return typed(config, keys).model_fields(with_rope_overrides(written, overrides))
 
 
-def _without_aliases(keys: type[Keys], config: dict[str, Any]) -> dict[str, Any]:
+def _without_aliases(keys: type[_Keys], config: dict[str, Any]) -> dict[str, Any]:
     aliased = {alias: key for alias, key in keys.aliases.items() if alias in config}
     return config | {key: agreed({key: config.get(key), alias: config[alias]}) for alias, key in aliased.items()}
 

@@ -79,24 +79,27 @@ def find_model(
     return _find_on_hub(model_path, needs_weights, with_code, revision)
 
 
+def is_folder(model_path: str) -> bool:
+    return Path(model_path).expanduser().is_dir()
+
+
 def require_config(model_path: str, folder: Path) -> None:
     if not (folder / "config.json").exists():
-        raise FatalError(f"{model_path} has no config.json{what_it_holds(files_under(folder))}")
+        raise FatalError(f"{model_path} has no config.json{what_it_holds(_files(model_path, folder))}")
 
 
 def fetch_weights(model_path: str, folder: Path, only_safetensors: bool = False) -> None:
     """Afterwards all of `weight_files` exist."""
-    is_local = Path(model_path).expanduser().is_dir()
     wanted = [name for name in WEIGHTS_FILES if "safetensors" in name or not only_safetensors]
     if not any((folder / name).exists() for name in wanted):
-        files = files_under(folder) if is_local else hub.list_files(model_path, folder.name)
+        files = _files(model_path, folder)
         if not (found := [name for name in WEIGHTS_FILES if name in files]):
             raise FatalError(f"{model_path} has no model.safetensors or pytorch_model.bin{what_it_holds(files)}")
         if found[0] not in wanted:
             raise FatalError(f"{model_path} has only {found[0]}, which --load-format safetensors does not read")
-        _fetch(model_path, folder, folder / found[0], is_local)
+        _fetch(model_path, folder, folder / found[0])
     for path in weight_files(folder):
-        _fetch(model_path, folder, path, is_local)
+        _fetch(model_path, folder, path)
     if (folder / "adapter_config.json").exists():
         _log.warning("%s also has an adapter_config.json; the adapter is not applied", model_path)
 
@@ -112,13 +115,18 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted({folder / str(name) for name in shards.values()})
 
 
-def _fetch(model_path: str, folder: Path, path: Path, is_local: bool) -> None:
+def _files(model_path: str, folder: Path) -> list[str]:
+    """Also those that have not been fetched. A folder from the Hub is named after its commit."""
+    return files_under(folder) if is_folder(model_path) else hub.list_files(model_path, folder.name)
+
+
+def _fetch(model_path: str, folder: Path, path: Path) -> None:
     if path.is_file():
         return
-    if is_local:
+    if is_folder(model_path):
         raise FatalError(f"{model_path} has no {path.name}")
     _log.info("downloading %s", path.name)  # the Hub's own progress bar shows only on a terminal
-    hub.download(model_path, str(path.relative_to(folder)), folder.name)  # the folder is named after its commit
+    hub.download(model_path, str(path.relative_to(folder)), folder.name)
 
 
 def _find_on_hub(name: str, needs_weights: bool, with_code: bool, revision: str | None) -> Path:

@@ -309,7 +309,7 @@ def test_a_tokenizer_comes_from_its_own_repository(hub, clean, folder):
         ("pytorch_model_fsdp_0/__0_0.distcp", "FSDP's shards .*merge-weights"),
         ("config.json latest global_step5/mp_rank_00_model_states.pt", "DeepSpeed's shards .*zero_to_fp32"),
         ("tiny-Q4_K_M.gguf", r"GGUF \(tiny-Q4_K_M.gguf\)"),
-        ("params.json consolidated.safetensors", "Mistral's or Meta's own format"),
+        ("params.json tokenizer.model consolidated.safetensors", "Mistral's or Meta's own format"),
         ("config.json model-00001-of-00002.safetensors", "their index"),
         ("config.json model.fp16.safetensors", "name the file model.safetensors"),
         ("checkpoint-5/model.safetensors checkpoint-9/pytorch_model.bin", "give one of checkpoint-5, checkpoint-9"),

@@ -90,6 +90,17 @@ async def test_a_tied_head_may_come_anywhere(trainer, order):
         assert trainer.served == (str(version), version, version, version)
 
 
+@pytest.mark.parametrize("position", range(4))
+async def test_a_value_head_may_come_anywhere_among_a_wrappers_names(trainer, caplog, position):
+    names = [f"module.pretrained_model.{name}" for name in (EMBEDDING, "a", "b")]
+    names.insert(position, "module.v_head.summary.weight")
+    for version in 1, 2:
+        for name in names:
+            assert (await trainer.send(version, name, weight_version=version))["success"]
+        assert trainer.served == (str(version), version, version, version)
+    assert caplog.text.count("does not use: module.v_head.summary.weight") == 1
+
+
 async def test_a_trailing_embedding_is_no_update_of_its_own(trainer):
     await trainer.call("/pause_generation")
     for name in HEAD, "a", "b", EMBEDDING:
