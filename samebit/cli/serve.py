@@ -38,6 +38,8 @@ def serve(settings: Settings, keys: Keys) -> None:
     if not settings.trust_remote_code:  # a model's own code may need it
         _keep_torch_out()
     share_one_heap()
+    # Beside a busy thread, the loop waits this long for Python's lock after each of its system calls. 5 ms is usual.
+    sys.setswitchinterval(0.0005)
     _allow_many_connections()
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]

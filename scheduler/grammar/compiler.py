@@ -10,7 +10,7 @@ from samebit.scheduler.grammar.interface import Fork, Mask, Refusal, Reply, Work
 
 _AT_ONCE = 2  # one slow grammar holds up no other, and many leave the steps their cores
 _MOST_CACHED = 32
-_NICENESS = range(5, 20)  # of the running choices, in the order in which they start
+_NICENESS = range(10, 20)  # of the running choices, in the order in which they start
 
 
 class CompiledGrammar:
