@@ -10,6 +10,8 @@ from samebit.text.vocabulary import Vocabulary
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 from samebit.tokenizer_manager.long_text import Tokens, tokenize
 
+_JOINED_AT_ONCE = 4096  # tokens
+
 
 class Prompt(msgspec.Struct, frozen=True):
     """A tokenized prompt. `text` and `text_offsets` are filled only for an echo."""
@@ -63,8 +65,15 @@ class Tokenizer:
         own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
-    def decode(self, tokens: tuple[int, ...], skip_special: bool = False) -> Prompt:
+    def text_of(self, tokens: tuple[int, ...], skip_special: bool) -> str:
         decoder = self.vocabulary.decoder(skip_special, context=())
+        # Joined in parts, since a string for each of millions of tokens would be far larger than the text.
+        parts = (tokens[start : start + _JOINED_AT_ONCE] for start in range(0, len(tokens), _JOINED_AT_ONCE))
+        return "".join("".join(map("".join, map(decoder.feed, part))) for part in parts) + decoder.flush()
+
+    def decode(self, tokens: tuple[int, ...]) -> Prompt:
+        """For an echo."""
+        decoder = self.vocabulary.decoder(skip_special=False, context=())
         pieces, offsets, length = [], [], 0
         for token in tokens:
             broken, text = decoder.feed(token)

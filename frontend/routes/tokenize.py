@@ -74,7 +74,7 @@ async def detokenize(http: web.Request, context: RouteContext) -> web.StreamResp
 
     def decode(batch: list[tuple[int, ...]], skip_by_default: bool) -> str | list[str]:
         skip = skip_by_default if body.skip_special_tokens is None else body.skip_special_tokens
-        texts = [manager.tokenizer.decode(tokens, skip).text for tokens in batch]
+        texts = [manager.tokenizer.text_of(tokens, skip) for tokens in batch]
         return texts if batched else texts[0]
 
     def reply() -> Json:

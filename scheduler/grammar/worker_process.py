@@ -33,6 +33,7 @@ class _Process:
     def __init__(self, start: Start) -> None:
         self._tokens = load_tokens(start.tokenizer_json, start.vocab_size)
         self._limits = start.limits
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # a fork takes time for each page
         gc.freeze()  # a collection in a fork would copy every page
         self._base, self._niceness = _address_space(), os.nice(0)
 

@@ -52,4 +52,4 @@ def test_any_pipeline_decodes_as_the_tokenizer_does(seed):
     for _ in range(50):
         tokens = [token for unit in draw.choices(units, k=draw.randint(1, 14)) for token in unit]
         skip = draw.random() < 0.5
-        assert ours.decode(tuple(tokens), skip).text == tokenizer.decode(tokens, skip), (tokenizer.decoder, tokens)
+        assert ours.text_of(tuple(tokens), skip) == tokenizer.decode(tokens, skip), (tokenizer.decoder, tokens)

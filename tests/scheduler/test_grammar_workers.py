@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import errno
+import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -85,17 +87,17 @@ async def test_a_worker_that_gets_no_cpu_is_not_refused_and_delays_no_other_choi
         assert (await asking)["choices"] == (await whole(client, **body))["choices"]
 
 
-async def test_a_worker_stops_in_the_middle_of_a_mask_when_its_client_leaves():
-    endless_mask = 'start: "!" r0\n' + "".join(f"r{i}: r{i + 1} A?\n" for i in range(21000)) + 'r21000: "b"\nA: "a"'
-    async with serving(max_grammar_ms=10**6, max_grammar_memory=1 << 30) as (_, client):
-        async with client.post(COMPLETIONS, json=BODY | {"ebnf": endless_mask, "stream": True}):
-            await until(lambda: len(processes()) == 3 and sum(processes()[-1].cpu_times()[:2]) > 0.05)
-            worker, spent = processes()[-1], 0
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while spent < 1:
-                spent = sum(worker.cpu_times()[:2])
-                await asyncio.sleep(0.01)
-        assert spent < 1
+async def test_a_worker_whose_client_leaves_gets_a_signal_that_ends_it_even_in_the_middle_of_a_mask():
+    async with serving() as (ring, client):
+        async with client.post(COMPLETIONS, json=ENDLESS | {"stream": True}):
+            await until(lambda: sum(stream.completion_tokens for stream in ring.manager.streams) > 1)
+            (worker := processes()[-1]).suspend()
+            await until(lambda: worker.status() == psutil.STATUS_STOPPED)
+        await until(lambda: not ring.busy)
+        status = dict(line.split(":\t") for line in Path(f"/proc/{worker.pid}/status").read_text().splitlines())
+        worker.resume()
+        pending, caught, ignored = (int(status[name], 16) for name in ("ShdPnd", "SigCgt", "SigIgn"))
+        assert pending & ~caught & ~ignored == 1 << signal.SIGIO - 1
 
 
 async def test_killed_processes_fail_only_their_own_choice_with_a_500_and_come_back():
