@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from samebit.base.generation import FinishReason, GenerationParams
 from samebit.detokenizer.stop_strings import Match, StopMatcher
 from samebit.detokenizer.thought import ThoughtTracker
+from samebit.protocol.fingerprint import weights_digest_in
 from samebit.protocol.messages import Chunk, Sampled
 from samebit.protocol.weight_versions import VersionRange, joined
 from samebit.text.markup import END_THINK, THINK, ends_in_thought
@@ -41,6 +42,7 @@ class Chunker:
         self._held: deque[_Held] = deque()
         self._cuts: deque[tuple[int, int]] = deque()  # (tokens, characters) so far, wherever no character is split
         self._length = 0
+        self._fingerprint: str | None = None  # of all the tokens that were released
 
     def feed(self, sampled: Sampled) -> Chunk | None:
         """The tokens that this one lets go, if any. Nothing may follow a chunk with a finish reason."""
@@ -101,6 +103,9 @@ class Chunker:
         while self._held and self._held[0].sampled.position < end:
             released.append(self._held.popleft())
         tokens = [held.sampled for held in released]
+        for token in tokens:
+            is_unmixed = not token.stale_kv and (token.position == 0 or token.fingerprint == self._fingerprint)
+            self._fingerprint = token.fingerprint if is_unmixed else None
         return Chunk(
             request=self._request,
             choice=self._choice,
@@ -112,7 +117,11 @@ class Chunker:
             finish_reason=finish_reason,
             stop_reason=stop_reason,
             weight_version=tokens[-1].weight_version,
-            weight_versions=joined(
-                [VersionRange(t.weight_version, t.position, t.position + 1, t.stale_kv) for t in tokens]
-            ),
+            weight_versions=joined(map(_range_of, tokens)),
+            fingerprint=self._fingerprint,
         )
+
+
+def _range_of(token: Sampled) -> VersionRange:
+    digest = weights_digest_in(token.fingerprint)
+    return VersionRange(token.weight_version, token.position, token.position + 1, token.stale_kv, digest)

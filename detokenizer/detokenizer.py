@@ -73,7 +73,8 @@ class Detokenizer:
         params = request.params
         for choice in range(prefilled.first_choice, prefilled.first_choice + prefilled.choices):
             if params.max_tokens == 0:
-                yield self._finish(Chunk.empty(prefilled.request, choice, 0, "length", prefilled.weight_version))
+                origin = prefilled.weight_version, prefilled.fingerprint
+                yield self._finish(Chunk.empty(prefilled.request, choice, 0, "length", *origin))
             else:
                 chunker = Chunker(prefilled.request, choice, params, self._vocabulary, prefilled.last_tokens)
                 request.chunkers[choice] = chunker

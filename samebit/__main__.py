@@ -4,6 +4,7 @@ import signal
 import sys
 
 from samebit.base.errors import FatalError
+from samebit.cli import fingerprint
 from samebit.cli.bench import command as bench
 from samebit.cli.parsing import Parser
 from samebit.cli.verify import command as verify
@@ -16,6 +17,7 @@ def _main() -> None:
     commands = parser.add_subparsers(required=True, dest="command")
     for name, command, purpose in [
         ("bench", bench, "measure and compare servers with OpenAI's completions"),
+        ("fingerprint", fingerprint, "print the fingerprint of a model, without serving it"),
         ("verify", verify, "rescore saved rollouts, and report where their logprobs differ"),
     ]:
         command.add_arguments(own := commands.add_parser(name, help=purpose))

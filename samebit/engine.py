@@ -15,7 +15,8 @@ from samebit.config.settings import Settings
 from samebit.kernels.cpu.backend import choose_build
 from samebit.multihost.tcp_link import TcpLink
 from samebit.processes.supervisor import Supervisor, until_one_fails
-from samebit.protocol.messages import Goodbye, Hello, Ready, RunnerInfo
+from samebit.protocol.fingerprint import Fingerprint
+from samebit.protocol.messages import Goodbye, Hello, Ready, RunnerInfo, State
 from samebit.tokenizer_manager.manager import TokenizerManager
 from samebit.tokenizer_manager.metrics import Meter
 from samebit.tokenizer_manager.tokenizer import Tokenizer
@@ -64,6 +65,7 @@ class Engine:
         self._neighbours = neighbours
         self._manager: TokenizerManager | None = None
         self._unavailable = "the server is starting"
+        self._last_state: State | None = None  # as the last session left it
 
     def manager(self) -> TokenizerManager:
         if self._manager is None:
@@ -112,8 +114,8 @@ class Engine:
             self._config, tokenizer, ready, ring.send, self._settings, self.meter
         )
         manager.receive(messages)
-        if self.ready.is_set():
-            _log.info("serving again, with weight version %s", ready.state.weight_version)
+        if self._last_state:
+            _log_return(self._last_state, ready.state)
         self.runner_info = ready.runner_info
         self.ready.set()
         while True:
@@ -123,4 +125,14 @@ class Engine:
     def _end_session(self, reason: str) -> None:
         if self._manager is not None:
             self._manager.shut_down(reason)
+            self._last_state = self._manager.commands.state
         self._manager, self._unavailable = None, reason
+
+
+def _log_return(before: State, now: State) -> None:
+    """A scheduler that was restarted has forgotten its updates, and may have other files, flags or hardware."""
+    _log.info("serving again, with weight version %s", now.weight_version)
+    old, new = Fingerprint.parse(before.system_fingerprint), Fingerprint.parse(now.system_fingerprint)
+    if old and new and old != new:
+        changes = " and ".join(new.differences(old))
+        _log.warning("the scheduler came back with %s: its fingerprint was %s, and is %s", changes, old, new)

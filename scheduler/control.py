@@ -1,13 +1,11 @@
 """Carries out a trainer's commands between steps: pausing, releasing memory, and swapping weights."""
 
 import itertools
-from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from samebit.base.errors import InvalidRequest
 from samebit.config.settings import Settings
-from samebit.kernels.interface import Weights
 from samebit.protocol.commands import Action, Continue, Pause, Ping, ReleaseMemory, ResumeMemory
 from samebit.protocol.messages import Command, CommandResult, State
 from samebit.scheduler.batching.kv_manager import KVManager
@@ -16,6 +14,7 @@ from samebit.scheduler.batching.policy import BatchPolicy
 from samebit.scheduler.devices.host import fits
 from samebit.scheduler.runner.interface import Runner
 from samebit.scheduler.updates.job import Job
+from samebit.scheduler.updates.staging import Staging
 from samebit.scheduler.updates.updater import Updater
 
 
@@ -28,7 +27,7 @@ class Control:
     def __init__(
         self, runner: Runner, pipeline: Pipeline, policy: BatchPolicy, kv_manager: KVManager, settings: Settings
     ) -> None:
-        self.state = State(settings.weight_version, settings.model_path)
+        self.state = State(settings.weight_version, settings.model_path, str(runner.fingerprinter.fingerprint()))
         self.jobs: dict[int, Job] = {}  # by the command's number
         self._runner = runner
         self._pipeline = pipeline
@@ -44,7 +43,7 @@ class Control:
     def finish_jobs(self) -> list[CommandResult]:
         return [done for number in list(self.jobs) for done in self._resume(number)]
 
-    def swap(self, tensors: Mapping[str, Weights], version: str | None, suffix: str = "", path: str = "") -> str:
+    def swap(self, staging: Staging, version: str | None, suffix: str = "", path: str = "") -> str:
         """The one place where weights change. Nothing that the old ones computed is left, unless it is marked stale."""
         self._pipeline.drain()
         in_place = self.state.paused == "in_place"
@@ -52,10 +51,14 @@ class Control:
         for sequence in self._policy.waiting:
             sequence.restart_prompt()
         self._kv_manager.outdate(self._policy.admitted)
-        self._runner.write_weights(tensors)
+        self._runner.write_weights(staging.tensors)
+        self._runner.fingerprinter.update(staging.hasher.hashes(self._runner.heartbeat))
         numbered = f"update-{next(self._updates)}"
         self.state = replace(
-            self.state, weight_version=(version or numbered) + suffix, model_path=path or self.state.model_path
+            self.state,
+            weight_version=(version or numbered) + suffix,
+            model_path=path or self.state.model_path,
+            system_fingerprint=str(self._runner.fingerprinter.fingerprint()),
         )
         return f"Now serving weight version {self.state.weight_version}."
 

@@ -206,6 +206,7 @@ class Scheduler:
                     cached_tokens=sequence.cached_tokens or 0,
                     scores=tuple(sequence.scores[sequence.request.params.prompt_logprobs_start :]),
                     weight_version=self.control.state.weight_version,
+                    fingerprint=self.control.state.system_fingerprint,
                     seconds=self._clock() - sequence.first_ran,
                 )
             )
@@ -227,7 +228,8 @@ class Scheduler:
         position = len(sequence.sampler.output)
         sequence.tokens.append(result.token)
         finish_reason = sequence.sampler.accept(result.token)
-        origin = self.control.state.weight_version, sequence.stale_kv
+        state = self.control.state
+        origin = state.weight_version, sequence.stale_kv, state.system_fingerprint
         self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, result, finish_reason, *origin))
         return finish_reason is None
 

@@ -216,7 +216,7 @@ class TokenizerManager:
             i for i in request_ids if i in self.requests and (labels is None or self.requests[i].label in labels)
         ]
         for request in map(self.requests.__getitem__, matching):
-            request.stream.abort(request.message, self.commands.state.weight_version)
+            request.stream.abort(request.message, self.commands.state)
             self._meter.aborted(request.unfinished * request.metered)
         self._release(matching)
 

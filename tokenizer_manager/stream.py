@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from samebit.base.errors import RequestError
 from samebit.base.generation import FinishReason, GenerationParams, TokenResult
-from samebit.protocol.messages import Chunk, Generate, Prefilled
+from samebit.protocol.messages import Chunk, Generate, Prefilled, State
 from samebit.protocol.weight_versions import joined
 from samebit.tokenizer_manager.tokenizer import Prompt
 
@@ -25,10 +25,11 @@ class Choice:
     prompt: Prompt
     seed: int
     params: GenerationParams
-    prefilled: bool = False  # true before the choice's first chunk, and then the next three are set
+    prefilled: bool = False  # true before the choice's first chunk, and then the next four are set
     scores: tuple[TokenResult, ...] = ()  # of the prompt
     cached_tokens: int = 0
-    weight_version: str = ""  # as in its last chunk
+    weight_version: str = ""  # as in its last chunk, like the next
+    fingerprint: str | None = None
     received: int = 0  # tokens
     finish_reason: FinishReason | None = None
     last_token_at: float | None = None  # the meter's
@@ -55,6 +56,7 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
         stop_reason=last.stop_reason,
         weight_version=last.weight_version,
         weight_versions=joined(itertools.chain.from_iterable(chunk.weight_versions for chunk in chunks)),
+        fingerprint=last.fingerprint,
     )
 
 
@@ -91,7 +93,7 @@ class OutputStream:
         first = prefilled.first_choice
         for choice in self.choices[first : first + prefilled.choices]:
             choice.prefilled, choice.scores, choice.cached_tokens = True, prefilled.scores, prefilled.cached_tokens
-            choice.weight_version = prefilled.weight_version
+            choice.weight_version, choice.fingerprint = prefilled.weight_version, prefilled.fingerprint
         self.prompt_tokens += len(self.choices[first].prompt.tokens)
         self.cached_tokens += prefilled.cached_tokens
 
@@ -105,12 +107,12 @@ class OutputStream:
                 f"for [{chunk.start}, {chunk.end}) after {choice.received}"
             )
         choice.received, choice.finish_reason = chunk.end, chunk.finish_reason
-        choice.weight_version = chunk.weight_version
+        choice.weight_version, choice.fingerprint = chunk.weight_version, chunk.fingerprint
         self._unfinished -= choice.finished
         self._backlog.setdefault(chunk.choice, []).append(chunk)
         self._changed.set()
 
-    def abort(self, request: Generate, weight_version: str) -> None:
+    def abort(self, request: Generate, state: State) -> None:
         """Ends the request's choices where they stand. A prompt that was not computed yet has no logprobs."""
         params = request.params
         for number in range(request.first_choice, request.first_choice + len(request.seeds)):
@@ -128,11 +130,13 @@ class OutputStream:
                         last_tokens=(),
                         cached_tokens=0,
                         scores=scores,
-                        weight_version=weight_version,
+                        weight_version=state.weight_version,
+                        fingerprint=state.system_fingerprint,
                     )
                 )
             if not choice.finished:
-                self.put(Chunk.empty(request.request, number, choice.received, "abort", choice.weight_version))
+                origin = choice.weight_version, choice.fingerprint
+                self.put(Chunk.empty(request.request, number, choice.received, "abort", *origin))
 
     def fail(self, error: RequestError) -> None:
         self._error = error

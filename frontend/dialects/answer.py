@@ -47,6 +47,7 @@ class Answer(abc.ABC):
     def __init__(self, stream: OutputStream, head: Json) -> None:
         self.stream = stream
         self._head = head
+        self._fingerprints: set[str | None] = set()  # of the chunks so far
 
     @abc.abstractmethod
     def choice(self, chunk: Chunk) -> Json: ...
@@ -72,6 +73,7 @@ class Answer(abc.ABC):
             return self._head | {"choices": [choice], "usage": self._own_usage(chunk) if continuous else None} | once
 
         def events_of(chunks: list[Chunk]) -> Iterator[Json]:
+            self._sign(chunks)
             yield from (event(*pair) for pair in self.streamed_choices(chunks))
 
         async for batch in framed(self.stream, events_of):
@@ -90,7 +92,13 @@ class Answer(abc.ABC):
             **provenance(chunk, choice.params),
         }
 
+    def _sign(self, chunks: list[Chunk]) -> None:
+        """An event's fingerprint holds for those before it too, since clients that join a stream keep the last one."""
+        self._fingerprints.update([chunk.fingerprint for chunk in chunks])
+        self._head["system_fingerprint"] = next(iter(self._fingerprints)) if len(self._fingerprints) == 1 else None
+
     def _whole(self, chunks: list[Chunk]) -> Json:
+        self._sign(chunks)
         choices = encode_each(map(self.choice, chunks))
         return self._head | {"choices": choices, "usage": self._total_usage()} | self.prompt_fields()
 

@@ -216,6 +216,7 @@ class _Reply:
             "output_token_logprobs_length": chunk.end,
             "output_token_logprobs_bounds": (chunk.start, chunk.end),
             "seed": choice.seed,
+            "system_fingerprint": chunk.fingerprint,
             **provenance(chunk, choice.params),
         }
         if self._cumulative:

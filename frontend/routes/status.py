@@ -10,6 +10,7 @@ from samebit.base.generation import GenerationParams
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, json_response
 from samebit.protocol.commands import Ping
+from samebit.protocol.fingerprint import Fingerprint
 from samebit.tokenizer_manager.request import Request
 
 _PROBE = Request(prompts=((0,),), params=GenerationParams(max_tokens=1, temperature=0))
@@ -109,6 +110,7 @@ async def server_info(http: web.Request, context: RouteContext) -> web.Response:
         "page_size": info.page_size,
         "max_total_num_tokens": info.kv_pages * info.page_size,
         **msgspec.structs.asdict(manager.commands.state),
+        "fingerprint": Fingerprint.parse(manager.commands.state.system_fingerprint),
         "tp_size": info.tp_size,
         "dp_size": 1,
         "version": context.version,

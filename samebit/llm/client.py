@@ -25,6 +25,11 @@ class EngineClient:
         """Of the weights that serve now."""
         return self._engine.manager.commands.state.weight_version
 
+    @property
+    def system_fingerprint(self) -> str:
+        """Names all that decides the bits, with the weights that serve now."""
+        return self._engine.manager.commands.state.system_fingerprint
+
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
         config = self._engine.manager.config

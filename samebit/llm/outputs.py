@@ -38,6 +38,7 @@ class CompletionOutput:
     seed: int  # with n=1, it replays this choice
     weight_version: str = ""  # of its last token, or else of its prompt
     weight_versions: list[dict[str, Any]] = field(default_factory=list)  # as on HTTP
+    system_fingerprint: str | None = None  # of all the choice's tokens so far; None if an update came between them
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -126,6 +127,7 @@ class Fold:
             seed=self._choices[index].seed,
             weight_version=(log.last or self._choices[index]).weight_version,
             weight_versions=msgspec.to_builtins(list(log.versions)),
+            system_fingerprint=(log.last or self._choices[index]).fingerprint,
         )
 
     @functools.cached_property

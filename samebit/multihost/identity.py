@@ -9,6 +9,7 @@ import msgspec
 
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
+from samebit.kernels.interface import ARITHMETIC
 from samebit.processes.ipc import INCOMING
 
 Identity = dict[str, str]
@@ -28,7 +29,8 @@ def identity_of(settings: Settings, config: ModelConfig) -> Identity:
         if name not in _MAY_DIFFER
     }
     version = f"{importlib.metadata.version('samebit')}+{wire:08x}"
-    return {"version": version, "model": settings.model_name, "revision": settings.revision or "main"} | model
+    program = {"arithmetic": str(ARITHMETIC), "version": version}
+    return program | {"model": settings.model_name, "revision": settings.revision or "main"} | model
 
 
 def schema_of(kind: typing.Any) -> object:

@@ -79,6 +79,7 @@ class State(msgspec.Struct, frozen=True):
 
     weight_version: str
     model_path: str  # the last checkpoint that was read
+    system_fingerprint: str
     paused: PauseMode | None = None
     released: bool = False  # the KV pool's memory
 
@@ -167,6 +168,7 @@ class Prefilled(_Message, frozen=True):
     # One per prompt token from prompt_logprobs_start on, or none if they were not asked for.
     scores: tuple[TokenResult, ...]
     weight_version: str
+    fingerprint: str
     seconds: float = 0  # since it first ran. It is a duration, because the roles' clocks may differ
 
 
@@ -180,6 +182,7 @@ class Sampled(_Message, frozen=True):
     finish_reason: FinishReason | None
     weight_version: str
     stale_kv: bool = False
+    fingerprint: str = ""
 
 
 class Failed(_Message, frozen=True):
@@ -212,12 +215,29 @@ class Chunk(_Message, frozen=True):
     stop_reason: str | int | None = None
     weight_version: str = ""  # of the choice's last token so far, or else of its prompt
     weight_versions: tuple[VersionRange, ...] = ()  # they tile [start, end)
+    # Of the choice's prompt and all its tokens up to `end`. None if no one set of weights made them.
+    fingerprint: str | None = None
 
     @classmethod
-    def empty(cls, request: int, choice: int, at: int, finish_reason: FinishReason, weight_version: str) -> "Chunk":
+    def empty(
+        cls,
+        request: int,
+        choice: int,
+        at: int,
+        finish_reason: FinishReason,
+        weight_version: str,
+        fingerprint: str | None,
+    ) -> "Chunk":
         """Ends a choice that has `at` tokens, and adds none."""
         nothing: dict[str, Any] = {"start": at, "end": at, "results": (), "text": "", "text_offsets": ()}
-        return cls(request, choice, **nothing, finish_reason=finish_reason, weight_version=weight_version)
+        return cls(
+            request,
+            choice,
+            **nothing,
+            finish_reason=finish_reason,
+            weight_version=weight_version,
+            fingerprint=fingerprint,
+        )
 
 
 _Session = Hello | Goodbye

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from samebit.kernels.interface import Draw, Score, Span, TokenResults, Weights
 from samebit.protocol.messages import RunnerInfo
+from samebit.scheduler.runner.fingerprint import Fingerprinter
 from samebit.scheduler.weights.parameters import Layout
 
 
@@ -37,6 +38,7 @@ class Runner(Protocol):
     """What runs the scheduler's steps: the real model, or a scripted one in tests."""
 
     layout: Layout
+    fingerprinter: Fingerprinter  # whoever writes weights gives it their hashes
     vocab_size: int
     info: RunnerInfo
     overlaps: bool  # whether to plan a forward pass while the one before it runs

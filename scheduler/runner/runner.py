@@ -16,6 +16,7 @@ from samebit.kernels.interface import PAGE_SIZE, Array, Draw, QueryResults, Scor
 from samebit.protocol.messages import RunnerInfo
 from samebit.scheduler.devices import Device
 from samebit.scheduler.parallel.ranks import Ranks
+from samebit.scheduler.runner.fingerprint import Fingerprinter, check_ranks_agree, device_kind
 from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending
 from samebit.scheduler.runner.padding import padded_sizes
 from samebit.scheduler.runner.rank_sync import Leader, Order
@@ -38,6 +39,8 @@ class ModelRunner:
         self.heartbeat: Callable[[], None] = lambda: None
         self.shard = Shard(config, settings, device, ranks, lambda: self.heartbeat())
         self.layout = self.shard.parameters.layout
+        self.fingerprinter = Fingerprinter(self.layout, device_kind(device), self.shard.parameters.hasher.hashes())
+        check_ranks_agree(self.fingerprinter.fingerprint(), ranks)
         self._shards: Shard | Leader = self.shard
 
         most_rows = device.prefill_budget + settings.max_running_requests

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
-from samebit.kernels.interface import ELEMENT_BYTES, Array, Attention, Batch, Span, Weights
+from samebit.kernels.interface import ELEMENT_BYTES, Array, Attention, Batch, Kernels, Span, Weights
 from samebit.scheduler.devices import Device
 from samebit.scheduler.devices.host import fits
-from samebit.scheduler.models import MODELS
+from samebit.scheduler.models import MODELS, Model
 from samebit.scheduler.parallel.ranks import Ranks
 from samebit.scheduler.parallel.shares import scaled
 from samebit.scheduler.runner.padding import blank, pad
@@ -38,11 +38,7 @@ class Shard:
         self, config: ModelConfig, settings: Settings, device: Device, ranks: Ranks, heartbeat: Callable[[], None]
     ):
         """It starts with a pool of one page, which is enough to measure a step."""
-        with contextlib.closing(_open_checkpoint(config, settings, device.dtype, ranks.rank)) as checkpoint:
-            self.parameters = Parameters(config, device.dtype, checkpoint, device.kernels, ranks)
-            self._model = MODELS[config.architecture](config, self.parameters)
-            checkpoint.finish()
-
+        self._model, self.parameters = load_model(config, settings, device.dtype, device.kernels, ranks)
         self.heartbeat = heartbeat
         self._config = config
         self._device = device
@@ -121,6 +117,16 @@ class Shard:
     def _make_pool(self, pages: int) -> Attention:
         config, heads = self._config, self._heads
         return self._device.kernels.attention(config.layers, len(heads.queries), len(heads.kv), config.head_size, pages)
+
+
+def load_model(
+    config: ModelConfig, settings: Settings, dtype: str, kernels: Kernels, ranks: Ranks
+) -> tuple[Model, Parameters]:
+    with contextlib.closing(_open_checkpoint(config, settings, dtype, ranks.rank)) as checkpoint:
+        parameters = Parameters(config, dtype, checkpoint, kernels, ranks)
+        model = MODELS[config.architecture](config, parameters)
+        checkpoint.finish()
+    return model, parameters
 
 
 def _open_checkpoint(config: ModelConfig, settings: Settings, dtype: str, rank: int) -> Checkpoint:

@@ -7,7 +7,7 @@ pass for the start of the next update.
 
 import logging
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -38,7 +38,7 @@ class Served(Protocol):
 
     state: State
 
-    def swap(self, tensors: Mapping[str, Weights], version: str | None, suffix: str = "", path: str = "") -> str: ...
+    def swap(self, staging: Staging, version: str | None, suffix: str = "", path: str = "") -> str: ...
 
 
 @dataclass
@@ -180,7 +180,7 @@ class Buckets:
         return "The bucket has nothing new."
 
     def _apply(self, update: _Update, suffix: str = "") -> str:
-        return self._served.swap(update.staging.tensors, update.version, suffix)
+        return self._served.swap(update.staging, update.version, suffix)
 
     def _progress(self, update: _Update) -> str:
         return f"{len(update.staging.tensors)} of {len(self._layout.shapes)} tensors"

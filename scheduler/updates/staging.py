@@ -6,6 +6,7 @@ import numpy as np
 
 from samebit.base.errors import InvalidRequest
 from samebit.kernels.interface import Weights
+from samebit.scheduler.weights.digest import Hasher
 from samebit.scheduler.weights.formats import FLOATS
 from samebit.scheduler.weights.names import advice_on, plain_name
 from samebit.scheduler.weights.parameters import Layout
@@ -21,6 +22,7 @@ class Staging:
     def __init__(self, layout: Layout) -> None:
         self.tensors: dict[str, Weights] = {}
         self.names: set[str] = set()  # a tied tensor has two
+        self.hasher = Hasher(layout.dtype)
         self._layout = layout
 
     @property
@@ -36,6 +38,7 @@ class Staging:
             if name in self.tensors and not np.array_equal(self.tensors[name], tensor):
                 raise InvalidRequest(f"{given} differs from another tensor of this update, and both stand for {name}")
             self.tensors[name] = tensor
+            self.hasher.add(name, tensor)
             self.names.add(plain)
 
     def _check(self, given: str, name: str, tensor: Weights) -> None:

@@ -79,7 +79,7 @@ class Updater:
 
     def _swap_in(self, staging: Staging, version: str | None, path: str = "") -> str:
         self._buckets.supersede()
-        return self._served.swap(staging.tensors, version, path=path)
+        return self._served.swap(staging, version, path=path)
 
     def _take_tensors(self, bucket: UpdateFromTensors) -> str:
         self._warn_of_extra_heads(bucket.tensors)

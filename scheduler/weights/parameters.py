@@ -13,6 +13,7 @@ from samebit.kernels.interface import Activation, Kernels, Linear, Norm, Weights
 from samebit.scheduler.parallel.ranks import Ranks
 from samebit.scheduler.parallel.shares import even_shares, head_shares, scaled, shifted
 from samebit.scheduler.weights.checkpoint import Checkpoint
+from samebit.scheduler.weights.digest import Hasher
 
 _HEAD = "lm_head.weight"
 _WRITTEN_AT_ONCE = 1 << 24  # elements, which bounds the memory that converting them takes
@@ -57,6 +58,7 @@ class Parameters:
 
     def __init__(self, config: ModelConfig, dtype: str, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> None:
         self.layout = Layout(config, dtype)
+        self.hasher = Hasher(dtype)  # of the checkpoint's tensors, whole
         self.kernels = kernels
         self.heads = head_shares(config.heads, config.kv_heads, ranks.size)
         self._config = config
@@ -159,8 +161,8 @@ class Parameters:
         return layer
 
     def _table(self, name: str, table: Weights) -> Linear:
-        self.layout.shapes[name], rows = table.shape, even_shares(len(table), self._ranks.size)
-        own = self._own({name: table}, [[run] for run in rows])
+        rows = even_shares(len(table), self._ranks.size)
+        own = self._own({name: self._noted(name, table)}, [[run] for run in rows])
         layer = self.kernels.linear(own[name], whole=len(table))
         self._place(self.kernels.write_weight, layer, own)
         return self._ranks.joined(layer, rows)
@@ -170,8 +172,13 @@ class Parameters:
         return [[own.queries, shifted(own.kv, keys), shifted(own.kv, values)] for own in self.heads]
 
     def _take(self, name: str, *shape: int) -> Weights:
-        self.layout.shapes[name] = shape
-        return self._checkpoint.take(name, *shape)
+        return self._noted(name, self._checkpoint.take(name, *shape))
+
+    def _noted(self, name: str, tensor: Weights) -> Weights:
+        self.layout.shapes[name] = tensor.shape
+        self.hasher.add(name, tensor)
+        self.hasher.catch_up()
+        return tensor
 
     def _own(
         self, tensors: Mapping[str, Weights], shares: _Shares = (), arranges: Iterable[_Arrange] = _AS_STORED

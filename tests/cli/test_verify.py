@@ -5,19 +5,24 @@ import gzip
 import json
 import math
 import socket
+import subprocess
 import sys
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from samebit.base.errors import FatalError
 from samebit.config.keys import Key, Keys
 from samebit.frontend.transport.auth import Auth
 from samebit.protocol.commands import Continue, Pause
+from samebit.protocol.fingerprint import Fingerprint
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, audit, events, until, whole
+from support.models import save, tiny_llama
 from support.requests import tokens, weights
 from support.scripted import Ring
+from support.server import launch
 
 PROMPT = list(tokens(20))
 SAMPLING = {"seed": 1, "max_tokens": 5, "ignore_eos": True, "temperature": 0.7, "n": 2}
@@ -203,3 +208,135 @@ async def test_the_commands_exit_status(plain):
             ]:
                 code, output = await verify(record, *given)
                 assert code == status and said in output, output
+
+
+@pytest.mark.parametrize(
+    "part, said",
+    [
+        ({}, "the fingerprints are equal"),
+        ({"arithmetic": 99}, "made with another arithmetic (99, not "),
+        ({"device": "H100+triton3.6"}, "made with another device (H100+triton3.6, not cpu)"),
+        ({"dtype": "bfloat16", "weights_digest": "0" * 32}, "made with another dtype (bfloat16, not float32)"),
+        ({"config_digest": "0" * 16, "weights_digest": "0" * 32}, "made with another config and other weights"),
+        (None, "has no fingerprint"),
+    ],
+)
+async def test_the_report_says_which_part_of_the_fingerprint_differs(ring, check, plain, part, said):
+    own = Fingerprint.parse(ring.manager.commands.state.system_fingerprint)
+    record = plain | {"system_fingerprint": "fp_44709d6fcb" if part is None else str(replace(own, **part))}
+    agreeing, differing = await check([record]), await check([record | {"logprobs": [-1] * 5}])
+    assert (agreeing.tokens, agreeing.differing, differing.differing) == (5, 0, 5)
+    assert said in str(differing) and "possible cause" not in str(agreeing)
+    [comparison] = agreeing.fingerprints
+    assert comparison.startswith(said.removeprefix("made with ") if part else "the same" if part == {} else "none")
+    assert ("other weights" in comparison) == ("other weights" in said)
+
+
+async def test_weights_are_known_by_their_digest_whatever_their_name(ring, client, check):
+    sampling = NATIVE["sampling_params"] | {"max_new_tokens": 100}
+    asking = asyncio.create_task(whole(client, GENERATE, **NATIVE | {"sampling_params": sampling}))
+    await until(lambda: len(ring.runner.steps) > 5)
+    await ring.manager.commands.run(weights(1))
+    cut = (reply := await asking)["meta_info"]["weight_versions"][0]["end"]
+    await ring.manager.commands.run(replace(weights(0), version="renamed"))
+    report = await check([{"request": NATIVE, "response": reply}], "--replay")
+    assert (report.tokens, report.differing, report.skipped.total()) == (cut, 0, 100 - cut)
+    assert (report.replayed, report.diverging, report.not_replayed) == (
+        1,
+        0,
+        {"that came after a weight update": 100 - cut},
+    )
+    await ring.manager.commands.run(replace(weights(2), version="default"))
+    report = await check([reply])
+    assert report.differing == report.tokens == cut and "made with other weights" in str(report)
+
+
+async def test_other_weights_under_the_same_name_meanwhile_give_no_verdict(ring, check, plain):
+    await ring.manager.commands.run(Pause("retract"))
+    checking = asyncio.create_task(check([plain]))
+    await until(lambda: ring.manager.requests)
+    for action in replace(weights(1), version="default"), Continue():
+        await ring.manager.commands.run(action)
+    with pytest.raises(FatalError, match="fingerprint changed"):
+        await checking
+
+
+SHAPED = {"top_k": 30, "presence_penalty": 1, "temperature": 0.8, "logit_bias": {"7": 2}, "ignore_eos": True, "n": 2}
+ASKED = SHAPED | {"max_tokens": 6, "min_tokens": 2, "return_token_ids": True, "model": "toy"}  # and no seed
+OF_SGLANG = SHAPED | {"max_new_tokens": 6}
+
+
+@pytest.mark.parametrize(
+    "route, body, count",
+    [
+        (COMPLETIONS, ASKED | {"prompt": ["Sea", "Salt"], "echo": True, "logprobs": 1, "best_of": 2}, 4),
+        (COMPLETIONS, ASKED | {"prompt": PROMPT, "logprobs": 0, "logprobs_mode": "processed"}, 2),
+        (
+            COMPLETIONS,
+            ASKED | {"prompt": PROMPT, "regex": "[a-c]{30}", "stop": "aa", "min_tokens": 0, "ignore_eos": False},
+            2,
+        ),
+        (CHAT, ASKED | {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 2}, 2),
+        (TOKENS, {"token_ids": PROMPT, "return_token_ids": True, "sampling_params": SHAPED | {"max_tokens": 6}}, 2),
+        (GENERATE, NATIVE | {"sampling_params": OF_SGLANG}, 2),
+        (
+            GENERATE,
+            NATIVE | {"input_ids": [PROMPT, [5]], "sampling_params": [OF_SGLANG, {"max_new_tokens": 9, "top_k": 2}]},
+            3,
+        ),
+    ],
+)
+async def test_a_response_with_its_request_replays_and_only_under_its_weights(ring, client, check, route, body, count):
+    record = {"request": body, "response": await whole(client, route, **body)}
+    report = await check([record], "--replay")
+    assert (report.replayed, report.diverging, report.differing, report.not_replayed) == (count, 0, 0, {})
+    await ring.manager.commands.run(weights(1))
+    assert (await check([record], "--replay")).replayed == 0
+    assert (await check([record], "--replay", "--ignore-versions")).diverging > 0
+
+
+async def test_a_replay_finds_what_rescoring_cannot_and_says_what_a_record_lacks(check, plain):
+    sampling = {"temperature": 0.7, "ignore_eos": True}
+    good = plain | {"logprobs_mode": "raw", "seed": 1, "sampling_params": sampling}
+    unscored = plain | {"logprobs": None, "sampling_params": NATIVE["sampling_params"]}
+    lacking = [plain, good | {"seed": None}, good | {"seed": None, "sampling_params": {"seed": 1, "n": 2}}]
+    report = await check([good, unscored, good | {"seed": 2}, *lacking], "--replay")
+    assert (report.tokens, report.differing, report.replayed, report.diverging) == (25, 0, 3, 1)
+    assert report.first_divergence.startswith("line 3, choice 0, output position ")
+    assert "5 saved without their `request`" in str(report) and "10 saved without their choice's `seed`" in str(report)
+    ends_early = good | {"sampling_params": sampling | {"stop_token_ids": plain["output_ids"][1:2]}}
+    assert (await check([ends_early], "--replay")).first_divergence.endswith("sampled the end")
+
+
+async def test_a_conversation_that_becomes_another_prompt_is_not_replayed(client, check):
+    body = ASKED | {"messages": [{"role": "user", "content": "Hi"}]}
+    record = {"request": body, "response": await whole(client, CHAT, **body)}
+    async with Ring(template="{{ messages[0].content }}").serve() as other:
+        report = await check([record], "--replay", "--url", str(other.make_url("")))
+    assert report.replayed == 0 and "12 whose conversation the server's template" in str(report)
+
+
+@pytest.mark.slow
+async def test_the_commands_that_need_no_server(tmp_path):
+    def samebit(*words):
+        done = subprocess.run([sys.executable, "-m", "samebit", *map(str, words)], capture_output=True, text=True)
+        assert "Traceback" not in done.stderr
+        return done.returncode, " ".join((done.stdout + done.stderr).split())
+
+    model, file, body = (
+        save(tiny_llama(), tmp_path / "model"),
+        tmp_path / "saved.jsonl",
+        OPENAI | {"prompt": "Sea", "logprobs": 0},
+    )
+    with launch(model, "--dtype", "bfloat16", "--weight-version", "7") as server:
+        async with server.client() as client:
+            reply = await whole(client, **body)
+    file.write_text(json.dumps({"request": body, "response": reply}))
+    assert samebit("fingerprint", "--dtype", "bfloat16", model) == (0, reply["system_fingerprint"])
+    status, said = samebit("verify", file, "--replay", "--model", model, "--dtype=bfloat16", "--kernels", "portable")
+    assert status == 0 and "recorded with the same, 1 of 1" in said and "replayed 2 choices that differ 0" in said
+    status, said = samebit("verify", tmp_path / "absent", "--model", model)
+    assert status == 2 and "cannot read" in said and "ready" not in said
+    assert samebit("verify", file, "--dtype", "float32")[1].endswith(
+        "--dtype needs --model; a running server has its own"
+    )

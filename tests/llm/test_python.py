@@ -21,6 +21,7 @@ from samebit import (
 from samebit.llm import background
 
 from support.client import join_ranges, until
+from support.requests import digest
 from support.scripted import Ring
 from support.toy_templates import SEP, V31
 from support.toy_tokenizers import EOS, VOCAB_SIZE, ids, sentencepiece
@@ -154,7 +155,8 @@ async def test_abort_ends_the_generator_with_what_there_is(ring, engine, async_l
     await reading
     cut, whole = choices("job"), choices("job-2")
     assert [(c.finish_reason, c.logprobs) for c in cut] == [("abort", c.logprobs[:5]) for c in whole]
-    assert [choice.weight_versions for choice in cut] == [[{"version": "default", "start": 0, "end": 5}]] * 2
+    made = [{"version": "default", "start": 0, "end": 5, "weights_digest": digest(0)}], async_llm.system_fingerprint
+    assert [(choice.weight_versions, choice.system_fingerprint) for choice in cut] == [made] * 2
     assert [len(choice.token_ids) for choice in whole] == [16, 16]
 
 

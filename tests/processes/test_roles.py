@@ -14,6 +14,8 @@ import zmq
 from samebit.base.errors import FatalError, RingBroken
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
+from samebit.kernels.interface import ARITHMETIC
+from samebit.multihost import identity
 from samebit.multihost.link_monitor import Header
 from samebit.multihost.secret import RingSecret
 from samebit.multihost.tcp_link import TcpLink
@@ -100,6 +102,12 @@ async def test_they_start_in_any_order_and_each_can_be_lost_and_come_back(folder
             roles.start(SCHEDULER)
             await until_status(client, "/ready", 200)
             assert await answers(client) == expected  # the update went with it, and the version says so
+            assert (
+                roles.servers[MANAGER]
+                .log.read_text()
+                .count("the scheduler came back with other weights: its fingerprint")
+                == 1
+            )
 
 
 async def test_another_model_is_refused_and_sigterm_to_all_three_loses_no_request(folder, expected):
@@ -127,6 +135,13 @@ async def test_another_model_is_refused_and_sigterm_to_all_three_loses_no_reques
                 assert json.loads((await reader.read()).partition(b"\r\n\r\n")[2]).get("choices") == expected[0]
                 writer.close()
                 assert [server.process.wait(30) for server in roles.servers.values()] == [0] * 3 and ended(30)
+
+
+def test_a_role_of_another_arithmetic_is_refused(monkeypatch):
+    own = identity.identity_of(Settings(model_path="toy"), CONFIG)
+    monkeypatch.setattr(identity, "ARITHMETIC", ARITHMETIC + 1)
+    theirs = identity.identity_of(Settings(model_path="toy"), CONFIG)
+    assert identity.difference(own, theirs) == f"whose arithmetic is {ARITHMETIC + 1} and not {ARITHMETIC}"
 
 
 def link_of(role, listen, following, secret=SECRET):

@@ -23,10 +23,13 @@ from samebit.protocol.messages import Failed, Generate
 from samebit.scheduler.devices.cpu import Cpu
 from samebit.scheduler.parallel import distributed
 from samebit.scheduler.parallel.shares import head_shares
+from samebit.scheduler.runner import shard
 from samebit.scheduler.runner.rank_sync import OutOfStep
 from samebit.scheduler.runner.runner import ModelRunner
 from samebit.scheduler.runner.shard import NoRoom
 from samebit.scheduler.scheduler import Scheduler
+from samebit.scheduler.updates.staging import Staging
+from samebit.scheduler.weights.checkpoint import FolderCheckpoint
 from samebit.scheduler.weights.names import plain_name
 
 from support.client import PROBES, answers, ending, until_metric, whole
@@ -107,16 +110,26 @@ def test_each_architecture_before_and_after_an_update(tmp_path, on_ranks, make, 
     old = save(make(), tmp_path / "old")
     new = trained(old, tmp_path / "new", seed=1)
     tensors = {plain_name(name): tensor for name, tensor in load_file(new / FILE).items()}
-    expected = [rollout(load(folder, dtype=dtype)) for folder in (old, new)]
-    assert expected[0] != expected[1]
+    alone = [load(folder, dtype=dtype) for folder in (old, new)]
+    expected = [(rollout(one), one.control.state.system_fingerprint) for one in alone]
+    assert all(first != second for first, second in zip(*expected, strict=True))
 
     def work(scheduler, runner, _):
-        before = rollout(scheduler)
-        scheduler.control.swap(tensors, None)
-        return [before, rollout(scheduler)]
+        before = rollout(scheduler), scheduler.control.state.system_fingerprint
+        (staging := Staging(runner.layout)).add(tensors.items())
+        scheduler.control.swap(staging, None)
+        return [before, (rollout(scheduler), scheduler.control.state.system_fingerprint)]
 
     for size in sizes:
         assert on_ranks(size, old, work, dtype=dtype, chunked_prefill_size=16) == [expected] * size
+
+
+def test_ranks_that_read_different_weights_do_not_serve(tmp_path, on_ranks, monkeypatch):
+    old = save(tiny_llama(), tmp_path / "old")
+    folders = [old, trained(old, tmp_path / "new", seed=1)]
+    monkeypatch.setattr(shard, "_open_checkpoint", lambda *arguments: FolderCheckpoint(folders[arguments[-1]]))
+    with pytest.raises(FatalError, match="the ranks have read different weights"):
+        on_ranks(2, old, None)
 
 
 def test_a_rank_holds_only_its_share_and_the_fullest_sizes_the_pool(tmp_path, on_ranks, monkeypatch):

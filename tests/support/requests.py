@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from samebit.base.generation import GenerationParams
 from samebit.protocol.commands import Tensor, UpdateFromTensors
+from samebit.protocol.weight_versions import VersionRange
 from samebit.tokenizer_manager.request import Request
 
-from support.scripted import Ring
+from support.scripted import Ring, ScriptedRunner
 
 
 def tokens(count, seed=0):
@@ -32,6 +33,15 @@ def weights(number):
     return UpdateFromTensors("", (Tensor("a", "float32", (2,), np.float32([number, 0]).tobytes()),), True, str(number))
 
 
+def digest(number):
+    """Of the weights of that update."""
+    return ScriptedRunner(1, 1, False, number).fingerprinter.fingerprint().weights_digest
+
+
+def made_by(number, start, end, stale_kv=False):
+    return VersionRange(str(number or "default"), start, end, stale_kv, digest(number))
+
+
 async def command(ring, action):
     """Steps the ring until the action is done. The scheduler takes its first step after it."""
     done = asyncio.create_task(ring.manager.commands.run(action))
@@ -42,8 +52,7 @@ async def command(ring, action):
 
 
 async def alone(request, version="default"):
-    ring = Ring(disable_radix_cache=True, weight_version=version)
-    ring.runner.weights["a"] = 0 if version == "default" else int(version)
+    ring = Ring(disable_radix_cache=True, weight_version=version, weights=0 if version == "default" else int(version))
     [result] = await ring.run(request)
     return answer(*result)
 

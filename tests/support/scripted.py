@@ -20,7 +20,9 @@ from samebit.frontend.transport.load_limit import LoadLimit
 from samebit.kernels.cpu.backend import CpuKernels
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.protocol.messages import Hello, RunnerInfo, ToDetokenizer, ToManager, ToScheduler
+from samebit.scheduler.runner.fingerprint import Fingerprinter
 from samebit.scheduler.scheduler import Scheduler
+from samebit.scheduler.weights.digest import tensor_hash
 from samebit.scheduler.weights.parameters import Layout
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 from samebit.tokenizer_manager.manager import TokenizerManager
@@ -47,7 +49,7 @@ class ScriptedRunner:
 
     vocab_size = VOCAB_SIZE
 
-    def __init__(self, kv_pages, prefill_budget, overlaps):
+    def __init__(self, kv_pages, prefill_budget, overlaps, weights=0):
         self.kv_pages, self.overlaps = kv_pages, overlaps
         self.info = RunnerInfo(kv_pages, PAGE_SIZE, "scripted", "float32", 1, "cpu", prefill_budget)
         self.steps = []  # the number of tokens in each span of each step
@@ -56,7 +58,9 @@ class ScriptedRunner:
         self.layout = Layout(
             CONFIG, "float32", dict.fromkeys(["embed.weight", "a", "b"], (2,)), {"lm_head.weight": "embed.weight"}
         )
-        self.weights = dict.fromkeys(self.layout.shapes, 0)  # each tensor's first value
+        self.weights = dict.fromkeys(self.layout.shapes, 0) | {"a": weights}  # each tensor's first value
+        hashes = {name: tensor_hash(np.float32([value, 0]), "float32") for name, value in self.weights.items()}
+        self.fingerprinter = Fingerprinter(self.layout, "cpu", hashes)
         self.weights_on_host = False
         self._wanted = []  # the context of each
         self.restore_pool()
@@ -165,10 +169,18 @@ def check_invariants(scheduler):
 
 class Ring:
     def __init__(
-        self, pages=512, config=CONFIG, tokenizer=TOY, template=TEMPLATE, overlap=False, workers=None, **settings
+        self,
+        pages=512,
+        config=CONFIG,
+        tokenizer=TOY,
+        template=TEMPLATE,
+        overlap=False,
+        workers=None,
+        weights=0,
+        **settings,
     ):
         self.settings = Settings(**{"model_path": "toy", "disable_speculation": True} | settings)  # a token a step
-        self.runner = ScriptedRunner(pages, self.settings.chunked_prefill_size or 512, overlap)
+        self.runner = ScriptedRunner(pages, self.settings.chunked_prefill_size or 512, overlap, weights)
         self.workers = LocalWorkers()
         self.now = 0.0  # the clock of the metrics
         self.scheduler = Scheduler(self.runner, self.settings, workers or self.workers, lambda: self.now)

@@ -6,97 +6,123 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import os
+import secrets
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
 from samebit.base.errors import FatalError
+from samebit.cli.bench.launched import launched
 from samebit.cli.parsing import number, server_url, whole_number
-from samebit.cli.verify.records import BadRecord, Claim, claims_of
+from samebit.cli.server_flags import DECIDING, add_server_flags
+from samebit.cli.verify.records import BadRecord, Claim, Rollout, Unchecked, claims_of
 from samebit.cli.verify.report import Report
-from samebit.cli.verify.server import Rescorer
+from samebit.cli.verify.server import Checker
 
 FAILURE = 2  # the exit status when there is no verdict; 1 is a mismatch
+_SERVING = ["--weight-version", "--tp-size", "--threads", "--context-length", "--max-total-tokens"]
+_SERVING += ["--tokenizer-path", "--chat-template", "--sampling-defaults", "--tool-call-parser", "--reasoning-parser"]
+
+_Records = Iterable[tuple[int, list[Claim | Rollout | Unchecked]]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="ROLLOUTS.jsonl", help="one response or record on each line; it may be gzipped, or - for stdin")
-    add("--url", type=server_url, default="http://127.0.0.1:30000", help="of the server (default: %(default)s)")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--url", type=server_url, default="http://127.0.0.1:30000", help="of the server (default: %(default)s)")
+    where("--model", "--model-path", metavar="MODEL", help="load this model for the check, in place of a server")
+    add("--replay", action="store_true", help="also sample each choice again, and compare the tokens")
     add("--temperature", type=number(0, 2), default=1, help="of the logprobs, where a record does not say (default: 1)")
     add("--tolerance", type=number(0, 1e4), default=0, help="the largest gap that is no difference (default: 0)")
     add("--ignore-versions", action="store_true", help="also check tokens that name other weights than the server's")
     add("--concurrency", type=whole_number(1, 1024), default=32, metavar="N", help="requests at once (default: 32)")
     add("--api-key", default=os.environ.get("SAMEBIT_API_KEY", ""), metavar="KEY", help="or set SAMEBIT_API_KEY")
+    add_server_flags(parser, "with --model, as for launch_server", DECIDING + _SERVING, ["--trust-remote-code"])
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = asyncio.run(verify(arguments))
+    report = asyncio.run(verify(arguments)) if arguments.model is None else _verify_on_model(arguments)
     print(report)
-    if not report.tokens:
-        hint = "; serve their weights, or pass --ignore-versions" if report.skipped else ""
-        raise FatalError(f"{arguments.file} has no token that could be checked{hint}")
-    return int(report.differing > 0)
+    if report.differing or report.diverging:
+        return 1
+    if not (report.replayed if arguments.replay else report.tokens):
+        lack = "choice that could be replayed" if arguments.replay else "token that could be checked"
+        of_others = any(reason.startswith("of other weights") for reason in report.skipped + report.not_replayed)
+        hint = "; serve their weights, or pass --ignore-versions" if of_others else ""
+        raise FatalError(f"{arguments.file} has no {lack}{hint}")
+    return 0
 
 
 async def verify(arguments: argparse.Namespace) -> Report:
-    report, key = Report(arguments.tolerance), arguments.api_key.strip()
+    if arguments.server_flags:
+        raise FatalError(f"{arguments.server_flags[0].partition('=')[0]} needs --model; a running server has its own")
+    return await _check(_records(arguments.file, arguments.replay), arguments.url, arguments.api_key, arguments)
+
+
+def _verify_on_model(arguments: argparse.Namespace) -> Report:
+    """The server is a private one: on loopback, and with a key that nobody else has."""
+    records = _records(arguments.file, arguments.replay)
+    first = list(itertools.islice(records, 1))  # so that nobody waits for the model to learn of a wrong file
+    key = os.environ["SAMEBIT_API_KEY"] = secrets.token_hex()
+    with launched([f"--model-path={arguments.model}", *arguments.server_flags]) as (url, _):
+        return asyncio.run(_check(itertools.chain(first, records), url, key, arguments))
+
+
+async def _check(records: _Records, url: str, key: str, arguments: argparse.Namespace) -> Report:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
-        headers={"Authorization": f"Bearer {key}"} if key else {},
+        headers={"Authorization": f"Bearer {key.strip()}"} if key.strip() else {},
         timeout=aiohttp.ClientTimeout(sock_connect=10),  # a paused server answers when it continues
     ) as session:
-        server = Rescorer(session, arguments.url)
-        served = await server.weight_version()
-        underway: deque[tuple[int, Claim, asyncio.Task[tuple[list[float], str]]]] = deque()
+        server = Checker(session, url)
+        report = Report(arguments.tolerance, await server.identify(), arguments.replay)
+        underway: deque[tuple[int, Claim | Rollout, asyncio.Task[Any]]] = deque()
+
+        def start(claim: Claim | Rollout) -> asyncio.Task[Any]:
+            if isinstance(claim, Rollout):
+                return asyncio.create_task(server.replay(claim))
+            temperature = arguments.temperature if claim.temperature is None else claim.temperature
+            return asyncio.create_task(server.rescore(claim, temperature))
 
         async def finish_until(left: int) -> None:
             while len(underway) > left:
-                line, claim, rescoring = underway.popleft()
+                line, claim, checking = underway.popleft()
                 with _at(arguments.file, line):
-                    logprobs, version = await rescoring
-                if version != served:
-                    raise FatalError(f"the server's weights changed from {served!r} to {version!r} meanwhile")
-                report.compare(line, claim, logprobs)
+                    result = await checking
+                if isinstance(claim, Rollout):
+                    report.compare_tokens(line, claim, result)
+                else:
+                    report.compare(line, claim, result)
 
         try:
-            for line, claims in _records(arguments.file):
-                report.records += 1
-                for claim in claims:
-                    if reason := _why_skipped(claim, None if arguments.ignore_versions else served):
-                        report.skipped[reason] += len(claim.logprobs)
-                        continue
-                    temperature = arguments.temperature if claim.temperature is None else claim.temperature
-                    underway.append((line, claim, asyncio.create_task(server.rescore(claim, temperature))))
+            for line, claims in records:
+                for claim in report.take_record(claims, arguments.ignore_versions):
+                    underway.append((line, claim, start(claim)))
                     await finish_until(arguments.concurrency - 1)
             await finish_until(0)
         finally:
-            for *_, rescoring in underway:
-                rescoring.cancel()
-            await asyncio.gather(*(rescoring for *_, rescoring in underway), return_exceptions=True)
+            for *_, checking in underway:
+                checking.cancel()
+            await asyncio.gather(*(checking for *_, checking in underway), return_exceptions=True)
     return report
 
 
-def _why_skipped(claim: Claim, served: str | None) -> str | None:
-    if claim.stale_kv:
-        return "that were made on stale KV"
-    return None if served is None or claim.version in (None, served) else f"of other weights than {served!r}"
-
-
-def _records(name: str) -> Iterator[tuple[int, list[Claim]]]:
+def _records(name: str, replay: bool) -> _Records:
     try:
         with _open_text(name) as lines:
             for line, text in enumerate(lines, start=1):
                 if text := text.lstrip("\ufeff").strip():  # files that were joined have a mark at each seam
                     with _at(name, line):
-                        yield line, claims_of(_decoded(text))
+                        yield line, claims_of(_decoded(text), replay)
     except (OSError, EOFError, zlib.error) as error:
         raise FatalError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 

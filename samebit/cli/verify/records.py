@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from samebit.cli.verify.origin import Origin
+from samebit.cli.verify.replay import NotReplayable, Resampling, request_in, resampling
+from samebit.protocol.fingerprint import Fingerprint
 from samebit.protocol.weight_versions import VersionRange
 
 _Json = dict[str, Any]
@@ -14,7 +18,7 @@ _PROMPT = ("prompt_ids", "prompt_token_ids", "input_ids")
 _OUTPUT = ("output_ids", "output_token_ids", "completion_ids", "response_ids", "token_ids")
 _LOGPROBS = ("logprobs", "output_logprobs", "rollout_log_probs")
 _PLAIN = {"prompt_ids": _PROMPT, "output_ids": _OUTPUT, "logprobs": _LOGPROBS}
-_PLAIN_EXTRAS = ("temperature", "logprobs_mode", "weight_version", "weight_versions")
+_PLAIN_EXTRAS = ("temperature", "logprobs_mode", "weight_version", "weight_versions", "system_fingerprint", "seed")
 _ASK_FOR_IDS = "ask with return_token_ids (on /generate, return_prompt_token_ids)"
 
 
@@ -32,13 +36,38 @@ class Claim:
     tokens: list[int]
     logprobs: list[float]
     temperature: float | None  # None if the record does not say
-    version: str | None
-    stale_kv: bool = False
+    origin: Origin
+
+    def __len__(self) -> int:
+        return len(self.logprobs)
 
 
-def claims_of(record: Any) -> list[Claim]:
+@dataclass(frozen=True)
+class Rollout:
+    """A record's claim that sampling gives these tokens."""
+
+    choice: int
+    prompt: list[int]
+    output: list[int]
+    request: Resampling
+    origin: Origin
+
+    def __len__(self) -> int:
+        return len(self.output)
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """Tokens that one of the two checks cannot take."""
+
+    tokens: int
+    reason: str
+    by_replay: bool
+
+
+def claims_of(record: Any, replay: bool = False) -> list[Claim | Rollout | Unchecked]:
     try:
-        return [claim for number, one in enumerate(_choices(record)) for claim in _claims(number, one)]
+        return [claim for number, one in enumerate(_choices(record)) for claim in _claims(number, one, replay)]
     except (BadRecord, msgspec.ValidationError) as error:
         raise BadRecord(str(error)) from None
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
@@ -57,6 +86,24 @@ class _Choice(msgspec.Struct, kw_only=True):
     logprobs_mode: str | None = None
     weight_version: str | int | None = None
     weight_versions: list[VersionRange] = []
+    system_fingerprint: Any = None  # another engine's may be anything, and so may the next two
+    seed: Any = None
+    request: Any = None
+
+    def parts(self) -> list[tuple[int, int, Origin]]:
+        """The output's ranges. An empty output has one too, which tells of the prompt."""
+        ranges, fingerprint = self.weight_versions, Fingerprint.parse(self.system_fingerprint)
+        if ranges and [0, *(part.end for part in ranges)] != [*(part.start for part in ranges), len(self.output_ids)]:
+            raise BadRecord("its weight_versions do not cover its output")
+
+        def origin(version: str | None, digest: str = "", stale_kv: bool = False) -> Origin:
+            # A program that joins several replies may have kept the fingerprint of just one.
+            own = fingerprint and replace(fingerprint, weights_digest=digest or fingerprint.weights_digest)
+            return Origin(version, own, own.weights_digest if own else digest, stale_kv)
+
+        version = None if self.weight_version is None else str(self.weight_version)
+        named = [(part.start, part.end, origin(part.version, part.weights_digest, part.stale_kv)) for part in ranges]
+        return named or [(0, len(self.output_ids), origin(version))]
 
 
 def _choices(record: Any) -> Iterator[_Json]:
@@ -74,15 +121,24 @@ def _choices(record: Any) -> Iterator[_Json]:
     elif "meta_info" in record:
         yield _of_generate(record)
     elif isinstance(record.get("response"), dict | list):  # in a wrapper of the user's, or of OpenAI's batches
-        response = record["response"]
-        yield from _choices(response.get("body", response) if isinstance(response, dict) else response)
+        request = _body(record.get("request"))
+        yield from (
+            choice | {"request": choice.get("request") or request} for choice in _choices(_body(record["response"]))
+        )
     else:
         yield _of_plain(record)
 
 
+def _body(message: Any) -> Any:
+    return message.get("body", message) if isinstance(message, dict) else message
+
+
 def _of_plain(record: _Json) -> _Json:
-    extras = {name: record.get(name) for name in _PLAIN_EXTRAS}
-    return extras | {name: _one_of(record, spellings) for name, spellings in _PLAIN.items()}
+    fields = {name: record.get(name) for name in _PLAIN_EXTRAS} | {"request": request_in(record)}
+    # One that says how it was sampled can be replayed without logprobs.
+    scored = not fields["request"] or any(record.get(name) is not None for name in _LOGPROBS)
+    ids = {"prompt_ids": _one_of(record, _PROMPT), "output_ids": _one_of(record, _OUTPUT)}
+    return fields | ids | {"logprobs": _one_of(record, _LOGPROBS) if scored else None}
 
 
 def _one_of(record: _Json, spellings: tuple[str, ...]) -> Any:
@@ -111,7 +167,8 @@ def _of_choice(choice: _Json, response: _Json) -> _Json:
         if len(scored) != len(prompt):
             raise BadRecord(f"it has {len(scored)} prompt_logprobs for {len(prompt)} prompt ids")
         of_prompt = [entry and entry[str(token)]["logprob"] for token, entry in zip(prompt, scored, strict=True)]
-    return choice | {"prompt_ids": prompt, "output_ids": output, "logprobs": logprobs, "prompt_logprobs": of_prompt}
+    numbers = {"prompt_ids": prompt, "output_ids": output, "logprobs": logprobs, "prompt_logprobs": of_prompt}
+    return choice | numbers | {"system_fingerprint": response.get("system_fingerprint")}
 
 
 def _of_generate(reply: _Json) -> _Json:
@@ -138,46 +195,54 @@ def _check_whole(looks_whole: bool, finish_reason: object, bounds: list[int] | N
         raise BadRecord("it is one event of a stream; join a stream's events into one record first")
 
 
-def _claims(number: int, fields: _Json) -> Iterator[Claim]:
+def _claims(number: int, fields: _Json, replay: bool) -> Iterator[Claim | Rollout | Unchecked]:
     given = {name: value for name, value in fields.items() if value is not None or name == "logprobs"}
     choice = msgspec.convert(given, _Choice, strict=False)
     prompt, output, logprobs = choice.prompt_ids, choice.output_ids, choice.logprobs
-    ranges = choice.weight_versions
-    version = None if choice.weight_version is None else str(choice.weight_version)
     if not prompt:
         raise BadRecord("its prompt is empty")
-    if logprobs is None and not choice.prompt_logprobs:
-        raise BadRecord("it has no logprobs")
+    if logprobs is None and not choice.prompt_logprobs and not replay:
+        raise BadRecord("it has no logprobs; only --replay can check its tokens")
+    if logprobs is not None and len(logprobs) != len(output):
+        raise BadRecord(f"it has {len(logprobs)} logprobs for {len(output)} output ids")
+    parts = choice.parts()
     # The prompt has none at its start, and none at all if it was aborted early.
     if scores := [score for score in choice.prompt_logprobs if score is not None]:
         if None in choice.prompt_logprobs[1:] or len(scores) >= len(prompt):
             raise BadRecord("its prompt logprobs do not line up with its prompt")
         first, temperature = len(prompt) - len(scores), choice.prompt_logprobs_temperature
-        yield Claim(
-            number, "prompt", first, prompt, _numbers(scores), temperature, ranges[0].version if ranges else version
-        )
+        yield Claim(number, "prompt", first, prompt, _numbers(scores), temperature, parts[0][2])
+    if replay:
+        yield from _rollout(number, choice, *parts[0][1:])
     if logprobs is None:
         return
-    if len(logprobs) != len(output):
-        raise BadRecord(f"it has {len(logprobs)} logprobs for {len(output)} output ids")
     if choice.logprobs_mode == "processed":
-        raise BadRecord("its logprobs are `processed`; only `raw` and `tempered` ones can be rescored")
-    if ranges and [0, *(part.end for part in ranges)] != [*(part.start for part in ranges), len(output)]:
-        raise BadRecord("its weight_versions do not cover its output")
+        if not replay:
+            raise BadRecord("its logprobs are `processed`; only `raw` and `tempered` ones can be rescored")
+        yield Unchecked(len(output), "whose logprobs are `processed`", by_replay=False)
+        return
     # samebit's own responses name their mode unless it is raw.
     is_raw = choice.logprobs_mode == "raw" or (choice.logprobs_mode is None and _is_ours(fields))
-    for part in ranges or [VersionRange("", 0, len(output))]:
-        if part.start < part.end:
+    for start, end, origin in parts:
+        if start < end:
+            recorded = _numbers(logprobs[start:end])
             yield Claim(
-                number,
-                "output",
-                part.start,
-                prompt + output[: part.end],
-                _numbers(logprobs[part.start : part.end]),
-                1.0 if is_raw else choice.temperature,
-                part.version if ranges else version,
-                part.stale_kv,
+                number, "output", start, prompt + output[:end], recorded, 1.0 if is_raw else choice.temperature, origin
             )
+
+
+def _rollout(number: int, choice: _Choice, end: int, origin: Origin) -> Iterator[Rollout | Unchecked]:
+    """Only up to the first update. To go on from there, output would become prompt, which penalties tell apart."""
+    prompt, output = choice.prompt_ids, choice.output_ids
+    try:
+        if end > 0:
+            yield Rollout(
+                number, prompt, output[:end], resampling(choice.request, number, choice.seed, prompt, end), origin
+            )
+    except NotReplayable as lack:
+        yield Unchecked(end, str(lack), by_replay=True)
+    if end < len(output):
+        yield Unchecked(len(output) - end, "that came after a weight update", by_replay=True)
 
 
 def _is_ours(fields: _Json) -> bool:

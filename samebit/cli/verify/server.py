@@ -1,4 +1,4 @@
-"""The server that rescores."""
+"""The server that rescores and replays."""
 
 import asyncio
 import json
@@ -8,42 +8,69 @@ from typing import Any
 import aiohttp
 
 from samebit.base.errors import FatalError
-from samebit.cli.verify.records import BadRecord, Claim
+from samebit.cli.verify.origin import Origin
+from samebit.cli.verify.records import BadRecord, Claim, Rollout
+from samebit.protocol.fingerprint import Fingerprint
 
 
-class Rescorer:
-    """A client that has a server score a claim's tokens again."""
+class Checker:
+    """A client that has a server score or sample a record's tokens again."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
         self._url = url
         self._salt = uuid.uuid4().hex  # so that nothing comes from the cache that the rollouts themselves left
+        self._served = Origin()
 
-    async def weight_version(self) -> str:
-        status, reply = await self._call("GET", "/get_weight_version")
+    async def identify(self) -> Origin:
+        """What the server has now. From here on, an answer from any other weights is an error."""
+        status, reply = await self._call("GET", "/server_info")
         if status != 200 or "weight_version" not in reply:
             raise self._refusal(status, reply)
-        return str(reply["weight_version"])
+        fingerprint = Fingerprint.parse(reply.get("system_fingerprint"))
+        self._served = Origin(
+            str(reply["weight_version"]), fingerprint, fingerprint.weights_digest if fingerprint else ""
+        )
+        return self._served
 
-    async def rescore(self, claim: Claim, temperature: float) -> tuple[list[float], str]:
-        """The logprobs, and the version of the weights that gave them."""
+    async def rescore(self, claim: Claim, temperature: float) -> list[float]:
         body = {
             "input_ids": claim.tokens,
             "sampling_params": {"max_new_tokens": 0},
             "return_logprob": True,
             "logprob_start_len": len(claim.tokens) - len(claim.logprobs) - 1,
             "prompt_logprobs_temperature": temperature or 1,  # greedy logprobs are raw
-            "cache_salt": self._salt,
         }
+        reply = await self._generate("/generate", body)
+        return [logprob for logprob, *_ in reply["meta_info"]["input_token_logprobs"][1:]]
+
+    async def replay(self, rollout: Rollout) -> list[int] | None:
+        """None if the server makes another prompt of the conversation."""
+        reply = await self._generate(rollout.request.route, rollout.request.body)
+        if (reply.get("prompt_token_ids") or rollout.prompt) != rollout.prompt:
+            return None
+        return list(reply["choices"][0]["token_ids"] if "choices" in reply else reply["output_ids"])
+
+    async def _generate(self, route: str, body: dict[str, Any]) -> dict[str, Any]:
         while True:
-            status, reply = await self._call("POST", "/generate", json=body)
+            status, reply = await self._call("POST", route, json=body | {"cache_salt": self._salt})
             if status in (400, 413):
                 raise BadRecord(f"the server refuses it: {_message(reply)}")
             if status not in (200, 429):
                 raise self._refusal(status, reply)
-            if status == 200 and (meta := reply["meta_info"])["finish_reason"]["type"] != "abort":  # by a trainer
-                return [logprob for logprob, *_ in meta["input_token_logprobs"][1:]], meta["weight_version"]
+            if status == 200:
+                choice = reply.get("meta_info") or reply["choices"][0]
+                ending = choice["finish_reason"]
+                if (ending["type"] if isinstance(ending, dict) else ending) != "abort":  # by a trainer
+                    self._check_unchanged(choice["weight_version"], (reply | choice).get("system_fingerprint"))
+                    return reply
             await asyncio.sleep(1)
+
+    def _check_unchanged(self, version: str, fingerprint: str | None) -> None:
+        if version != self._served.version:
+            raise FatalError(f"the server's weights changed from {self._served.version!r} to {version!r} meanwhile")
+        if Fingerprint.parse(fingerprint) != self._served.fingerprint:
+            raise FatalError(f"the server's fingerprint changed from {self._served.fingerprint} meanwhile")
 
     async def _call(self, method: str, route: str, **options: Any) -> tuple[int, dict[str, Any]]:
         try:

@@ -8,10 +8,20 @@ import pytest
 
 from samebit.base.errors import InvalidRequest, Unavailable
 from samebit.protocol.commands import Continue, Pause, ReleaseMemory, ResumeMemory
-from samebit.protocol.weight_versions import VersionRange
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, fold, fold_frames, until, whole
-from support.requests import alone, answer, check_ranges, command, request, run_checked, tokens, weights
+from support.requests import (
+    alone,
+    answer,
+    check_ranges,
+    command,
+    digest,
+    made_by,
+    request,
+    run_checked,
+    tokens,
+    weights,
+)
 from support.scripted import Ring
 
 both_schedules = pytest.mark.parametrize("overlap", [False, True])
@@ -88,7 +98,7 @@ async def test_kept_in_place_a_choice_says_so_and_shares_nothing(overlap):
         await command(ring, Continue())
         chunks = await finish(ring, stream)
     assert {rows for step in ring.runner.steps[steps:] for rows in step} == {1}
-    assert chunks[0].weight_versions == (VersionRange("default", 0, before), VersionRange("1", before, 60, True))
+    assert chunks[0].weight_versions == (made_by(0, 0, before), made_by(1, before, 60, True))
     again = request(tokens(40) + tuple(result.token for result in chunks[0].results), prompt_logprobs=None)
     assert await run_checked(ring, again) == [0]
 
@@ -116,7 +126,7 @@ async def test_tokens_that_were_held_back_keep_their_version(ring):
         [chunk] = await finish(ring, stream)
     assert (chunk.weight_version, chunk.weight_versions) == (
         "1",
-        (VersionRange("default", 0, 2), VersionRange("1", 2, 4)),
+        (made_by(0, 0, 2), made_by(1, 2, 4)),
     )
 
 
@@ -128,7 +138,7 @@ async def test_an_aborted_choice_names_the_weights_of_its_own_tokens(ring):
         async with ring.manager.generate(request(tokens(5))) as waiting:
             ring.manager.abort(None)
             [[cut], [empty]] = await begun.whole(), await waiting.whole()
-    assert (cut.weight_version, cut.weight_versions) == ("default", (VersionRange("default", 0, 3),))
+    assert (cut.weight_version, cut.weight_versions) == ("default", (made_by(0, 0, 3),))
     assert (empty.weight_version, empty.weight_versions) == ("1", ())
 
 
@@ -263,9 +273,9 @@ async def test_every_route_says_which_weights_made_which_tokens(route, body, str
         [choice] = fold(reply) if stream else reply["choices"]
     assert choice["weight_version"] == "2"
     assert choice["weight_versions"] == [
-        {"version": "default", "start": 0, "end": 2},
-        {"version": "1", "start": 2, "end": 3, "stale_kv": True},
-        {"version": "2", "start": 3, "end": 6},
+        {"version": "default", "start": 0, "end": 2, "weights_digest": digest(0)},
+        {"version": "1", "start": 2, "end": 3, "stale_kv": True, "weights_digest": digest(1)},
+        {"version": "2", "start": 3, "end": 6, "weights_digest": digest(2)},
     ]
 
 

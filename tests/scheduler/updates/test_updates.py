@@ -118,7 +118,8 @@ def test_tensors_from_python(checkpoints):
             PROMPT, SamplingParams(seed=1, max_tokens=12, ignore_eos=True, logprobs=0, prompt_logprobs=0)
         )
         [choice] = result.outputs
-        assert choice.weight_versions == [{"version": llm.weight_version, "start": 0, "end": 12}]
+        made = {"version": llm.weight_version, "start": 0, "end": 12, "weights_digest": llm.system_fingerprint[-32:]}
+        assert (choice.weight_versions, choice.system_fingerprint) == ([made], llm.system_fingerprint)
         return [
             [[position and position[token].logprob, token, None] for token, position in zip(*pair, strict=True)]
             for pair in ((PROMPT, result.prompt_logprobs), (choice.token_ids, choice.logprobs))

@@ -1,0 +1,54 @@
+"""What made some tokens, as far as a record or a server says, and how a record's compares with the server's."""
+
+from dataclasses import dataclass
+
+from samebit.protocol.fingerprint import Fingerprint
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A record may leave any of these out. One that spans an update has digests, and no fingerprint."""
+
+    version: str | None = None
+    fingerprint: Fingerprint | None = None
+    weights_digest: str = ""
+    stale_kv: bool = False
+
+    def has_weights_of(self, served: "Origin") -> bool:
+        return bool(self.weights_digest) and self.weights_digest == served.weights_digest
+
+    def why_skipped(self, served: "Origin", ignore_versions: bool) -> str | None:
+        """Equal digests outweigh other names. Other weights under the server's name are checked, and so found out."""
+        if self.stale_kv:
+            return "that were made on stale KV"
+        if ignore_versions or self.version in (None, served.version) or self.has_weights_of(served):
+            return None
+        return f"of other weights than {served.version!r}"
+
+    def differences(self, served: "Origin") -> str:
+        """In words; empty if none is known."""
+        if self.fingerprint and served.fingerprint:
+            return " and ".join(self.fingerprint.differences(served.fingerprint))
+        if self.weights_digest and served.weights_digest and not self.has_weights_of(served):
+            return "other weights or another dtype"
+        return ""
+
+    def comparison(self, served: "Origin") -> str:
+        return self.differences(served) or (
+            "the same" if self.fingerprint and served.fingerprint else "none to compare"
+        )
+
+    def cause(self, served: "Origin") -> str:
+        """Of a token that differs."""
+        if differences := self.differences(served):
+            return f"the record was made with {differences}"
+        if not served.fingerprint:
+            return "the server has no fingerprint, so it may have another arithmetic or other weights"
+        if self.fingerprint:
+            return "the fingerprints are equal, so the record was changed or lacks a setting, or samebit has a fault"
+        if self.weights_digest:
+            return "the record has these weights but no fingerprint, so it may have another arithmetic or device"
+        return (
+            "the record has no fingerprint, like those of other engines and of releases before arithmetic 1; "
+            "another arithmetic, dtype or weights may be why"
+        )

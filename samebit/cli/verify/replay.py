@@ -1,0 +1,77 @@
+"""The request that samples one saved choice again. A response has its seed, but the rest must be saved beside it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from samebit.base.nulls import without_nulls
+
+_Json = dict[str, Any]
+# These say how the answer was to come, and from where. They have no bearing on its tokens.
+_DELIVERY = {"model", "stream", "stream_options", "rid", "request_id", "priority", "best_of", "echo"}
+_DELIVERY |= {"logprobs", "top_logprobs", "prompt_logprobs", "max_completion_tokens"}
+
+
+class NotReplayable(Exception):
+    """A record lacks something. The message completes "tokens ..."."""
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """A request for one choice, which ends where the saved tokens do."""
+
+    route: str
+    body: _Json
+
+
+def resampling(request: object, number: int, seed: object, prompt: list[int], length: int) -> Resampling:
+    """For the first `length` tokens of choice `number`. `request` is the saved body of any route."""
+    if not isinstance(request, dict):
+        raise NotReplayable("saved without their `request`, or in a plain record its `sampling_params`")
+    if "messages" in request:
+        return Resampling("/v1/chat/completions", _openai(request, seed, length) | {"return_token_ids": True})
+    if "prompt" in request:
+        return Resampling(
+            "/v1/completions", _openai(request, seed, length) | {"prompt": prompt, "return_token_ids": True}
+        )
+    sampling = request.get("sampling_params") or {}
+    if isinstance(sampling, list):  # one for each prompt of a batch
+        sampling = _of_choice(sampling, number)
+    if "token_ids" in request:
+        return Resampling(
+            "/inference/v1/generate", {"token_ids": prompt, "sampling_params": _openai(sampling, seed, length)}
+        )
+    if "text" in request or "input_ids" in request:
+        own = _one_choice(sampling, seed, length, "sampling_seed", "min_new_tokens", "max_new_tokens")
+        return Resampling("/generate", {"input_ids": prompt, "sampling_params": own})
+    raise NotReplayable("whose `request` is not the body of a route")
+
+
+def request_in(record: _Json) -> object:
+    """Of a plain record, whose `sampling_params` are in vLLM's words or in SGLang's."""
+    if not isinstance(sampling := record.get("sampling_params"), dict):
+        return record.get("request")
+    is_sglangs = sampling.keys() & {"max_new_tokens", "min_new_tokens", "sampling_seed", "no_stop_trim"}
+    return {"input_ids" if is_sglangs else "token_ids": [], "sampling_params": sampling}
+
+
+def _of_choice(samplings: list[_Json], number: int) -> _Json:
+    for sampling in samplings:
+        if (number := number - (sampling.get("n") or 1)) < 0:
+            return sampling
+    raise NotReplayable("whose `request` has fewer choices than its response")
+
+
+def _openai(fields: _Json, seed: object, length: int) -> _Json:
+    kept = {name: value for name, value in fields.items() if name not in _DELIVERY}
+    return _one_choice(kept, seed, length, "seed", "min_tokens", "max_tokens")
+
+
+def _one_choice(fields: _Json, seed: object, length: int, seed_name: str, least_name: str, most_name: str) -> _Json:
+    fields = without_nulls(fields)
+    if seed is None and fields.get("n", 1) == 1:  # with more, the request's seed is only that of the first choice
+        seed = fields.get(seed_name)
+    if seed in (None, -1):
+        if fields.get("temperature") != 0:
+            raise NotReplayable("saved without their choice's `seed`")
+        seed = 0  # a greedy choice has no use for one
+    return fields | {"n": 1, seed_name: seed, least_name: min(fields.get(least_name, 0), length), most_name: length}

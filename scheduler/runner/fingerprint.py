@@ -1,0 +1,82 @@
+"""Works out a model's fingerprint on its device, and keeps it up as the weights change."""
+
+import importlib.resources
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+
+from samebit.base.errors import FatalError
+from samebit.config.logit_config import logit_config
+from samebit.config.model_config import ModelConfig
+from samebit.kernels.interface import ARITHMETIC
+from samebit.protocol.fingerprint import CONFIG_DIGITS, Fingerprint
+from samebit.scheduler.devices import Device
+from samebit.scheduler.parallel.ranks import Ranks
+from samebit.scheduler.weights.digest import weights_digest
+from samebit.scheduler.weights.parameters import Layout
+
+
+class Fingerprinter:
+    """The hash of each tensor that is served, and the other parts of the fingerprint."""
+
+    def __init__(self, layout: Layout, device: str, hashes: Mapping[str, str]) -> None:
+        self._layout = layout
+        self._unchanging = ARITHMETIC, device, layout.dtype, config_digest(layout.config)
+        self._hashes = dict(hashes)
+
+    def update(self, hashes: Mapping[str, str]) -> None:
+        """With those of the tensors that have been replaced."""
+        self._hashes.update(hashes)
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(*self._unchanging, weights_digest(self._hashes, self._layout.shapes, self._layout.aliases))
+
+
+def check_ranks_agree(own: Fingerprint, ranks: Ranks) -> None:
+    """Each rank reads the checkpoint by itself, and rank 0 answers for all."""
+    sample = int(own.weights_digest[:15], 16)  # as much as a collective's integer holds
+    if ranks.least(sample) != -ranks.least(-sample):
+        raise FatalError("the ranks have read different weights, so the checkpoint changed while they started")
+
+
+def config_digest(config: ModelConfig) -> str:
+    written = json.dumps(_without_defaults(ModelConfig, logit_config(config)), sort_keys=True)
+    return blake3(written.encode()).hexdigest()[:CONFIG_DIGITS]
+
+
+def device_kind(device: Device) -> str:
+    """No specification fixes the bits of the Triton kernels, so their source stands in for one."""
+    if device.kernels.name != "triton":
+        return "cpu"
+    import torch  # here, since a CPU has no need of either
+    import triton
+
+    software = f"triton{triton.__version__}", f"torch{torch.__version__}", f"kernels{_gpu_source_digest()}"
+    return "+".join(re.sub(r"[^A-Za-z0-9.]+", "_", part) for part in (device.card or "interpreter", *software))
+
+
+def _without_defaults(kind: type[msgspec.Struct], values: dict[str, Any]) -> dict[str, Any]:
+    """So a field that a later release adds leaves the digests of today's models as they are."""
+    defaults = {field.name: field.default for field in msgspec.structs.fields(kind)}
+    return {
+        name: _without_defaults(type(value), msgspec.structs.asdict(value))
+        if isinstance(value, msgspec.Struct)
+        else value
+        for name, value in values.items()
+        if value != defaults[name]
+    }
+
+
+def _gpu_source_digest() -> str:
+    hashed, folders = blake3(), [importlib.resources.files("samebit.kernels.gpu")]
+    for folder in folders:
+        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+            if entry.is_dir():
+                folders.append(entry)
+            elif entry.name.endswith(".py"):
+                hashed.update(entry.read_bytes())
+    return hashed.hexdigest()[:8]
