@@ -275,9 +275,11 @@ async def test_twenty_updates_under_constant_load(checkpoints, tmp_path):
         assert {part["version"] for part in ranges} == set(folders) and len(ranges) > len(metas)
         (tmp_path / "rollouts.jsonl").write_text("".join(json.dumps(reply) + "\n" for reply in replies))
         checked = 0
-        for version, folder in folders.items():
-            await whole(client, "/update_weights_from_disk", model_path=str(folder), weight_version=version)
+        for folder in old, new:
+            await whole(client, "/update_weights_from_disk", model_path=str(folder), weight_version="audited")
             report = await audit(tmp_path / "rollouts.jsonl", server.url)
+            digest = report.served.weights_digest
+            assert all((part["weights_digest"] == digest) == (folders[part["version"]] == folder) for part in ranges)
             assert (report.differing, report.largest_gap) == (0, 0)
             checked += report.tokens
         assert checked == sum(length + meta["prompt_tokens"] - 1 for meta in metas)
