@@ -123,7 +123,7 @@ async def test_a_requests_parameters_are_not_copied_for_each_prompt_or_choice(ri
     stop = tuple(str(number) * 500 for number in range(60))
     params = {"n": 3, "min_tokens": 1, "max_tokens": 1, "logit_bias": ((5, 1.0),), "presence_penalty": 1, "stop": stop}
     await ring.run(request(*[(1,)] * 50, **params))
-    assert ring.wire_bytes < 3 * len("".join(stop))
+    assert ring.wire_bytes < 4 * len("".join(stop))  # a copy for each of two hops, and what 150 choices say
     assert len(draws) == 150
     assert (len({id(draw.bias) for draw in draws}), len({id(draw.history) for draw in draws})) == (1, 50)
 

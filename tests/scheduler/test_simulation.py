@@ -55,7 +55,7 @@ class Reader:
         self.chunks = [[] for _ in stream.choices]
 
     def read(self):
-        for chunk in self.stream._take():
+        for chunk in self.stream._take(self.stream._backlog):
             own = self.chunks[chunk.choice]
             assert chunk.start == (own[-1].end if own else 0) and chunk.end - chunk.start == len(chunk.results)
             assert not (own and own[-1].finish_reason)
