@@ -20,7 +20,7 @@ _WINDOW = 1 << 14  # characters
 _MARGIN = 1 << 8  # between a cut and the tokens that are compared, which span twice as much
 _WIDEST = 1 << 19  # bytes
 # Pre-tokenizers split a run of digits or of blanks by how it ends, however far off that is.
-_ENDS_A_RUN = re.compile(r"[^\s\d]")
+_ENDS_A_RUN = re.compile(r"[^\s\d]|\s\d|\d\s")
 
 
 class Tokens(NamedTuple):
@@ -64,9 +64,9 @@ def tokenize(tokenizer: tokenizers.Tokenizer, text: str, most: int) -> Iterator[
         else:
             end += end - start
             if len(text[start:end].encode()) > _WIDEST:
+                run = "a run of digits, of blanks or of one character"
                 raise InvalidRequest(
-                    f"a text repeats itself for too long to be tokenized; the limit is about {_WIDEST // 2} bytes",
-                    "prompt",
+                    f"a text has {run} that is too long to tokenize: over {_WIDEST // 2} bytes", "prompt"
                 )
             current = window(start, end)
     yield current.starting(done, len(text) + 1) if done else current

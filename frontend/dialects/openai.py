@@ -8,6 +8,7 @@ import msgspec
 
 from samebit.base.errors import InvalidRequest
 from samebit.base.nulls import without_nulls
+from samebit.config.settings import Settings
 from samebit.frontend.dialects.answer import Label, StreamOptions, id_label
 from samebit.frontend.dialects.sampling import ANY_OBJECT, SamplingFields, formats, only_format
 from samebit.frontend.transport.context import RouteContext
@@ -113,14 +114,14 @@ class ChatBody(OpenAIBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: int = 0
 
-    def render(self, template: ChatTemplate, tool_call_parser: str) -> tuple[Conversation, str]:
+    def render(self, template: ChatTemplate, settings: Settings) -> tuple[Conversation, str]:
         named = {name: getattr(self, name) for name in ("documents", "reasoning_effort", "enable_thinking")}
         conversation = Conversation(
-            messages=plain_messages(self.messages),
+            messages=plain_messages(self.messages, settings),
             tools=self.tools,
             may_call=self.tool_choice != "none",
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             variables=without_nulls(named) | self.chat_template_kwargs,
         )
-        return conversation, chat_prompt(template, conversation, tool_call_parser)
+        return conversation, chat_prompt(template, conversation, settings.tool_call_parser)

@@ -27,7 +27,7 @@ async def chat(http: web.Request, context: RouteContext) -> web.StreamResponse:
     body = await context.read(ChatBody)
     body.check()
     template, parser = context.manager.tokenizer.chat_template, context.settings.tool_call_parser
-    conversation, prompt = await context.in_thread(lambda: body.render(template, parser))
+    conversation, prompt = await context.in_thread(lambda: body.render(template, context.settings))
     answer = body.output_format()
     thought = thought_after(prompt, conversation, answer) if thinks(context.settings, template) else "none"
     written = call_format(template, parser) if body.tools else None

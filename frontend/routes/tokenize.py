@@ -59,8 +59,7 @@ async def tokenize(http: web.Request, context: RouteContext) -> web.StreamRespon
         return {name: [one[name] for one in described] for name in ("tokens", "count", "token_strs")}
 
     def reply() -> Json:
-        parser = context.settings.tool_call_parser
-        source = body.prompt if isinstance(body, _Text) else body.render(tokenizer.chat_template, parser)[1]
+        source = body.prompt if isinstance(body, _Text) else body.render(tokenizer.chat_template, context.settings)[1]
         described = describe(source) if isinstance(source, str) else describe_each(source)
         return described | {"max_model_len": context.manager.max_length}
 

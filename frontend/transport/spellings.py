@@ -14,7 +14,7 @@ _SPELLINGS = {
     "prompt_logprobs": ("top_logprobs_num",),
 }
 # "prompt" is mostly just the word. It is the field only at the start.
-_NAME = re.compile(r"^prompt\b|\b(?:max_tokens|min_tokens|seed|logprobs|prompt_logprobs)\b")
+_NAME = re.compile(r"^prompt\b|(?<![-\w])(?:max_tokens|min_tokens|seed|logprobs|prompt_logprobs)\b")
 
 
 def spellings_in(body: dict[str, Any]) -> dict[str, str]:

@@ -16,11 +16,11 @@ _log = logging.getLogger(__name__)
 # Other models' arithmetic, which a config may ask for under one of our architectures. Each has its neutral values.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv", "attention_chunk_size"], ()),
-    **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "scale_depth", "llama_4_scaling"], ()),
+    **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "llama_4_scaling"], ()),
     **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"], (1,)),
-    **dict.fromkeys(["scale_emb", "rotary_pct", "rope_ratio"], (1,)),
+    **dict.fromkeys(["rotary_pct", "rope_ratio"], (1,)),
     **dict.fromkeys(["rope_interleaved", "rope_traditional", "alibi", "add_cross_attention"], (False,)),
-    **dict.fromkeys(["sliding_window_pattern", "interleaved_sliding_window"], ()),
+    "interleaved_sliding_window": (),
     "no_rope_layers": ([],),
     "is_causal": (True,),
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
@@ -230,6 +230,8 @@ def _without_aliases(keys: type[_Keys], config: dict[str, Any]) -> dict[str, Any
 
 def _warn_of_idle_keys(config: dict[str, Any], family: str, fields: dict[str, Any]) -> None:
     """Published models have these, and transformers runs them without."""
+    for key in filter(config.get, ["scale_emb", "scale_depth", "sliding_window_pattern"]):
+        _log.warning("the model's config sets %s, which this architecture does not read, as in transformers", key)
     idle = ["dual_chunk_attention_config"]
     if not fields.get("windows"):
         idle.append("use_sliding_window" if issubclass(_KEYS_OF[family], _Qwen) else "sliding_window")

@@ -51,7 +51,9 @@ def agreed(homes: dict[str, Any]) -> Any:
 def require(values: dict[str, Any], key: str, *supported: object) -> None:
     """Refuses any other value, if the key is set."""
     if values.get(key) not in (None, *supported):
-        others = f"; samebit has {', '.join(map(repr, supported))}" if supported else ""
+        others = (
+            f"; samebit has {', '.join(map(repr, supported))}" if supported else "; to serve without it, set it to null"
+        )
         raise BadConfig(f"sets {key} to {values[key]!r}, which is not supported{others}")
 
 

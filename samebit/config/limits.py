@@ -18,7 +18,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     max_json_items: Annotated[int, Meta(ge=8, le=_MOST, description="lists, objects and strings in a body")] = 2**19
     max_prompts: Annotated[int, Meta(ge=1, le=2**20, description="prompts in a request")] = 16384
     max_text_length: Annotated[
-        int, Meta(ge=1, le=_MOST, description="characters in a text to tokenize, or ids in a list to detokenize")
+        int, Meta(ge=1, le=_MOST, description="characters in a text to tokenize, or ids in one list")
     ] = 2**22
     max_choices: Annotated[int, Meta(ge=1, le=2**20, description="n times the number of prompts")] = 16384
     max_logprobs: Annotated[int, Meta(ge=0, le=4096, description="alternatives per token")] = 20

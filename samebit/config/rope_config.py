@@ -1,5 +1,6 @@
 """A model's RoPE, gathered from its three homes in config.json: two blocks, and keys at the top."""
 
+import logging
 from typing import Annotated, Any
 
 import msgspec
@@ -22,6 +23,9 @@ _KEYS_OF = {
     "yarn": "factor beta_fast beta_slow attention_factor attn_factor mscale mscale_all_dim truncate finetuned",
 }
 _NEUTRAL = {"factor": 1, "partial_rotary_factor": 1, "extrapolation_factor": 1, "apply_yarn_scaling": True}
+# What stays in a block whose type was edited, or in a vision model's text part. It has no meaning for another type.
+_LEFT_OVER = {"low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mrope_section"}
+_log = logging.getLogger(__name__)
 _Weight = Annotated[float, msgspec.Meta(ge=0, lt=1e38)]
 
 
@@ -56,7 +60,10 @@ def read_rope(block: dict[str, Any], trained_length: int) -> Rope:
     require(block, "rope_type", *_KEYS_OF)
     kind = block.get("rope_type", "default")
     for key in sorted(block.keys() - {"rope_type", "rope_theta", _ORIGINAL, *_KEYS_OF[kind].split()}):
-        if block[key] != _NEUTRAL.get(key):
+        if key in _LEFT_OVER:
+            _log.warning("the model's config sets RoPE's %s, which rope_type %r does not read", key, kind)
+            block = {name: value for name, value in block.items() if name != key}
+        elif block[key] != _NEUTRAL.get(key):
             raise BadConfig(f"sets RoPE's {key} to {block[key]!r}, which is not supported with rope_type {kind!r}")
     rope = typed({_ORIGINAL: trained_length} | block, Rope)
     if rope.attention_factor is not None and rope.attn_factor != 1:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tqdm.auto import tqdm
 
 from samebit.base.errors import InvalidRequest, Unavailable
+from samebit.config.limits import Limits
 from samebit.config.model_files import read_chat_template
 from samebit.llm.arguments import AsyncEngineArgs
 from samebit.llm.background import Remote
@@ -73,7 +74,7 @@ class LLM(EngineClient):
         batch: Sequence[Any] = messages if all(isinstance(item, list | tuple) for item in messages) else [messages]
         conversations = [
             Conversation(
-                messages=plain_messages(list(conversation)),
+                messages=plain_messages(list(conversation), Limits()),
                 tools=tools,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from samebit.config.limits import Limits
-from samebit.scheduler.grammar.interface import Fork
+from samebit.scheduler.grammar.interface import Compile, Follow
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
@@ -18,14 +18,14 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     limits: Limits
 
 
-_decode = msgspec.msgpack.Decoder(Start | Fork | int).decode
+_decode = msgspec.msgpack.Decoder(Start | Compile | Follow | int).decode
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
     return socket.socketpair(type=socket.SOCK_SEQPACKET)
 
 
-def send_order(channel: socket.socket, order: Start | Fork, sockets: Sequence[socket.socket] = ()) -> None:
+def send_order(channel: socket.socket, order: Start | Compile | Follow, sockets: Sequence[socket.socket] = ()) -> None:
     with open(os.memfd_create("order"), "wb") as file:
         file.write(msgspec.msgpack.encode(order))
         file.flush()
@@ -36,7 +36,7 @@ def send_token(channel: socket.socket, token: int) -> None:
     channel.send(msgspec.msgpack.encode(token))
 
 
-def receive_order(channel: socket.socket) -> tuple[Start | Fork | int | None, list[socket.socket]]:
+def receive_order(channel: socket.socket) -> tuple[Start | Compile | Follow | int | None, list[socket.socket]]:
     """An order with its sockets, or a token. None once the scheduler has closed its end."""
     packet, descriptors, _, _ = socket.recv_fds(channel, 16, 3)
     if descriptors:

@@ -5,12 +5,19 @@ from typing import Protocol
 import msgspec
 
 
-class Fork(msgspec.Struct, frozen=True, tag=True):
-    """The order for a new worker, which comes to compile a grammar or to follow one choice."""
+class Compile(msgspec.Struct, frozen=True, tag=True):
+    """The order for a worker that compiles a grammar, and replies once, with its first mask."""
 
-    grammar: str | None  # a Grammar as JSON; None if the parent has compiled it
-    choices: int | None  # of the choice's request, which share the memory limit; None if it only compiles
-    niceness: int  # above the scheduler's. One that only compiles takes it on once it has replied
+    grammar: str  # a Grammar as JSON
+    niceness: int  # above the scheduler's, from when it has replied
+    timed: bool  # false if the grammar has met the time limit before
+
+
+class Follow(msgspec.Struct, frozen=True, tag=True):
+    """The order for a worker that follows one choice, and replies to each further token with the next mask."""
+
+    tokens: tuple[int, ...]  # that the choice has come past
+    niceness: int
 
 
 class Mask(msgspec.Struct, frozen=True, tag=True):
@@ -20,6 +27,7 @@ class Mask(msgspec.Struct, frozen=True, tag=True):
     may_end: bool
     seconds: float = 0  # of CPU time, that it took
     memory: int = 0  # bytes, that the compiled grammar takes
+    bloated: bool = False  # a new worker would take much less memory than this one, whose caches have grown
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -34,12 +42,9 @@ Reply = Mask | Refusal
 
 
 class Worker(Protocol):
-    """One place in one grammar.
+    """One place in one grammar."""
 
-    One that only compiles replies once, with the first mask. One that follows a choice replies to each token.
-    """
-
-    def fork(self, order: Fork) -> "Worker | None":
+    def fork(self, order: Follow) -> "Worker | None":
         """None if it has too many orders waiting. Raises OSError if it is gone."""
 
     def send(self, token: int) -> None: ...
@@ -53,6 +58,6 @@ class Worker(Protocol):
 class Workers(Protocol):
     """The workers for one tokenizer."""
 
-    def fork(self, order: Fork) -> Worker | None: ...
+    def fork(self, order: Compile) -> Worker | None: ...
 
     def close(self) -> None: ...

@@ -5,10 +5,10 @@ whose row is computed again in a later step. That changes when a token comes, an
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from samebit.scheduler.grammar.compiler import CompiledGrammar, cannot_start
-from samebit.scheduler.grammar.interface import Mask, Reply, Worker
+from samebit.scheduler.grammar.compiler import CompiledGrammar
+from samebit.scheduler.grammar.interface import Mask, Refusal, Reply, Worker
 
 _LEAST_WAIT = 0.010  # seconds
 _SLOW = 0.005  # seconds of CPU time. After such a mask, no step waits for the next one
@@ -17,23 +17,25 @@ _SLOW = 0.005  # seconds of CPU time. After such a mask, no step waits for the n
 class Matcher:
     """The scheduler's side of one choice's grammar. It gets a worker only when it first needs one."""
 
-    def __init__(self, grammar: CompiledGrammar, choices: int) -> None:
+    def __init__(self, grammar: CompiledGrammar, output: Sequence[int]) -> None:
+        """`output` is the choice's own list, which grows."""
         self.reply: Reply | None = None  # for the tokens so far
         self.slow = False  # whether it is kept out of the steps until its mask is there
         self._grammar = grammar
-        self._choices = choices
+        self._output = output
         self._worker: Worker | None = None
-        self._unsent: int | None = None
+        self._asked = True
         self._receive(grammar.first)
 
-    def accept(self, token: int) -> None:
-        self.reply, self._unsent = None, token
+    def advance(self) -> None:
+        """After the output has got another token."""
+        self.reply, self._asked = None, False
 
     def ask(self) -> None:
         """Has the worker start on the next mask."""
-        if self._unsent is not None and (worker := self._worker or self._start()):
-            worker.send(self._unsent)
-            self._unsent = None
+        if not self._asked and (worker := self._worker or self._start()):
+            worker.send(self._output[-1])
+            self._asked = True
 
     def ready(self, timeout: float = 0) -> bool:
         """Whether `reply` is there, after waiting at most so many seconds."""
@@ -49,17 +51,20 @@ class Matcher:
         self._worker = None
 
     def _start(self) -> Worker | None:
-        try:
-            self._worker = self._grammar.compiler.follow(self._grammar, self._choices)
-        except OSError as error:
-            self.reply, self._unsent = cannot_start(error), None
-        self._grammar.compiler.followers += self._worker is not None
+        started = self._grammar.compiler.follow(self._grammar, self._output[:-1])
+        if isinstance(started, Refusal):
+            self.reply, self._asked = started, True
+        elif started:
+            self._worker = started
+            self._grammar.compiler.followers += 1
         return self._worker
 
     def _receive(self, reply: Reply | None) -> None:
         self.reply = reply
         if isinstance(reply, Mask):
             self.slow = reply.seconds > _SLOW
+            if reply.bloated:
+                self.close()
 
 
 def wait_for_masks(matchers: Iterable[Matcher], since: float) -> None:

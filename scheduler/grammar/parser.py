@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -97,7 +98,10 @@ def _invalid(field: str, error: str) -> InvalidRequest:
 
 def _reason(error: str) -> str:
     """llguidance catches some of its panics, and gives them out as errors that mean nothing to a client."""
-    return _PANIC if error.startswith("panic") else error.strip()[:_LONGEST_REASON]
+    reason = _PANIC if error.startswith("panic") else error.strip()[:_LONGEST_REASON]
+    return re.sub(
+        r"; (either )?increase limits\..*", "; the grammar is too complex", reason
+    )  # its advice is for those who call it
 
 
 class _Spellings:

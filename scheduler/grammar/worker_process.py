@@ -4,31 +4,32 @@ import contextlib
 import ctypes
 import faulthandler
 import fcntl
+import functools
 import gc
 import os
 import resource
+import select
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
 
 import msgspec
 from llguidance import LLMatcher
+from msgspec.structs import replace
 
 from samebit.base.errors import InvalidRequest
 from samebit.scheduler.grammar.channel import Start, receive_order
-from samebit.scheduler.grammar.interface import Fork, Refusal
+from samebit.scheduler.grammar.interface import Compile, Follow, Refusal
 from samebit.scheduler.grammar.parser import compile_grammar, load_tokens, next_mask
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MOST_SHARES = 8  # of the memory limit; more choices than this each get an eighth
+_COMPILING_AT_ONCE = 2  # one slow grammar holds up no other, and many leave the steps their cores
+_CACHE_SHARE = 1 / 8  # of the memory limit, that a choice's masks may add before its worker is replaced
 
 
 class _Process:
     """What a process has built so far. Its forks go on from there."""
-
-    _parser: LLMatcher
 
     def __init__(self, start: Start) -> None:
         self._tokens = load_tokens(start.tokenizer_json, start.vocab_size)
@@ -37,56 +38,44 @@ class _Process:
         gc.freeze()  # a collection in a fork would copy every page
         self._base, self._niceness = _address_space(), os.nice(0)
 
-    def serve(self, channel: socket.socket) -> None:
-        while True:
-            match receive_order(channel):
-                case Fork() as order, [own, unused]:
-                    with own, unused, contextlib.suppress(OSError):  # the scheduler sees that it is gone
-                        if os.fork() == 0:
-                            channel.close()
-                            self._work(own, unused, order)
-                case int(token), _:
-                    with self._time_limit():
-                        mask = next_mask(self._parser, token)
-                    channel.send(msgspec.msgpack.encode(mask))
-                case _:
-                    return
+    def serve_grammars(self, channel: socket.socket) -> None:
+        turns: list[socket.socket] = []  # each closes when its grammar has compiled, or its worker has died
+        while isinstance(order := (received := receive_order(channel))[0], Compile):
+            if len(turns) == _COMPILING_AT_ONCE:
+                turns.remove(ended := select.select(turns, [], [])[0][0])
+                ended.close()
+            own, unused = received[1]
+            ours, turn = socket.socketpair()
+            turns.append(ours)
+            with own, unused, turn:
+                _fork(own, channel, functools.partial(self._serve_grammar, order, own, turn))
 
-    def _work(self, channel: socket.socket, unused: socket.socket, order: Fork) -> NoReturn:
-        try:
-            _dump_faults_to(channel)
-            _limit_memory(self._base + self._limits.max_grammar_memory)
-            if order.choices is None:
-                self._compile(channel, order)
-            else:
-                _end_when_closed(unused)
-                self._follow(order, order.choices)
-            self.serve(channel)
-        except InvalidRequest as error:
-            channel.send(msgspec.msgpack.encode(Refusal(str(error), error.param)))
-        except MemoryError:
-            os.abort()
-        finally:
-            os._exit(0)
+    def _serve_grammar(self, order: Compile, channel: socket.socket, turn: socket.socket) -> None:
+        _limit_memory(self._base + self._limits.max_grammar_memory)
+        with turn, self._time_limit() if order.timed else contextlib.nullcontext():
+            parser = compile_grammar(order.grammar, self._tokens)
+            first = next_mask(parser)
+        channel.send(msgspec.msgpack.encode(replace(first, memory=_address_space() - self._base)))
+        self._lower_priority(order.niceness)
+        while isinstance(follow := (received := receive_order(channel))[0], Follow):
+            own, unused = received[1]
+            with own, unused:
+                _fork(own, channel, functools.partial(self._serve_choice, follow, parser, own, unused))
 
-    def _compile(self, channel: socket.socket, order: Fork) -> None:
-        assert order.grammar is not None
-        with self._time_limit():
-            self._parser = compile_grammar(order.grammar, self._tokens)
-            first = next_mask(self._parser)
-        channel.send(msgspec.msgpack.encode(msgspec.structs.replace(first, memory=_address_space() - self._base)))
-        self._lower_priority(order)
+    def _serve_choice(self, order: Follow, parser: LLMatcher, channel: socket.socket, unused: socket.socket) -> None:
+        """A mask leaves a state in the lexer for each token that it tried. Replaying the tokens leaves far fewer."""
+        self._lower_priority(order.niceness)
+        _end_when_closed(unused)
+        for token in order.tokens:
+            parser.consume_token(token)
+        bloated = _address_space() + _CACHE_SHARE * self._limits.max_grammar_memory
+        while isinstance(latest := receive_order(channel)[0], int):
+            with self._time_limit():
+                mask = next_mask(parser, latest)
+            channel.send(msgspec.msgpack.encode(replace(mask, bloated=_address_space() > bloated)))
 
-    def _follow(self, order: Fork, choices: int) -> None:
-        self._lower_priority(order)
-        if order.grammar is not None:  # it has met the time limit before, and has since left the cache
-            self._parser = compile_grammar(order.grammar, self._tokens)
-            next_mask(self._parser)
-        memory = self._limits.max_grammar_memory
-        _limit_memory(min(self._base + memory, _address_space() + memory // min(choices, _MOST_SHARES)))
-
-    def _lower_priority(self, order: Fork) -> None:
-        os.nice(max(0, self._niceness + order.niceness - os.nice(0)))
+    def _lower_priority(self, niceness: int) -> None:
+        os.nice(max(0, self._niceness + niceness - os.nice(0)))
 
     @contextlib.contextmanager
     def _time_limit(self) -> Iterator[None]:
@@ -94,6 +83,22 @@ class _Process:
         signal.setitimer(signal.ITIMER_PROF, self._limits.max_grammar_ms / 1000)
         yield
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _fork(channel: socket.socket, parents: socket.socket, serve: Callable[[], None]) -> None:
+    with contextlib.suppress(OSError):  # the scheduler sees that there is no worker
+        if os.fork():
+            return
+        try:
+            parents.close()
+            _dump_faults_to(channel)
+            serve()
+        except InvalidRequest as error:
+            channel.send(msgspec.msgpack.encode(Refusal(str(error), error.param)))
+        except MemoryError:
+            os.abort()
+        finally:
+            os._exit(0)
 
 
 def _end_when_closed(unused: socket.socket) -> None:
@@ -129,7 +134,7 @@ def main() -> None:
     channel = socket.socket(fileno=0)
     start, _ = receive_order(channel)
     assert isinstance(start, Start)
-    _Process(start).serve(channel)
+    _Process(start).serve_grammars(channel)
     with contextlib.suppress(ChildProcessError):
         os.wait()  # for all of them
 

@@ -15,7 +15,7 @@ import msgspec
 
 from samebit.config.limits import Limits
 from samebit.scheduler.grammar.channel import Start, send_order, send_token, socket_pair
-from samebit.scheduler.grammar.interface import Fork, Refusal, Reply
+from samebit.scheduler.grammar.interface import Compile, Follow, Refusal, Reply
 
 _LOST = Refusal("the grammar's process was killed, or could not start; try again", by_request=False)
 _LONGEST_REPLY = 1 << 17  # bytes; a mask of a million tokens
@@ -31,7 +31,7 @@ class WorkerProcess:
         self._channel = channel
         self._unused = unused
 
-    def fork(self, order: Fork) -> WorkerProcess | None:
+    def fork(self, order: Compile | Follow) -> WorkerProcess | None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             pairs = [(ours.enter_context(a), theirs.enter_context(b)) for a, b in (socket_pair() for _ in range(2))]
             self._channel.setblocking(False)
@@ -76,7 +76,7 @@ class WorkerProcesses:
         self._start = Start(tokenizer_json, vocab_size, limits)
         self._root: WorkerProcess | None = None
 
-    def fork(self, order: Fork) -> WorkerProcess | None:
+    def fork(self, order: Compile) -> WorkerProcess | None:
         if self._root:
             with contextlib.suppress(ConnectionError):  # it was killed, so it is started again
                 return self._root.fork(order)

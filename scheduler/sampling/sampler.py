@@ -34,11 +34,7 @@ class SamplingRules:
         self.end_tokens = frozenset(request.end_tokens)
         self.penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
         self.mask = TokenMask(request, vocab_size)
-        self._grammar = grammar
-        self._choices = len(request.seeds)
-
-    def matcher(self) -> Matcher | None:
-        return Matcher(self._grammar, self._choices) if self._grammar else None
+        self.grammar = grammar
 
     @functools.cached_property
     def bias(self) -> PerToken | None:
@@ -54,7 +50,7 @@ class Sampler:
 
     def __init__(self, rules: SamplingRules, prompt: tuple[int, ...]) -> None:
         self.output: list[int] = []
-        self.matcher = rules.matcher()
+        self.matcher = Matcher(rules.grammar, self.output) if rules.grammar else None
         self._rules = rules
         self._prompt = prompt
         self._history: History | None = None
@@ -98,7 +94,7 @@ class Sampler:
         self.output.append(token)
         self._context_hash = _roll(self._context_hash, token)
         if self.matcher:
-            self.matcher.accept(token)
+            self.matcher.advance()
         if self._history is not None:
             self._history.count(token)
         if token in self._rules.end_tokens:

@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from samebit.base.errors import FatalError
+from samebit.config.limits import Limits
 from samebit.config.model_files import find_model
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
@@ -148,7 +149,7 @@ def test_the_real_template_gives_the_ids_that_transformers_gives():
     ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     messages = [{"role": "user", "content": "Café? 🌊"}, {"role": "assistant", "content": "It is "}]
     for options in {"add_generation_prompt": True}, {"continue_final_message": True}:
-        text = chat_prompt(ours.chat_template, Conversation(messages=plain_messages(messages), **options))
+        text = chat_prompt(ours.chat_template, Conversation(messages=plain_messages(messages, Limits()), **options))
         expected = theirs.apply_chat_template(messages, return_dict=False, **options)
         assert list(ours.encode(text, add_special_tokens=False, echo=False).tokens) == expected
 

@@ -11,6 +11,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from samebit.base.errors import InvalidRequest
+from samebit.config.settings import Settings
 from samebit.frontend.dialects.openai import ChatBody
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 
@@ -45,7 +46,9 @@ HISTORY = [user("Q"), said(None, tool_calls=[call()]), result("R")]
 
 
 def prompt(source, messages, parser="auto", **body):
-    return msgspec.convert({"messages": messages} | body, ChatBody).render(template_of(source), parser)[1]
+    return msgspec.convert({"messages": messages} | body, ChatBody).render(
+        template_of(source), Settings(model_path="", tool_call_parser=parser)
+    )[1]
 
 
 @pytest.mark.parametrize(

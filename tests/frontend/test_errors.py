@@ -1,5 +1,7 @@
 """An error names the field as the client spelled it, lists what would do, and keeps the phrases that clients match."""
 
+import re
+
 import pytest
 
 from samebit import SamplingParams
@@ -54,6 +56,7 @@ async def test_a_small_pool_gets_the_same_words_and_its_own_flag():
 async def test_a_field_is_named_as_the_client_spelled_it(client, route, body, field):
     named, message = await refusal(client, route, **body)
     assert named == field and field in message.replace(",", " ").split()
+    assert not re.search(r"--[\w-]*_", message)  # a flag keeps its name
 
 
 @pytest.mark.parametrize(

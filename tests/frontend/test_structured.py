@@ -9,6 +9,7 @@ import pytest
 from samebit.base.generation import GenerationParams
 from samebit.protocol.commands import Continue, Pause
 from samebit.protocol.grammar import Format, Grammar
+from samebit.scheduler.grammar.interface import Compile
 from samebit.tokenizer_manager.request import Request
 
 from support import toy_tokenizers
@@ -158,12 +159,12 @@ async def test_a_late_mask_delays_its_own_choice_alone_and_changes_no_bit(overla
 
 async def test_a_batch_of_grammars_takes_turns_with_a_later_one():
     ring = Ring(max_running_requests=8)
-    async with ring.manager.generate(*(constrained(f"a{{{count}}}") for count in range(1, 41))):
+    async with ring.manager.generate(*(constrained(f"a{{{count}}}") for count in range(1, 81))):
         ring.step(2)
         async with ring.manager.generate(constrained("later")):
             ring.drain()
-    compiled = [order.grammar for order in ring.workers.orders if not order.choices]
-    assert len(compiled) == 41 and any("later" in grammar for grammar in compiled[:10])
+    compiled = [order.grammar for order in ring.workers.orders if isinstance(order, Compile) and order.timed]
+    assert len(compiled) == 81 and any("later" in grammar for grammar in compiled[:34])
 
 
 async def test_a_grammar_that_has_left_the_cache_gives_the_same_bits(ring):
@@ -174,7 +175,8 @@ async def test_a_grammar_that_has_left_the_cache_gives_the_same_bits(ring):
         await command(ring, Continue())
         ring.drain()
         assert answer(stream, await stream.whole()) == await alone(requests[0])
-    assert any(order.grammar and order.choices for order in ring.workers.orders)
+    again = [order.timed for order in ring.workers.orders if isinstance(order, Compile) and "{3,4}" in order.grammar]
+    assert again == [True, False]  # once for both of its choices
     assert len(ring.workers.open) == 32
 
 
@@ -212,6 +214,7 @@ async def test_steps_go_on_while_a_grammar_compiles_and_an_abort_then_leaves_not
         ({"ebnf": "start: <|no such token|>"}, "ebnf", "enforced"),
         ({"ebnf": 'start: %regex {"substring_chunks": ["", ""]}'}, None, "has a fault of its own"),
         ({"ebnf": "start: <|unknown|>"}, None, "the grammar cannot be followed"),
+        ({"regex": "[a-z]?" * 1000 + "!"}, None, "too complex"),
         ({"regex": "a", "structured_outputs": {"choice": ["a"]}}, "regex", "both"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag", "not supported"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos", "end on"),
@@ -221,6 +224,7 @@ async def test_steps_go_on_while_a_grammar_compiles_and_an_abort_then_leaves_not
 async def test_a_bad_grammar_gets_a_400_even_in_a_stream(ring, client, body, param, says):
     named, message = await refusal(client, **SEEDED | body, stream=True)
     assert (named, says in message, ring.runner.steps) == (param, True, []), message
+    assert "limits." not in message
 
 
 async def test_a_fault_that_shows_only_after_some_tokens_is_a_400_too(ring, client):

@@ -15,6 +15,7 @@ from samebit.scheduler.grammar import workers
 
 from support.client import COMPLETIONS, events, refusal, streamed, until, whole
 from support.scripted import Ring
+from support.toy_tokenizers import ids
 
 BODY = {"prompt": "Sea", "seed": 1, "max_tokens": 12, "logprobs": 1}
 WORDS = BODY | {"regex": "[a-z]{9}", "n": 3}
@@ -27,6 +28,10 @@ def processes():
         with contextlib.suppress(psutil.NoSuchProcess):
             found += [child] if "samebit.scheduler.grammar.worker_process" in child.cmdline() else []
     return sorted(found, key=lambda process: process.pid)
+
+
+def status_of(process):
+    return dict(line.split(":\t") for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
 
 
 @contextlib.asynccontextmanager
@@ -59,18 +64,41 @@ async def test_a_grammar_that_takes_too_long_is_refused_when_it_compiles_or_late
             message = (await refusal(client, **BODY | GRAMMARS[name], stream=True))[1]
             assert "100 ms" in message and "--max-grammar-ms" in message
         quick_at_first = 'start: "!" s\ns: s s | s s s | s s s s | /./'
-        *first, last = await events(client, **BODY | {"ebnf": quick_at_first, "max_tokens": 900, "min_tokens": 900})
+        *first, last = await events(
+            client, **BODY | {"ebnf": quick_at_first, "max_tokens": 900, "logit_bias": {ids(" green")[0]: 100}}
+        )
         assert first[0]["choices"][0]["text"][0] == "!" and "--max-grammar-ms" in last["error"]["message"]
         await whole(client, **WORDS)
 
 
-async def test_a_grammar_that_takes_too_much_memory_is_refused_on_the_heap_or_the_stack_or_later():
+async def test_a_grammar_that_takes_too_much_memory_is_refused_whether_on_the_heap_or_the_stack():
     chain = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(25000)) + 'r25000: "b"'
-    growing = {"regex": "[a-z ]*a[a-z ]{200}", "n": 8, "max_tokens": 5000, "min_tokens": 5000}
     async with serving(max_grammar_memory=16 << 20, max_grammar_ms=10**6) as (_, client):
-        for body in {"regex": "[a-z]?" * 80000}, {"ebnf": chain}, growing:
+        for body in {"regex": "[a-z]?" * 80000}, {"ebnf": chain}:
             assert f"{16 << 20} bytes (--max-grammar-memory)" in (await refusal(client, **BODY | body))[1]
         await whole(client, **WORDS)
+
+
+async def test_a_choice_whose_masks_would_pass_the_memory_limit_goes_on_in_new_workers(client):
+    body = BODY | {"regex": r"[\w ]{1,3000}", "max_tokens": 500, "min_tokens": 500, "allowed_token_ids": [32, 97, 98]}
+    async with serving(max_grammar_memory=8 << 20) as (_, real):
+        assert (await whole(real, **body))["choices"] == (await whole(client, **body))["choices"]
+
+
+async def test_only_two_grammars_compile_at_once():
+    async with serving(max_grammar_ms=10**6, max_grammar_memory=1 << 30) as (ring, client):
+        await whole(client, **WORDS)
+        await until(lambda: len(processes()) == 2)
+        slow = [{"regex": "[a-z]?" * 80000 + end} for end in "123"]
+        asking = [asyncio.create_task(client.post(COMPLETIONS, json=BODY | body).__aenter__()) for body in slow]
+        await until(lambda: len(ring.scheduler.grammars._compiling) == 3 and len(processes()) >= 4)
+        await until(lambda: sum(processes()[-1].cpu_times()[:2]) > 0.05)
+        assert len(processes()) == 4
+        for _ in slow:
+            await until(lambda: len(processes()) > 2)
+            (oldest := processes()[2]).kill()
+            await until(lambda: oldest not in processes())
+        assert [(await one).status for one in asking] == [500] * 3
 
 
 async def test_a_worker_that_gets_no_cpu_is_not_refused_and_delays_no_other_choice(client):
@@ -94,7 +122,7 @@ async def test_a_worker_whose_client_leaves_gets_a_signal_that_ends_it_even_in_t
             (worker := processes()[-1]).suspend()
             await until(lambda: worker.status() == psutil.STATUS_STOPPED)
         await until(lambda: not ring.busy)
-        status = dict(line.split(":\t") for line in Path(f"/proc/{worker.pid}/status").read_text().splitlines())
+        status = status_of(worker)
         worker.resume()
         pending, caught, ignored = (int(status[name], 16) for name in ("ShdPnd", "SigCgt", "SigIgn"))
         assert pending & ~caught & ~ignored == 1 << signal.SIGIO - 1

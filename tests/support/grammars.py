@@ -3,7 +3,7 @@
 import functools
 
 from samebit.base.errors import InvalidRequest
-from samebit.scheduler.grammar.interface import Refusal
+from samebit.scheduler.grammar.interface import Follow, Refusal
 from samebit.scheduler.grammar.parser import compile_grammar, load_tokens, next_mask
 
 _load_tokens = functools.cache(load_tokens)
@@ -42,8 +42,10 @@ class LocalWorker:
     def __init__(self, workers, order, parent):
         self.order, self.may_compile = order, False
         self._workers, self._token = workers, None
-        if order.choices:
-            self.parser = parent.parser.deep_copy() if parent else workers.compile(order.grammar)[0]
+        self.follows = isinstance(order, Follow)
+        if self.follows:
+            self.parser = parent.parser.deep_copy()
+            self.parser.consume_tokens(list(order.tokens))
         workers.open.add(self)
 
     def fork(self, order):
@@ -55,7 +57,7 @@ class LocalWorker:
 
     def receive(self, timeout):
         try:
-            if not self.order.choices and self.may_compile:
+            if not self.follows and self.may_compile:
                 self.parser, first = self._workers.compile(self.order.grammar)
                 return type(first)(first.bits, first.may_end)  # with no time, which would make a test's steps vary
             if self._token is not None and not self._workers.late(self):

@@ -233,7 +233,7 @@ class Ring:
 
     def assert_empty(self):
         assert not (self.detokenizer.requests or self.manager.requests) and self.scheduler.idle
-        assert not any(worker.order.choices for worker in self.workers.open) and not self.scheduler.grammars.followers
+        assert not any(worker.follows for worker in self.workers.open) and not self.scheduler.grammars.followers
         assert not (self.scheduler.order.arrivals or self.scheduler.order._batches)
         assert self.scheduler.kv_manager.available == self.runner.kv_pages
         assert (self.manager.load.running, self.manager.load.waiting, self.manager.load.used_pages) == (0, 0, 0)

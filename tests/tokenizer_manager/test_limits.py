@@ -12,6 +12,7 @@ import struct
 import pytest
 
 from samebit.base.errors import InvalidRequest
+from samebit.config import json_shape
 from samebit.config.limits import Limits, flag
 from samebit.frontend.transport import json_body
 from samebit.frontend.transport.known_fields import HARMLESS, NEUTRAL
@@ -142,7 +143,7 @@ def test_a_bodys_shape_is_measured_exactly_wherever_its_pieces_end(monkeypatch):
         return rng.choice([text, 1, items, items, {f"{text}{at}": item for at, item in enumerate(items)}])
 
     for _ in range(200):
-        monkeypatch.setattr(json_body, "_PIECE_BYTES", rng.randint(1, 9))
+        monkeypatch.setattr(json_shape, "_PIECE_BYTES", rng.randint(1, 9))
         items, depth = shape(body := {"a": value(5), "b": value(2)})
         data = json.dumps(body, ensure_ascii=rng.random() < 0.5).encode(rng.choice(["utf-8", "utf-16"]))
         assert json_body.decode_body(data, Limits(max_json_items=items, max_json_depth=depth)) == body
@@ -156,6 +157,17 @@ async def test_a_body_of_tiny_items_is_refused_before_it_is_decoded(client, item
     monkeypatch.setattr(json_body, "_decode", None)
     response = await client.post(COMPLETIONS, data=io.BytesIO(b'{"prompt": [%b1]}' % ((item + b",") * 600_000)))
     assert "--max-json-items" in (await response.json())["error"]["message"]
+
+
+async def test_so_is_an_endless_list_of_ids_and_so_are_tiny_items_in_a_calls_arguments(monkeypatch):
+    call = {"id": "a", "function": {"name": "f", "arguments": json.dumps([[]] * 60)}}
+    turn = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}]
+    async with Ring(max_json_items=100, max_text_length=10**5).serve() as client:
+        await whole(client, "/tokenize", messages=turn)
+        assert "--max-json-items" in (await refusal(client, "/tokenize", messages=turn * 2))[1]
+        assert "maximum context length" in (await refusal(client, prompt="," * 400_000))[1]
+        monkeypatch.setattr(json_body, "_decode", None)
+        assert "--max-text-length" in (await refusal(client, prompt=[1] * 250_000))[1]
 
 
 CLEAN = {"prompt": "Sea\r\n€", "n": 2, "max_tokens": 5, "seed": 1, "logprobs": 1, "logit_bias": {"7": -100}}

@@ -108,8 +108,9 @@ async def test_the_route_tokenizes_a_long_text_whole(client):
 
 def test_a_run_that_no_window_can_join_is_refused(monkeypatch):
     monkeypatch.setattr(long_text, "_WIDEST", 1 << 16)
-    with pytest.raises(InvalidRequest, match="repeats itself"):
+    with pytest.raises(InvalidRequest, match="too long to tokenize"):
         list(long_text.tokenize(toy_tokenizers.TOY, " " * 10**6, 10**9))
+    assert check_windows(toy_tokenizers.TOY, "12 345 6\n" * 10**4) > 1
 
 
 async def test_a_text_that_begins_with_bos_gets_no_second_unless_that_is_asked_for():

@@ -7,6 +7,8 @@ import msgspec
 
 from samebit.base.errors import InvalidRequest
 from samebit.base.nulls import without_nulls
+from samebit.config.json_shape import check_shape
+from samebit.config.limits import Limits
 
 Message = dict[str, Any]
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -35,13 +37,11 @@ class _Message(msgspec.Struct):
     content: str | list[_Part | str] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None
-    thinking: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | int | None = None
 
 
-def plain_messages(messages: list[Any]) -> list[Message]:
+def plain_messages(messages: list[Any], limits: Limits) -> list[Message]:
     """Content is one string, a thought is `reasoning_content`, and a call's arguments are JSON text."""
     if not messages:
         raise InvalidRequest("messages is an empty list", "messages")
@@ -49,6 +49,14 @@ def plain_messages(messages: list[Any]) -> list[Message]:
         checked = msgspec.convert(messages, list[_Message])
     except msgspec.ValidationError as error:
         raise InvalidRequest(str(error).replace("`$", "`messages"), "messages") from None
+    calls = (call.function.arguments for message in checked for call in message.tool_calls or ())
+    # The body's own check took them for strings, and most templates want them decoded.
+    check_shape(
+        ",".join(text for text in calls if isinstance(text, str)).encode(),
+        limits,
+        "the JSON of the tool calls",
+        "messages",
+    )
     return [_plain(without_nulls(dict(written)), message) for written, message in zip(messages, checked, strict=True)]
 
 
@@ -58,8 +66,9 @@ def _plain(written: Message, message: _Message) -> Message:
             raise InvalidRequest(f"a message's {name} is not supported; send content or tool_calls", "messages")
     parts = message.content if isinstance(message.content, list) else [message.content or message.refusal or ""]
     written["content"] = "\n".join(map(_text, parts))
-    if thoughts := [thought for key in THOUGHT_KEYS if (thought := written.pop(key, None))]:
-        written["reasoning_content"] = thoughts[0]
+    thoughts = [written.pop(key) for key in THOUGHT_KEYS if isinstance(written.get(key), str)]
+    if thought := next(filter(None, thoughts), None):
+        written["reasoning_content"] = thought
     calls = written.pop("tool_calls", [])  # templates test for the key, so an empty list must not be left in
     if message.tool_calls:
         written["tool_calls"] = [*map(_call, calls, message.tool_calls)]

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from samebit.base.errors import FatalError
+from samebit.config.architectures import read_architecture
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
 from samebit.multihost.identity import difference, identity_of
@@ -237,3 +238,16 @@ def test_any_spelling_of_a_folder_is_the_model_that_transformers_loads(tmp_path,
     moved = {key: config.pop(key) for key in sorted(config) if key.startswith(("rope", "num_")) and choose([0, 1])}
     (folder / "config.json").write_text(json.dumps(config))
     assert scores(folder, json_model_override_args=moved) == expected
+
+
+@pytest.mark.parametrize(
+    ("extra", "key"),
+    [
+        ({"scale_emb": 12}, "scale_emb"),
+        ({"rope_scaling": {"type": "default", "low_freq_factor": 2}}, "low_freq_factor"),
+    ],
+)
+def test_a_leftover_that_transformers_ignores_is_named_in_a_warning(extra, key, caplog):
+    sizes = ["vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size"]
+    clean = {"model_type": "llama", "num_attention_heads": 2} | dict.fromkeys(sizes, 8)
+    assert read_architecture(clean | extra, {}) == read_architecture(clean, {}) and key in caplog.text
