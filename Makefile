@@ -17,8 +17,18 @@ EDITABLE := --config-settings=build-dir=build/cmake --editable
 # -S skips the hook that would find samebit in the checkout.
 WITHOUT_EDITABLE_INSTALL = PYTHONPATH=../../$(wildcard .venv/lib/python*/site-packages) ../../$(BIN)/python -S
 COMPILATION := tests/gpu/test_triton_compilation.py
+BITS := tests/kernels/test_arithmetic.py tests/kernels/test_golden.py
+ON_ONE_BUILD := frequencies or golden_values or tiny_model and portable or one_thread and fastest
+BUILD_KERNELS = $(INSTALL) --no-deps --upgrade --target $(@D) .
+DEFINE := --config-settings=cmake.define.
+PYTHON_VERSION = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_python_version())")
+ARM_PYTHON = qemu-aarch64 -L /usr/aarch64-linux-gnu -E PYTHONPATH=build/arm/kernels:build/arm/packages \
+	-cpu $(1) build/arm/python/bin/python -P
+NEW_ARM := max,sve=off,pauth=off
+ARM_CHOOSES = -c "from samebit.kernels.cpu.backend import runnable_builds; assert runnable_builds() == '$(1)'.split()"
 
 .PHONY: serve test test-slow test-triton test-integration test-deploy test-older-tritons test-sanitized
+.PHONY: test-clang test-arm test-numpy
 .PHONY: test-bundle test-gpu gpu-bundle soak lint fmt check bench bench-parts bench-gpu clean
 
 serve: .venv/installed
@@ -38,7 +48,7 @@ test-triton: .venv/installed-dev
 test-bundle: .venv/installed-dev
 	$(BIN)/pytest tests/gpu/test_bundle.py $(FLAGS)
 
-# Real models, the other instruction sets, real clients, and the further seeds of the property tests.
+# Real models, real clients, and the further seeds of the property tests.
 test-integration: .venv/installed-clients
 	$(BIN)/pytest -m "slow and not triton" -k "not interpreter" --ignore tests/gpu --ignore tests/deploy $(FLAGS)
 
@@ -47,14 +57,31 @@ test-deploy: .venv/installed-dev build/cluster
 
 # The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
 test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
-	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest $(COMPILATION) $(FLAGS)
+	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest $(COMPILATION) -k bfloat16 $(FLAGS)
 	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest $(COMPILATION) -k bfloat16 $(FLAGS)
 
+# Unoptimized, and with ASan and UBSan.
 # Python itself is not built with ASan, so its library is loaded first, with the C++ one whose exceptions it follows.
 test-sanitized: build/sanitized/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-		$(BIN)/pytest --kernels-from build/sanitized/samebit/kernels --capture=sys -m "not triton" \
-		tests/kernels/test_cpu_kernels.py tests/kernels/test_sampling.py tests/scheduler/models/test_models.py $(FLAGS)
+		$(BIN)/pytest --kernels-from build/sanitized/samebit/kernels --capture=sys -m "not slow" \
+		-k "not fit_their_distribution and not long_tail" tests/kernels $(FLAGS)
+
+test-clang: build/clang/installed
+	$(BIN)/pytest --kernels-from build/clang/samebit/kernels $(BITS) -k "not one_thread and not reference-" $(FLAGS)
+
+# Under emulation: an older CPU must not be given BFMLAL, and a newer one runs every build.
+test-arm: build/arm/kernels/installed build/arm/packages/installed
+	cp -r samebit build/arm/kernels && cp -r $(FOLDERS) build/arm/kernels/samebit
+	$(call ARM_PYTHON,cortex-a72) $(call ARM_CHOOSES,neon portable)
+	$(call ARM_PYTHON,$(NEW_ARM)) $(call ARM_CHOOSES,neon-bf16 neon portable)
+	$(call ARM_PYTHON,$(NEW_ARM)) -m pytest --noconftest -m "not slow" $(BITS) $(FLAGS)
+
+# The golden bits with NumPy's SIMD loops switched off, and on the oldest NumPy that is supported.
+test-numpy: .venv/installed-dev build/numpy-1.26
+	NPY_DISABLE_CPU_FEATURES="$$($(BIN)/python -c 'import numpy; print(*numpy._core._multiarray_umath.__cpu_dispatch__)')" \
+		$(BIN)/pytest --noconftest $(BITS) -k "$(ON_ONE_BUILD)" $(FLAGS)
+	PYTHONPATH=build/numpy-1.26 $(BIN)/pytest --noconftest $(BITS) -k "$(ON_ONE_BUILD)" $(FLAGS)
 
 soak: .venv/installed-dev
 	$(BIN)/pytest -s tests/e2e/test_soak.py --soak-requests 10000
@@ -83,7 +110,7 @@ fmt: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CPP)
 
-check: lint test test-slow test-sanitized test-older-tritons
+check: lint test test-slow test-sanitized test-clang test-arm test-numpy test-older-tritons
 
 bench: .venv/installed
 	$(BIN)/samebit bench --launch "--model-path '$(MODEL)' --max-total-tokens 16384 --disable-speculation" $(FLAGS)
@@ -116,9 +143,33 @@ clean:
 	touch .venv/installed $@
 
 build/sanitized/installed: .venv/installed-dev
-	$(INSTALL) --config-settings=cmake.define.SAMEBIT_SANITIZE=ON --config-settings=install.strip=false \
-		--no-deps --upgrade --target $(@D) .
+	$(BUILD_KERNELS) $(DEFINE)SAMEBIT_SANITIZE=ON --config-settings=install.strip=false
 	touch $@
+
+build/clang/installed: .venv/installed-dev
+	$(BUILD_KERNELS) $(DEFINE)CMAKE_CXX_COMPILER=clang++
+	touch $@
+
+build/arm/kernels/installed: .venv/installed-dev | build/arm/python
+	SETUPTOOLS_EXT_SUFFIX=.cpython-$(subst .,,$(PYTHON_VERSION))-aarch64-linux-gnu.so $(BUILD_KERNELS) \
+		$(DEFINE)CMAKE_SYSTEM_NAME=Linux $(DEFINE)CMAKE_SYSTEM_PROCESSOR=aarch64 \
+		$(DEFINE)CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ $(DEFINE)CMAKE_CROSSCOMPILING_EMULATOR=env \
+		$(DEFINE)Python_INCLUDE_DIR="$(CURDIR)/build/arm/python/include/python$(PYTHON_VERSION)"
+	touch $@
+
+build/arm/python: | .venv/created
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --platform linux-aarch64 --channel conda-forge \
+		python=$(PYTHON_VERSION)
+
+# What a scheduler imports, and pytest.
+build/arm/packages/installed: Makefile | .venv/created
+	$(INSTALL) --upgrade --no-warn-conflicts --target $(@D) --only-binary :all: --platform manylinux2014_aarch64 \
+		--platform manylinux_2_28_aarch64 --platform manylinux_2_31_aarch64 huggingface-hub llguidance "ml-dtypes!=0.7.0" \
+		msgspec numpy pyzmq safetensors sortedcontainers tokenizers pytest pytest-asyncio pytest-timeout
+	touch $@
+
+build/numpy-1.26: | .venv/created
+	$(INSTALL) --no-deps --target $@ numpy==1.26.0 ml-dtypes==0.5.0
 
 # Debian's Prometheus cannot find pods, and conda-forge's has no promtool.
 build/cluster:

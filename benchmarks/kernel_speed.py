@@ -33,7 +33,7 @@ def report(
 ) -> None:
     """The fastest of several passes, as the limits are."""
     times: list[float] = []
-    while len(times) < 4 or sum(times) < 1:
+    while sum(times) < (5 if len(times) < 4 else 1):
         start = time.perf_counter()
         for call in calls:
             call()

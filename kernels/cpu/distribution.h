@@ -47,7 +47,8 @@ class Distribution {
       int word = 0;
       for (int byte = first / 8; byte * 8 < std::min(first + LANES, size_); byte++)
         word |= bits[byte] << (byte - first / 8) * 8;
-      return ((word >> first % 8) >> lane_numbers() & 1) != 0 ? v : splat(-INF);
+      Ints words = Ints{} + (word >> first % 8);
+      return (words >> lane_numbers() & 1) != 0 ? v : splat(-INF);
     });
   }
 

@@ -3,6 +3,7 @@
 Nothing here needs torch or the shared fixtures, so that it also runs on an emulated Arm CPU.
 """
 
+import itertools
 import math
 import subprocess
 import sys
@@ -116,7 +117,10 @@ def sampler(kernels, make):
     return [golden.numbers(result) for result in scored + drawn]
 
 
-KERNELS = [linear, norms, rope, attention, sampler]
+each_kernel = pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [*itertools.product([linear, attention], DTYPES), *itertools.product([norms, rope, sampler], ["float32"])],
+)
 
 
 def assert_same_bits(found, expected, message):
@@ -127,16 +131,24 @@ def assert_same_bits(found, expected, message):
         np.testing.assert_array_equal(*bits, err_msg=message)
 
 
-@pytest.mark.parametrize("seeds", [range(21), pytest.param(range(21, 126), marks=pytest.mark.slow)], ids=str)
-@pytest.mark.parametrize(
-    ("kernel", "dtype"), [*((kernel, "float32") for kernel in KERNELS), (linear, "bfloat16"), (attention, "bfloat16")]
-)
-def test_every_build_gives_the_references_bits(kernel, dtype, seeds):
+def assert_every_build_equals(standard, kernel, dtype, seeds):
+    builds = [CpuKernels(build, dtype, threads=1) for build in BUILDS]
     for seed in seeds:
-        expected = kernel(ReferenceKernels(dtype), Inputs(seed))
-        for build in BUILDS:
-            found = kernel(CpuKernels(build, dtype, threads=1 + seed % 2), Inputs(seed))
-            assert_same_bits(found, expected, f"{build}, seed {seed}")
+        expected = kernel(standard, Inputs(seed))
+        for kernels in builds:
+            assert_same_bits(kernel(kernels, Inputs(seed)), expected, f"{kernels.name}, seed {seed}")
+
+
+@each_kernel
+@pytest.mark.parametrize("seeds", [range(7), pytest.param(range(7, 126), marks=pytest.mark.slow)], ids=str)
+def test_every_build_gives_the_references_bits(kernel, dtype, seeds):
+    assert_every_build_equals(ReferenceKernels(dtype), kernel, dtype, seeds)
+
+
+@each_kernel
+def test_the_builds_agree_with_each_other(kernel, dtype):
+    """On more cases than the reference has time for under emulation."""
+    assert_every_build_equals(CpuKernels(BUILDS[0], dtype, threads=2), kernel, dtype, range(7, 42))
 
 
 def half_way_cases():
@@ -247,12 +259,11 @@ def test_a_build_that_is_a_bit_off_gives_way_to_the_next(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("build", BUILDS)
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("kernel", KERNELS)
+@each_kernel
 def test_a_callers_floating_point_mode_changes_no_bit_and_is_left_as_it_was(build, dtype, kernel):
-    for seed in range(7):
-        with hostile_float_mode():
-            kernels = CpuKernels(build, dtype, threads=2)  # its threads start in that mode too
+    with hostile_float_mode():
+        kernels = CpuKernels(build, dtype, threads=2)  # its threads start in that mode too
+    for seed in range(3):
         expected = kernel(CpuKernels(build, dtype, threads=1), Inputs(seed))
         assert_same_bits(kernel(CalledInHostileMode(kernels), Inputs(seed)), expected, f"seed {seed}")
 

@@ -118,8 +118,8 @@ def test_it_does_in_any_floating_point_mode(tmp_path, family, dtype):
 @each_dtype
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-@pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("threads", [1, 2], ids=["one_thread", "two_threads"])
+@pytest.mark.parametrize("build", BUILDS, ids=lambda build: f"{build}_the_fastest" if build == BUILDS[0] else build)
 def test_a_real_model_gives_the_golden_bits(build, threads, model, dtype):
     folder = find_model(model, True, False)
     fetch_weights(model, folder)
