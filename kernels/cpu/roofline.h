@@ -23,7 +23,7 @@ double fastest_seconds(ThreadPool& pool, int tasks, const Task& task) {
 template <class Step>
 double arithmetic_rate(ThreadPool& pool, int operations, Step step) {
   constexpr int TASKS = 256, ROUNDS = 20000;
-  volatile float unknown = 1;
+  volatile float unknown = 1e-5f;  // so that the sums stay finite and need rounding, as real ones do
   return double(operations) * LANES * TILE_SUMS * ROUNDS * TASKS / fastest_seconds(pool, TASKS, [&](int) {
            Floats x = splat(unknown), sums[TILE_SUMS], total{};
            for (Floats& sum : sums) sum = splat(unknown);

@@ -90,7 +90,11 @@ def _hardware(parser: Parser) -> None:
     add = parser.add_argument_group("hardware").add_argument
     add("--device", choices=["auto", "cpu", "cuda"], help="auto: the GPU, if there is one")
     add("--dtype", type=_dtype, choices=["auto", "bfloat16", "float16", "float32"], help="auto: the checkpoint's")
-    add("--kernels", metavar="{auto,triton,avx512-bf16,avx512,avx2,portable}", help="auto: the fastest for the device")
+    add(
+        "--kernels",
+        metavar="{auto,triton,avx512-bf16,avx512,avx2,neon-bf16,neon,portable}",
+        help="auto: the fastest for the device",
+    )
     add("--threads", type=whole_number(1, 1024), metavar="N", help="of each rank (default: its share of the cores)")
     ranks = "GPUs or CPU processes that share the model, with the same bits (default: %(default)s)"
     add("--tp-size", "--tensor-parallel-size", "--tp", type=whole_number(1, 64), metavar="N", help=ranks)
