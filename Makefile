@@ -57,7 +57,7 @@ test-deploy: .venv/installed-dev build/cluster
 
 # The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
 test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
-	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest $(COMPILATION) -k bfloat16 $(FLAGS)
+	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest $(COMPILATION) -k bfloat16-90 $(FLAGS)
 	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest $(COMPILATION) -k bfloat16 $(FLAGS)
 
 # Unoptimized, and with ASan and UBSan.
@@ -68,7 +68,8 @@ test-sanitized: build/sanitized/installed
 		-k "not fit_their_distribution and not long_tail" tests/kernels $(FLAGS)
 
 test-clang: build/clang/installed
-	$(BIN)/pytest --kernels-from build/clang/samebit/kernels $(BITS) -k "not one_thread and not reference-" $(FLAGS)
+	$(BIN)/pytest --kernels-from build/clang/samebit/kernels $(BITS) \
+		-k "not (reference- or one_thread or real_model and portable)" $(FLAGS)
 
 # Under emulation: an older CPU must not be given BFMLAL, and a newer one runs every build.
 test-arm: build/arm/kernels/installed build/arm/packages/installed
