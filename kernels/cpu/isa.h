@@ -63,12 +63,17 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return vfmaq
 
 #ifdef HAS_BF16_DOT
 // Not BFDOT or BFMMLA, which add the two products to each other first.
-// Assembly, because with the intrinsics GCC 12 puts the pair in registers that these instructions cannot name.
 ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
   uint32x2_t first_lane{pair, 0};
+#ifdef __clang__
+  bfloat16x8_t all = vreinterpretq_bf16_u32(pairs);
+  bfloat16x4_t one = vreinterpret_bf16_u32(first_lane);
+  return vbfmlalbq_lane_f32(vbfmlaltq_lane_f32(sum, all, one, 1), all, one, 0);
+#else  // with those intrinsics, GCC 12 puts the pair in registers that the instructions cannot name
   asm("bfmlalt %0.4s, %1.8h, %2.h[1]" : "+w"(sum) : "w"(pairs), "x"(first_lane));
   asm("bfmlalb %0.4s, %1.8h, %2.h[0]" : "+w"(sum) : "w"(pairs), "x"(first_lane));
   return sum;
+#endif
 }
 #endif
 
