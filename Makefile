@@ -162,11 +162,11 @@ build/arm/python: | .venv/created
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --platform linux-aarch64 --channel conda-forge \
 		python=$(PYTHON_VERSION)
 
-# What a scheduler imports, and pytest.
-build/arm/packages/installed: Makefile | .venv/created
-	$(INSTALL) --upgrade --no-warn-conflicts --target $(@D) --only-binary :all: --platform manylinux2014_aarch64 \
-		--platform manylinux_2_28_aarch64 --platform manylinux_2_31_aarch64 huggingface-hub llguidance "ml-dtypes!=0.7.0" \
-		msgspec numpy pyzmq safetensors sortedcontainers tokenizers pytest pytest-asyncio pytest-timeout
+# The tests that run there import neither torch nor transformers.
+build/arm/packages/installed: pyproject.toml | .venv/created
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['dependencies'], sep='\n')" \
+		| grep -Ev '^(torch|transformers)' | $(INSTALL) --upgrade --no-warn-conflicts --target $(@D) --only-binary :all: \
+		$(addprefix --platform manylinux,2014_aarch64 _2_28_aarch64 _2_31_aarch64) --requirement /dev/stdin pytest pytest-asyncio pytest-timeout
 	touch $@
 
 build/numpy-1.26: | .venv/created
