@@ -18,12 +18,12 @@ groups:
       - alert: SamebitReplicasDiffer
         expr: >-
           count by (namespace, model_name) (
-            count by (namespace, model_name, version, kernels, dtype, card) (samebit:arithmetic_info)
+            count by (namespace, model_name, arithmetic, device, dtype, config_digest) (samebit:arithmetic_info)
           ) > 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Replicas differ in release, kernels, dtype or GPU, so a request's bits depend on which one answers.
+          summary: Replicas differ in arithmetic, device, dtype or config, so a request's bits depend on which one answers.
 
       - alert: SamebitInternalErrors
         expr: increase(samebit:request_errors_total{cause="internal"}[10m]) > 0

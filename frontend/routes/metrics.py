@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from samebit.base.errors import Unavailable
 from samebit.frontend.transport.context import RouteContext
+from samebit.protocol.fingerprint import Fingerprint
 from samebit.protocol.messages import Load
 from samebit.tokenizer_manager.manager import TokenizerManager
 
@@ -67,8 +68,12 @@ class _Snapshot(Collector):
             labels = {"engine": "0", size: str(info.page_size), count: str(info.kv_pages)}
             yield _gauge(f"{prefix}:cache_config_info", "The KV pool's shape, in the labels.", 1, labels)
         arithmetic = {"version": self._context.version, "kernels": info.kernels, "dtype": info.dtype}
+        fingerprint = Fingerprint.parse(manager.commands.state.system_fingerprint)
+        assert fingerprint is not None
+        # Not the weights' digest, which would start a new series with each update.
+        arithmetic |= {name: str(getattr(fingerprint, name)) for name in ("arithmetic", "device", "config_digest")}
         arithmetic["card"] = info.card
-        yield _gauge("samebit:arithmetic_info", "Replicas must agree on these labels.", 1, self._labels | arithmetic)
+        yield _gauge("samebit:arithmetic_info", "What computes, in the labels.", 1, self._labels | arithmetic)
 
 
 def _gauge(name: str, meaning: str, value: float, labels: dict[str, str]) -> Metric:

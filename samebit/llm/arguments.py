@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
+import typing
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from samebit.base.spelling import nearest
 from samebit.config.config_json import BadConfig, parse_object
 from samebit.config.foreign_options import FOREIGN, notes_on
 from samebit.config.settings import DTYPE_ALIASES, Settings
+from samebit.frontend.dialects.sampling import WrittenLogprobsMode, logprobs_mode
 from samebit.protocol.weight_versions import checked_version
 
 _SETTING_OF = {
@@ -47,8 +49,7 @@ _SETTING_OF = {
 _ALIASES = {setting: name for name, setting in _SETTING_OF.items()} | {"random_seed": "seed"}
 _OWN = {"seed", "logprobs_mode", "enable_prefix_caching"}  # foreign to a launch line alone
 _ROPE_ARGUMENTS = "rope_scaling", "rope_theta"  # older vLLM's way to override these keys
-_MODES: dict[str, LogprobsMode] = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
-_MODES |= {"raw": "raw", "tempered": "tempered", "processed": "processed"}
+_MODES = {written: logprobs_mode(written) for written in typing.get_args(WrittenLogprobsMode)}
 _DTYPES = {name: name for name in ("auto", "bfloat16", "float16", "float32")} | DTYPE_ALIASES
 _Class = TypeVar("_Class", bound=type[Any])
 _log = logging.getLogger(__name__)

@@ -340,3 +340,29 @@ async def test_the_commands_that_need_no_server(tmp_path):
     assert samebit("verify", file, "--dtype", "float32")[1].endswith(
         "--dtype needs --model; a running server has its own"
     )
+
+
+async def test_a_replay_takes_the_sdks_arguments_and_no_seed_but_its_requests(client, check):
+    body = {"prompt": PROMPT, "seed": -5, "n": 2, "max_tokens": 5, "logprobs": 0}
+    extra = {"top_k": 3, "return_token_ids": True, "ignore_eos": True}
+    record = {"request": body | {"extra_body": extra}, "response": await whole(client, **body, **extra)}
+    report = await check([record], "--replay")
+    assert report.replayed and not report.first_divergence
+    with pytest.raises(FatalError, match="does not come from its request's 4"):
+        await check([record | {"request": body | extra | {"seed": 4}}], "--replay")
+
+
+@pytest.mark.parametrize("sampling", [{"max_new_tokens": 5}, {"max_tokens": 5, "logprobs_mode": "tempered"}])
+async def test_a_plain_records_sampling_params_say_which_logprobs_it_has(client, check, sampling):
+    reply = await whole(client, GENERATE, **NATIVE)
+    logprobs = [logprob for logprob, *_ in reply["meta_info"]["output_token_logprobs"]]
+    record = {"prompt_ids": PROMPT, "output_ids": reply["output_ids"], "logprobs": logprobs}
+    report = await check([record | {"sampling_params": sampling | {"temperature": 0.7}}])
+    assert (report.tokens, report.differing) == (5, 0)
+
+
+async def test_a_fingerprint_is_compared_even_if_its_only_range_names_other_weights(client, check):
+    reply = await whole(client, **OPENAI, prompt=PROMPT, logprobs=0)
+    reply["choices"][0]["logprobs"]["token_logprobs"][0] -= 1
+    reply["system_fingerprint"] = reply["system_fingerprint"][:-32] + "f" * 32
+    assert "made with other weights" in str(await check([reply]))

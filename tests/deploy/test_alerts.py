@@ -14,7 +14,8 @@ HEALTHY = {
     "up{}": "1+0x60",
     "samebit:ready{}": "1+0x60",
     "samebit:paused{}": "0+0x60",
-    'samebit:arithmetic_info{kernels="avx2"}': "1+0x60",
+    'samebit:arithmetic_info{dtype="float32",kernels="avx2"}': "1+0x60",
+    'samebit:arithmetic_info{dtype="float32",kernels="neon"}': "1+0x60",
     'samebit:request_errors_total{cause="invalid"}': "0+9x60",
     'samebit:request_errors_total{cause="internal"}': "3+0x60",
     "vllm:num_requests_waiting{}": "5+0x60",
@@ -26,7 +27,7 @@ HEALTHY = {
 CASES = {
     "": {},
     "NotServing ReplicaNotReady": {"samebit:ready{}": "0+0x60"},
-    "ReplicasDiffer": {'samebit:arithmetic_info{kernels="avx512"}': "1+0x60"},
+    "ReplicasDiffer": {'samebit:arithmetic_info{dtype="bfloat16",kernels="avx2"}': "1+0x60"},
     "InternalErrors": {'samebit:request_errors_total{cause="internal"}': "0+0x55 1+0x4"},
     "TurningRequestsAway": {'samebit:request_errors_total{cause="overloaded"}': "0+1x60"},
     "QueueIsSlow": {'vllm:request_queue_time_seconds_bucket{le="1"}': "0+1x60"},

@@ -23,6 +23,8 @@ class Origin:
             return "that were made on stale KV"
         if ignore_versions or self.version in (None, served.version) or self.has_weights_of(served):
             return None
+        if self.fingerprint and served.fingerprint and self.fingerprint.dtype != served.fingerprint.dtype:
+            return f"of another weight version, whose weights only a server in {self.fingerprint.dtype} can compare"
         return f"of other weights than {served.version!r}"
 
     def differences(self, served: "Origin") -> str:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from samebit.cli.verify.origin import Origin
-from samebit.cli.verify.replay import NotReplayable, Resampling, request_in, resampling
+from samebit.cli.verify.replay import NotReplayable, Resampling, WrongSeed, is_sglangs, request_in, resampling
 from samebit.protocol.fingerprint import Fingerprint
 from samebit.protocol.weight_versions import VersionRange
 
@@ -68,7 +68,7 @@ class Unchecked:
 def claims_of(record: Any, replay: bool = False) -> list[Claim | Rollout | Unchecked]:
     try:
         return [claim for number, one in enumerate(_choices(record)) for claim in _claims(number, one, replay)]
-    except (BadRecord, msgspec.ValidationError) as error:
+    except (BadRecord, WrongSeed, msgspec.ValidationError) as error:
         raise BadRecord(str(error)) from None
     except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise BadRecord(f"it is not shaped like a response ({type(error).__name__}: {error})") from None
@@ -98,7 +98,9 @@ class _Choice(msgspec.Struct, kw_only=True):
 
         def origin(version: str | None, digest: str = "", stale_kv: bool = False) -> Origin:
             # A program that joins several replies may have kept the fingerprint of just one.
-            own = fingerprint and replace(fingerprint, weights_digest=digest or fingerprint.weights_digest)
+            own = fingerprint and (
+                replace(fingerprint, weights_digest=digest) if digest and len(ranges) > 1 else fingerprint
+            )
             return Origin(version, own, own.weights_digest if own else digest, stale_kv)
 
         version = None if self.weight_version is None else str(self.weight_version)
@@ -135,6 +137,12 @@ def _body(message: Any) -> Any:
 
 def _of_plain(record: _Json) -> _Json:
     fields = {name: record.get(name) for name in _PLAIN_EXTRAS} | {"request": request_in(record)}
+    if isinstance(sampling := record.get("sampling_params"), dict):
+        mode = sampling.get("logprobs_mode") or ("tempered" if is_sglangs(sampling) else None)
+        if isinstance(mode, str) and fields["logprobs_mode"] is None:
+            fields["logprobs_mode"] = mode.removesuffix("_logprobs")
+        if fields["logprobs_mode"] == "tempered" and fields["temperature"] is None:
+            fields["temperature"] = sampling.get("temperature")
     # One that says how it was sampled can be replayed without logprobs.
     scored = not fields["request"] or any(record.get(name) is not None for name in _LOGPROBS)
     ids = {"prompt_ids": _one_of(record, _PROMPT), "output_ids": _one_of(record, _OUTPUT)}

@@ -4,15 +4,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from samebit.base.nulls import without_nulls
+from samebit.tokenizer_manager.seeds import choice_seeds
 
 _Json = dict[str, Any]
+_MOST_CHOICES = 2**20
 # These say how the answer was to come, and from where. They have no bearing on its tokens.
 _DELIVERY = {"model", "stream", "stream_options", "rid", "request_id", "priority", "best_of", "echo"}
-_DELIVERY |= {"logprobs", "top_logprobs", "prompt_logprobs", "max_completion_tokens"}
+_DELIVERY |= {"logprobs", "top_logprobs", "prompt_logprobs", "max_completion_tokens", "extra_body"}
 
 
 class NotReplayable(Exception):
     """A record lacks something. The message completes "tokens ..."."""
+
+
+class WrongSeed(Exception):
+    """A choice's seed is none of those that its request's seed gives."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ def resampling(request: object, number: int, seed: object, prompt: list[int], le
     """For the first `length` tokens of choice `number`. `request` is the saved body of any route."""
     if not isinstance(request, dict):
         raise NotReplayable("saved without their `request`, or in a plain record its `sampling_params`")
+    request = request | (request.get("extra_body") or {})  # saved as the arguments of OpenAI's SDK
     if "messages" in request:
         return Resampling("/v1/chat/completions", _openai(request, seed, length) | {"return_token_ids": True})
     if "prompt" in request:
@@ -50,8 +57,14 @@ def request_in(record: _Json) -> object:
     """Of a plain record, whose `sampling_params` are in vLLM's words or in SGLang's."""
     if not isinstance(sampling := record.get("sampling_params"), dict):
         return record.get("request")
-    is_sglangs = sampling.keys() & {"max_new_tokens", "min_new_tokens", "sampling_seed", "no_stop_trim"}
-    return {"input_ids" if is_sglangs else "token_ids": [], "sampling_params": sampling}
+    prompt_name = "input_ids" if is_sglangs(sampling) else "token_ids"
+    if record.get("seed") is not None:  # theirs may be that of a group, whose `n` was not kept
+        sampling = sampling | {"seed" if prompt_name == "token_ids" else "sampling_seed": None}
+    return {prompt_name: [], "sampling_params": sampling}
+
+
+def is_sglangs(sampling: _Json) -> bool:
+    return not sampling.keys().isdisjoint({"max_new_tokens", "min_new_tokens", "sampling_seed", "no_stop_trim"})
 
 
 def _of_choice(samplings: list[_Json], number: int) -> _Json:
@@ -68,6 +81,13 @@ def _openai(fields: _Json, seed: object, length: int) -> _Json:
 
 def _one_choice(fields: _Json, seed: object, length: int, seed_name: str, least_name: str, most_name: str) -> _Json:
     fields = without_nulls(fields)
+    asked = fields.get(seed_name, -1)
+    if (
+        seed is not None
+        and asked != -1
+        and seed not in choice_seeds(int(asked), min(int(fields.get("n", 1)), _MOST_CHOICES))
+    ):
+        raise WrongSeed(f"a choice has the seed {seed}, which does not come from its request's {asked}")
     if seed is None and fields.get("n", 1) == 1:  # with more, the request's seed is only that of the first choice
         seed = fields.get(seed_name)
     if seed in (None, -1):

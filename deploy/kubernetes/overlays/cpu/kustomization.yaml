@@ -7,8 +7,6 @@ patches:
     patch: |
       - {op: add, path: /spec/template/spec/nodeSelector, value: {kubernetes.io/arch: amd64}}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --device=cpu}
-      # So that replicas on different CPUs give the same bits. If all nodes have a faster set, name that.
-      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --kernels=avx2}
       # A few cores gain nothing from a larger batch, and the autoscaler sees only what queues.
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --max-running-requests=64}
   - target: {kind: HorizontalPodAutoscaler}
