@@ -57,7 +57,7 @@ test-deploy: .venv/installed-dev build/cluster
 
 # The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
 test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
-	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest $(COMPILATION) -k bfloat16-90 $(FLAGS)
+	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest $(COMPILATION) $(FLAGS)
 	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest $(COMPILATION) -k bfloat16 $(FLAGS)
 
 # Unoptimized, and with ASan and UBSan.
@@ -65,7 +65,7 @@ test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
 test-sanitized: build/sanitized/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		$(BIN)/pytest --kernels-from build/sanitized/samebit/kernels --capture=sys -m "not slow" \
-		-k "not fit_their_distribution and not long_tail" tests/kernels $(FLAGS)
+		-k "not fit_their_distribution and not long_tail" tests/kernels tests/scheduler/models/test_models.py $(FLAGS)
 
 test-clang: build/clang/installed
 	$(BIN)/pytest --kernels-from build/clang/samebit/kernels $(BITS) \
@@ -121,6 +121,7 @@ bench-parts: .venv/installed-dev
 	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/updates.py
+	$(BIN)/python benchmarks/isolation.py
 
 bench-gpu: $(SET_UP)
 	$(BIN)/python benchmarks/gpu_speed.py $(FLAGS)

@@ -26,7 +26,7 @@ from samebit.cli.bench.launched import launched
 from samebit.config.model_files import find_model
 
 POOL = 32768
-PATIENCE = 20  # seconds, after which the costly request's client leaves
+PATIENCE = 30  # seconds, after which the costly request's client leaves
 PLAIN = {"prompt": "The tide", "ignore_eos": True, "seed": 1}
 _Client = aiohttp.ClientSession
 
@@ -112,7 +112,7 @@ async def measure(url: str, pid: int, only: str) -> None:
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as client:
         await client.post("/v1/completions", json={"prompt": "a", "regex": "a"})  # the grammars' first process starts
         async with plain_stream(client) as gaps:
-            await asyncio.sleep(3)
+            await asyncio.sleep(10)
         print(f"alone: usual gap {statistics.median(gaps) * 1e3:.1f} ms, longest {max(gaps) * 1e3:.0f} ms")
         for name, (route, body) in costly_requests(stream_tokens=10000).items():
             if only in name:
@@ -131,6 +131,7 @@ async def measure(url: str, pid: int, only: str) -> None:
 
 
 def main() -> None:
+    sys.setswitchinterval(0.0002)  # or the thread that reads the memory would add to the gaps
     with tempfile.TemporaryDirectory() as folder:
         write_shape("Llama-3.1-8B", Path(folder), **TINY | {"vocab_size": 49152, "eos_token_id": 2})
         shutil.copy(find_model("HuggingFaceTB/SmolLM2-135M-Instruct") / "tokenizer.json", folder)

@@ -16,7 +16,7 @@ import tokenizers
 
 from samebit.base.errors import InvalidRequest
 
-_WINDOW = 1 << 14  # characters
+_WINDOW = 1 << 13  # characters
 _MARGIN = 1 << 8  # between a cut and the tokens that are compared, which span twice as much
 _WIDEST = 1 << 19  # bytes
 # Pre-tokenizers split a run of digits or of blanks by how it ends, however far off that is.

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from samebit.base.generation import LogprobsMode
+from samebit.base.generation import LogprobsMode, WrittenLogprobsMode
 from samebit.base.nulls import without_nulls
 from samebit.base.spelling import nearest
 from samebit.config.config_json import BadConfig, parse_object
 from samebit.config.foreign_options import FOREIGN, notes_on
 from samebit.config.settings import DTYPE_ALIASES, Settings
-from samebit.frontend.dialects.sampling import WrittenLogprobsMode, logprobs_mode
+from samebit.frontend.dialects.sampling import logprobs_mode
 from samebit.protocol.weight_versions import checked_version
 
 _SETTING_OF = {

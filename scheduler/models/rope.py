@@ -21,7 +21,8 @@ def rope_frequencies(rope: Rope, head_size: int) -> tuple[Weights, float]:
     if rope.rope_type == "linear":
         slowed += 1
     elif rope.rope_type == "llama3":
-        turns = rope.original_max_position_embeddings * plain / math.tau
+        # NumPy 1 would compute in double with a large Python integer, here and in `_ramp`.
+        turns = np.float32(rope.original_max_position_embeddings) * plain / math.tau
         slowed = 1 - _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
     elif rope.rope_type == "yarn":
         slowed, scale = _yarn_ramp(rope, head_size), _yarn_scale(rope) * rope.attn_factor
@@ -37,7 +38,7 @@ def _log(x: float) -> float:
 
 
 def _ramp(x: Weights, low: float, high: float) -> Weights:
-    return ((x - low) / ((high - low) or 1e-3)).clip(0, 1)
+    return ((x - np.float32(low)) / np.float32((high - low) or 1e-3)).clip(0, 1)
 
 
 def _yarn_ramp(rope: Rope, head_size: int) -> Weights:

@@ -19,6 +19,7 @@ from samebit.kernels.cpu import golden
 from samebit.kernels.cpu.backend import CpuKernels, runnable_builds
 from samebit.kernels.interface import Draw, Score, Span
 from samebit.scheduler.models.rope import rope_frequencies
+from samebit.tokenizer_manager.seeds import choice_seeds
 
 from support import arithmetic
 from support.arithmetic import ReferenceKernels
@@ -206,12 +207,13 @@ def test_the_specifications_functions_are_accurate():
         {"rope_type": "yarn", "factor": 5.0},
         {"rope_type": "yarn", "factor": 5.0, "truncate": False, "mscale": 0.7, "mscale_all_dim": 1.1},
         {"rope_type": "yarn", "factor": 5.0, "attention_factor": 1.2},
+        {"rope_type": "yarn", "factor": 5.0, "attn_factor": 0.9},
     ],
     ids=str,
 )
 def test_ropes_frequencies_are_the_references(scaling):
-    for theta, size in (1e4, 20), (5e5, 128), (1e6, 80):
-        config = Rope(rope_theta=theta, original_max_position_embeddings=8192, **scaling)
+    for theta, size, length in (1e4, 20, 8192), (5e5, 128, 8192), (1e6, 80, 8192), (5e5, 128, 131072):
+        config = Rope(rope_theta=theta, original_max_position_embeddings=length, **scaling)
         (found, scale), (expected, expected_scale) = (
             rope_frequencies(config, size),
             arithmetic.frequencies(config, size),
@@ -281,3 +283,8 @@ class CalledInHostileMode:
         with hostile_float_mode():
             result = self._real(*arguments)
         return CalledInHostileMode(result) if callable(result) else result
+
+
+def test_the_seeds_of_further_choices_never_change():
+    assert choice_seeds(41, 3) == (41, 6618704707912875, 7731160970874355)
+    assert choice_seeds(-5, 2) == (7761986638750845, 8878809231544054)

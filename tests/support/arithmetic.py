@@ -178,7 +178,7 @@ def frequencies(rope, size):
     scale, g = 1, 0.1 * exact_ln(max(rope.factor, 1))
     if rope.rope_type == "yarn":
         scale = (1 + g * rope.mscale) / (1 + g * rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else 1 + g
-        scale = scale if rope.attention_factor is None else rope.attention_factor
+        scale = scale * rope.attn_factor if rope.attention_factor is None else rope.attention_factor
     return np.array([frequency(i) for i in range(size // 2)]), scale
 
 

@@ -25,8 +25,6 @@ GPT2 = "openai-community/gpt2"
 FILE = "model.safetensors"
 
 BUILDS = runnable_builds()
-# The emulation stands in for a build that this CPU cannot run.
-OTHER_BUILDS = [build for build in BUILDS[1:] if build != "avx512-emulated" or BUILDS[0] != "avx512-bf16"]
 
 PASSAGE = (
     "The tide had been out for two hours when the survey party reached the edge of the salt marsh. They carried a "
