@@ -1,7 +1,6 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info. Where vLLM and SGLang differ, the reply suits both."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -12,6 +11,10 @@ from samebit.frontend.dialects.openai import ChatBody
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, encode, json_response, send_json
 from samebit.tokenizer_manager.request import check_token_ids
+
+_Parts = list[bytes]
+"""JSON text in pieces. Copying a large one into a whole would hold up the other requests."""
+_PARTS_AT_ONCE = 64  # in one write
 
 
 class _Text(msgspec.Struct, kw_only=True):
@@ -39,31 +42,35 @@ async def tokenize(http: web.Request, context: RouteContext) -> web.StreamRespon
 
     total = 0
 
-    def describe(text: str) -> Json:
-        """The tokens become JSON part by part, since millions of them would be far larger as objects."""
+    def describe(text: str) -> tuple[_Parts, _Parts, int]:
+        """Its ids and their strings become JSON part by part, since millions would be far larger as objects."""
         nonlocal total
         context.settings.check("max_text_length", len(text), "the length of a text", "prompt")
-        before, ids, pieces = total, bytearray(b"["), bytearray(b"[")
+        before, ids, pieces = total, [], []
         for part in tokenizer.encode_in_parts(text, body.add_special_tokens, sys.maxsize):
             total += len(part.ids)
             context.settings.check("max_response_entries", total, "the number of tokens", "prompt")
-            _extend(ids, part.ids)
-            if body.return_token_strs:
-                _extend(pieces, [*map(tokenizer.vocabulary.tokenizer.id_to_token, part.ids)])
-        strs = _closed(pieces) if body.return_token_strs else None
-        return {"tokens": _closed(ids), "count": total - before, "token_strs": strs}
+            if part.ids:
+                ids.append([encode(part.ids)[1:-1]])
+            if part.ids and body.return_token_strs:
+                pieces.append([encode([*map(tokenizer.vocabulary.tokenizer.id_to_token, part.ids)])[1:-1]])
+        return _list_of(ids), _list_of(pieces) if body.return_token_strs else [b"null"], total - before
 
-    def describe_each(texts: list[str]) -> Json:
-        context.settings.check("max_prompts", len(texts), "the number of prompts", "prompt")
-        described = [describe(text) for text in texts]
-        return {name: [one[name] for one in described] for name in ("tokens", "count", "token_strs")}
-
-    def reply() -> Json:
+    def reply() -> _Parts:
         source = body.prompt if isinstance(body, _Text) else body.render(tokenizer.chat_template, context.settings)[1]
-        described = describe(source) if isinstance(source, str) else describe_each(source)
-        return described | {"max_model_len": context.manager.max_length}
+        count: int | list[int]
+        if isinstance(source, str):
+            ids, pieces, count = describe(source)
+        else:
+            context.settings.check("max_prompts", len(source), "the number of prompts", "prompt")
+            each = [describe(text) for text in source]
+            ids, pieces = _list_of([one[0] for one in each]), _list_of([one[1] for one in each])
+            count = [one[2] for one in each]
+        rest = encode({"count": count, "max_model_len": context.manager.max_length})[1:]
+        parts = [b'{"tokens":', *ids, b',"token_strs":', *pieces, b",", rest]
+        return [b"".join(parts[start : start + _PARTS_AT_ONCE]) for start in range(0, len(parts), _PARTS_AT_ONCE)]
 
-    return await _send(http, context, reply)
+    return await send_json(http, *await context.in_thread(reply))
 
 
 async def detokenize(http: web.Request, context: RouteContext) -> web.StreamResponse:
@@ -85,7 +92,7 @@ async def detokenize(http: web.Request, context: RouteContext) -> web.StreamResp
         check_token_ids("tokens", (token for tokens in batch for token in tokens), manager.config.vocab_size)
         return {"prompt": decode(batch, skip_by_default=False), "text": decode(batch, skip_by_default=True)}
 
-    return await _send(http, context, reply)
+    return await send_json(http, await context.in_thread(lambda: encode(reply())))
 
 
 async def tokenizer_info(http: web.Request, context: RouteContext) -> web.Response:
@@ -94,15 +101,5 @@ async def tokenizer_info(http: web.Request, context: RouteContext) -> web.Respon
     return json_response(unset | template.special_tokens | {"chat_template": template.source()})
 
 
-def _extend(open_list: bytearray, items: list[Any]) -> None:
-    if items:
-        open_list += b"," * (len(open_list) > 1) + encode(items)[1:-1]
-
-
-def _closed(open_list: bytearray) -> msgspec.Raw:
-    open_list += b"]"
-    return msgspec.Raw(open_list)
-
-
-async def _send(http: web.Request, context: RouteContext, reply: Callable[[], Json]) -> web.StreamResponse:
-    return await send_json(http, await context.in_thread(lambda: encode(reply())))
+def _list_of(items: list[_Parts]) -> _Parts:
+    return [b"[", *[part for item in items for part in (b",", *item)][1:], b"]"]

@@ -97,13 +97,16 @@ def error_response(error: BaseException) -> web.Response:
     )
 
 
-async def send_json(http: web.Request, body: bytes) -> web.StreamResponse:
+async def send_json(http: web.Request, *parts: bytes) -> web.StreamResponse:
     """For a body of any size."""
 
     async def whole() -> AsyncIterator[bytes]:
-        yield body
+        for part in parts:
+            yield part
 
-    response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(len(body))})
+    response = web.StreamResponse(
+        headers={"Content-Type": "application/json", "Content-Length": str(sum(map(len, parts)))}
+    )
     await send(http, response, whole(), http.app[CLIENT_TIMEOUT])
     return response
 

@@ -4,6 +4,8 @@ from typing import Protocol
 
 import msgspec
 
+SLOW_SECONDS = 0.005  # of CPU time. After such a mask, no step waits for the next one
+
 
 class Compile(msgspec.Struct, frozen=True, tag=True):
     """The order for a worker that compiles a grammar, and replies once, with its first mask."""

@@ -8,10 +8,9 @@ import time
 from collections.abc import Iterable, Sequence
 
 from samebit.scheduler.grammar.compiler import CompiledGrammar
-from samebit.scheduler.grammar.interface import Mask, Refusal, Reply, Worker
+from samebit.scheduler.grammar.interface import SLOW_SECONDS, Mask, Refusal, Reply, Worker
 
 _LEAST_WAIT = 0.010  # seconds
-_SLOW = 0.005  # seconds of CPU time. After such a mask, no step waits for the next one
 
 
 class Matcher:
@@ -62,7 +61,7 @@ class Matcher:
     def _receive(self, reply: Reply | None) -> None:
         self.reply = reply
         if isinstance(reply, Mask):
-            self.slow = reply.seconds > _SLOW
+            self.slow = reply.seconds > SLOW_SECONDS
             if reply.bloated:
                 self.close()
 

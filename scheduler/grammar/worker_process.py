@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from samebit.base.errors import InvalidRequest
 from samebit.scheduler.grammar.channel import Start, receive_order
-from samebit.scheduler.grammar.interface import Compile, Follow, Refusal
+from samebit.scheduler.grammar.interface import SLOW_SECONDS, Compile, Follow, Mask, Refusal
 from samebit.scheduler.grammar.parser import compile_grammar, load_tokens, next_mask
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -30,6 +30,9 @@ _CACHE_SHARE = 1 / 8  # of the memory limit, that a choice's masks may add befor
 
 class _Process:
     """What a process has built so far. Its forks go on from there."""
+
+    _first: Mask  # in a grammar's worker and its forks, like the next
+    _locks: int
 
     def __init__(self, start: Start) -> None:
         self._tokens = load_tokens(start.tokenizer_json, start.vocab_size)
@@ -57,6 +60,7 @@ class _Process:
             first = next_mask(parser)
         channel.send(msgspec.msgpack.encode(replace(first, memory=_address_space() - self._base)))
         self._lower_priority(order.niceness)
+        self._first, self._locks = first, os.memfd_create("turns")
         while isinstance(follow := (received := receive_order(channel))[0], Follow):
             own, unused = received[1]
             with own, unused:
@@ -68,14 +72,25 @@ class _Process:
         _end_when_closed(unused)
         for token in order.tokens:
             parser.consume_token(token)
-        bloated = _address_space() + _CACHE_SHARE * self._limits.max_grammar_memory
+        mask, bloated = self._first, _address_space() + _CACHE_SHARE * self._limits.max_grammar_memory
         while isinstance(latest := receive_order(channel)[0], int):
-            with self._time_limit():
+            with self._turn_if(mask.seconds > SLOW_SECONDS), self._time_limit():
                 mask = next_mask(parser, latest)
             channel.send(msgspec.msgpack.encode(replace(mask, bloated=_address_space() > bloated)))
 
     def _lower_priority(self, niceness: int) -> None:
         os.nice(max(0, self._niceness + niceness - os.nice(0)))
+
+    @contextlib.contextmanager
+    def _turn_if(self, slow: bool) -> Iterator[None]:
+        """A grammar's slow choices share half of the cores. Dozens of busy processes hold up a step at any niceness."""
+        if not slow:
+            yield
+            return
+        byte = os.getpid() % max(1, len(os.sched_getaffinity(0)) // 2)
+        fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, byte)  # the system unlocks it if this process dies
+        yield
+        fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, byte)
 
     @contextlib.contextmanager
     def _time_limit(self) -> Iterator[None]:
