@@ -1,12 +1,12 @@
 """The packets between the scheduler and a worker. An order travels in a file in memory, since it may be large."""
 
-import os
 import socket
 from collections.abc import Sequence
 
 import msgspec
 
 from samebit.config.limits import Limits
+from samebit.processes.memory_file import memory_file
 from samebit.scheduler.grammar.interface import Compile, Follow
 
 
@@ -26,7 +26,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def send_order(channel: socket.socket, order: Start | Compile | Follow, sockets: Sequence[socket.socket] = ()) -> None:
-    with open(os.memfd_create("order"), "wb") as file:
+    with open(memory_file(), "wb") as file:
         file.write(msgspec.msgpack.encode(order))
         file.flush()
         socket.send_fds(channel, [b"order"], [file.fileno(), *(one.fileno() for one in sockets)])

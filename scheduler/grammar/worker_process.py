@@ -19,6 +19,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from samebit.base.errors import InvalidRequest
+from samebit.processes.memory_file import memory_file
 from samebit.scheduler.grammar.channel import Start, receive_order
 from samebit.scheduler.grammar.interface import SLOW_SECONDS, Compile, Follow, Mask, Refusal
 from samebit.scheduler.grammar.parser import compile_grammar, load_tokens, next_mask
@@ -60,7 +61,7 @@ class _Process:
             first = next_mask(parser)
         channel.send(msgspec.msgpack.encode(replace(first, memory=_address_space() - self._base)))
         self._lower_priority(order.niceness)
-        self._first, self._locks = first, os.memfd_create("turns")
+        self._first, self._locks = first, memory_file()
         while isinstance(follow := (received := receive_order(channel))[0], Follow):
             own, unused = received[1]
             with own, unused:

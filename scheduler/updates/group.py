@@ -20,6 +20,7 @@ import numpy as np
 
 from samebit.base.errors import InvalidRequest
 from samebit.kernels.interface import Weights
+from samebit.processes.memory_file import memory_file
 from samebit.protocol.commands import JoinGroup, Tensor
 from samebit.scheduler.updates.staging import numpy_dtype
 
@@ -65,7 +66,7 @@ class Group:
             offsets.append(
                 offsets[-1] + math.prod(tensor.shape) * dtype.itemsize // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT
             )
-        with open(os.memfd_create("weights"), "wb") as file:
+        with open(memory_file(), "wb") as file:
             file.truncate(offsets[-1])
             self._ask([*zip(tensors, offsets, strict=False)], [file.fileno()], "receiving from")
             memory = mmap.mmap(file.fileno(), 0)
