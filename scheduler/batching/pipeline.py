@@ -86,7 +86,7 @@ class Pipeline:
 
     def _make_queries(self) -> None:
         if self._steps:
-            self._queries = self._steps[0].queries(self._planner.admitted)
+            self._queries = self._steps[0].queries(self._planner.admitted, self._runner.heartbeat)
 
     def _apply_oldest(self) -> None:
         if self._pending is None:

@@ -1,7 +1,7 @@
 """A step: one forward pass over a batch, the queries about its logits, and each sequence's part of their results."""
 
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from samebit.kernels.interface import Score, Span, TokenResults
@@ -66,7 +66,7 @@ class Step:
         self._rows += len(span.tokens)
         sequence.in_flight += tokens
 
-    def queries(self, admitted: Container[Sequence]) -> LogitQueries:
+    def queries(self, admitted: Container[Sequence], heartbeat: Callable[[], None]) -> LogitQueries:
         """The results of all earlier steps must have been applied."""
         scores, draws = (queries := LogitQueries()).scores, queries.draws
         late = self._late(admitted)
@@ -75,6 +75,7 @@ class Step:
                 sequence.in_flight -= entry.tokens
             if sequence in late or sequence not in admitted:
                 continue
+            heartbeat()  # a first draw reads its whole prompt
             params, first_score, first_draw = sequence.request.params, len(scores), len(draws)
             if entry.scored:
                 report = params.prompt_logprobs or 0, params.prompt_logprobs_temperature, params.listed_tokens
