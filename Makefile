@@ -65,7 +65,7 @@ test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
 test-sanitized: build/sanitized/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		$(BIN)/pytest --kernels-from build/sanitized/samebit/kernels --capture=sys -m "not slow" \
-		-k "not fit_their_distribution and not long_tail" tests/kernels tests/scheduler/models/test_models.py $(FLAGS)
+		-k "not fit_their_distribution and not long_tail" tests/kernels tests/models/test_models.py $(FLAGS)
 
 test-clang: build/clang/installed
 	$(BIN)/pytest --kernels-from build/clang/samebit/kernels $(BITS) \

@@ -24,7 +24,7 @@ PAGE_SIZE = 16
 """Tokens per page of keys and values."""
 
 Array = Any
-"""A back end's own array type. Callers may add two, pick rows by a slice or by another, and do nothing else."""
+"""A back end's own array type. Callers may add two, and pick rows by a slice or by another. All else is a kernel."""
 
 Weights: TypeAlias = "NDArray[Any]"
 """In host memory: float64, float32, float16, or ml_dtypes' bfloat16."""
@@ -37,7 +37,11 @@ TokenResults = list[TokenResult | None]
 
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
-Activation = Literal["none", "gelu", "gated_silu"]
+Activation = Literal["none", "gelu", "exact_gelu", "sigmoid", "gated_silu", "gated_gelu", "gated_clamped_silu"]
+"""`gelu` is the tanh form. A gated one takes the gate's columns and then as many others, and gives half as many.
+
+`gated_clamped_silu` is g * sigmoid(1.702 * g) * (u + 1), where g is at most 7 and u is within 7 of zero.
+"""
 
 
 class Span(msgspec.Struct):
@@ -48,6 +52,7 @@ class Span(msgspec.Struct):
     pages: Sequence[int]
     stored: int = 0  # positions below this are already in `pages`, which others may share, and are not written again
     drawn: int | None = None  # the first token only stands in for the result of this draw, which is not known yet
+    window_pages: Sequence[int] = ()  # like `pages`, for a sliding pool. Those behind the window are never read
 
 
 class Score(msgspec.Struct):
@@ -73,6 +78,29 @@ class Draw(msgspec.Struct):
     bias: PerToken | None = None
     history: PerToken | None = None  # the tokens to penalise, and how often each was generated
     allowed: NDArray[np.uint8] | None = None  # the mask: one bit per token id, lowest first
+
+
+class Routing(msgspec.Struct, frozen=True):
+    """How a router's logits choose a token's experts. Of two that tie, the lower expert or group is chosen."""
+
+    top_k: int
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    normalised: bool = True  # the chosen scores are divided by their sum
+    scale: float = 1.0
+    groups: int = 1  # of consecutive experts. A group counts for the sum of its two best
+    top_groups: int = 1  # only these may be chosen from
+
+
+class Routes(Protocol):
+    """Each row's experts. A back end may also keep the rows grouped by expert in it."""
+
+    @property
+    def experts(self) -> Array:
+        """[rows, top_k] in int32, rising. They are distinct and in range, even for logits that are NaN."""
+
+    @property
+    def weights(self) -> Array:
+        """[rows, top_k] in float32."""
 
 
 class QueryResults(Protocol):
@@ -112,6 +140,22 @@ class Linear(Protocol):
         """Rows of the weight, as an embedding."""
 
 
+class Experts(Protocol):
+    """A packed matrix for each expert, with biases and an activation. A pair's bits depend on no other pair."""
+
+    def expand(self, x: Array, routes: Routes) -> Array:
+        """[rows * top_k, outputs]: each row through each of its experts, in the order of `routes.experts`."""
+
+    def combine(self, x: Array, routes: Routes, residual: Array | None = None) -> Array:
+        """[rows, outputs], for x of [rows * top_k, inputs]: a row's weighted results in rising order, plus residual."""
+
+
+class Vector(Protocol):
+    """Some float32 weights on the device."""
+
+    def __call__(self) -> Array: ...
+
+
 class Norm(Protocol):
     """An RMSNorm or a LayerNorm, with its weights."""
 
@@ -119,7 +163,7 @@ class Norm(Protocol):
 
 
 class Attention(Protocol):
-    """Causal attention, together with the pages that hold every layer's keys and values."""
+    """Causal attention for some layers of one shape, together with the pool of pages for their keys and values."""
 
     def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch: ...
 
@@ -131,13 +175,19 @@ class Attention(Protocol):
         scale: float,
         rotations: Array | None = None,
         window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: Array | None = None,
     ) -> Array:
         """Rotates, stores and attends. Consumes qkv, which is [rows, (heads + 2 * kv_heads) * head_size].
 
-        With a `window`, a token sees only so many positions, its own included.
+        Rotations that are narrower than a head turn its first dimensions. With a `window`, a token sees only so many
+        positions, its own included. `soft_cap` bounds the scores by tanh. A head's sink is a score with no value.
         """
 
     def copy_page(self, source: int, target: int, /) -> None: ...
+
+
+Layer: TypeAlias = Linear | Experts | Vector | Norm
 
 
 class Kernels(Protocol):
@@ -151,29 +201,69 @@ class Kernels(Protocol):
     def linear(
         self, weight: Weights, bias: Weights | None = None, activation: Activation = "none", whole: int | None = None
     ) -> Linear:
-        """Packs a weight of [outputs, inputs]. For gated_silu it is the gate's rows, then the up projection's.
+        """Packs a weight of [outputs, inputs]. With a gated activation it is the gate's rows, then the up projection's.
 
         It may be some rows of a matrix that has `whole` rows. Each output then has the bits that it would have there.
         """
 
-    def rms_norm(self, weight: Weights, epsilon: float) -> Norm:
-        """A weight of [heads, size] normalises each of a row's first heads by itself, and leaves the rest as it is."""
+    def experts(self, weight: Weights, bias: Weights | None, activation: Activation, whole: int, count: int) -> Experts:
+        """Like `linear`, for `count` matrices, one under the other. `whole` is the number of rows of one."""
+
+    def vector(self, weight: Weights) -> Vector: ...
+
+    def rms_norm(self, weight: Weights, epsilon: float, first: int = 0, for_matmul: bool = True) -> Norm:
+        """Normalises the columns from `first` on that the weight covers, and leaves the rest as they are.
+
+        A weight of [parts, size] takes each part by itself. A back end may round a result that is only `for_matmul`.
+        """
 
     def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> Norm: ...
 
-    def write_weight(self, layer: Linear | Norm, first: int, weight: Weights) -> None:
+    def write_weight(self, layer: Layer, first: int, weight: Weights) -> None:
         """Replaces rows from `first` on, to the bits of a layer that was made with them. Its memory stays in place."""
 
-    def write_bias(self, layer: Linear | Norm, first: int, bias: Weights) -> None:
+    def write_bias(self, layer: Layer, first: int, bias: Weights) -> None:
         """The same, for a layer that was made with a bias."""
 
-    def move_weight(self, layer: Linear | Norm, to_host: bool) -> None:
+    def move_weight(self, layer: Layer, to_host: bool) -> None:
         """Off the device or back, unless it is there already. In host memory it can be written, but not used."""
 
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         """A function from positions to the `rotations` that attention takes."""
 
-    def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention: ...
+    def attention(
+        self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int, sliding: bool = False
+    ) -> Attention:
+        """A `sliding` one finds its pages in the spans' `window_pages`."""
+
+    def batch(self, spans: list[Span], wanted: Sequence[int], pools: Sequence[Attention]) -> Batch:
+        """For any of these pools."""
+
+    def activate(self, x: Array, activation: Activation) -> Array:
+        """To the bits that a Linear or Experts with this activation would have made of these sums."""
+
+    def scale(self, x: Array, factor: float) -> Array:
+        """By the factor, rounded to float32."""
+
+    def multiply(self, x: Array, factors: Array) -> Array:
+        """By factors of [rows, 1], or of x's shape."""
+
+    def clip(self, x: Array, limit: float) -> Array: ...
+
+    def soft_cap(self, x: Array, cap: float) -> Array:
+        """cap * tanh(x / cap)."""
+
+    def columns(self, x: Array, runs: Sequence[range]) -> Array:
+        """Side by side."""
+
+    def route(self, logits: Array, routing: Routing, bias: Array | None = None) -> Routes:
+        """The bias is added to the scores for choosing, and is no part of the weights."""
+
+    def download(self, arrays: Sequence[Array]) -> Callable[[], NDArray[Any]]:
+        """Queues a copy of some arrays of one shape. The function waits for it, and has them stacked along axis 1."""
+
+    def logprobs(self, logits: Array, tokens: Array, temperature: float) -> Array:
+        """[rows] in float32: what a Score gives for each row's token, and NaN where it gives None. Tokens are int32."""
 
     def query(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], QueryResults]:
         """A function of the logits. The draws' arrays must stay as they are until it has been called."""

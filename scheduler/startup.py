@@ -26,7 +26,7 @@ def start_runner(child_config: ChildConfig, rank: int) -> ModelRunner:
     device = open_device(settings, config, rank)
     if settings.tp_size == 1:
         return ModelRunner(config, settings, device)
-    from samebit.scheduler.parallel.distributed import DistributedRanks  # here, since one CPU has no need of torch
+    from samebit.parallel.distributed import DistributedRanks  # here, since one CPU has no need of torch
 
     ranks = DistributedRanks(rank, settings.tp_size, device.name, Path(child_config.socket_folder))
     return ModelRunner(config, settings, device, ranks)

@@ -13,11 +13,11 @@ from samebit.base.errors import FatalError
 from samebit.config.logit_config import logit_config
 from samebit.config.model_config import ModelConfig
 from samebit.kernels.interface import ARITHMETIC
+from samebit.parallel.ranks import Ranks
 from samebit.protocol.fingerprint import CONFIG_DIGITS, Fingerprint
 from samebit.scheduler.devices import Device
-from samebit.scheduler.parallel.ranks import Ranks
-from samebit.scheduler.weights.digest import weights_digest
-from samebit.scheduler.weights.parameters import Layout
+from samebit.weights.digest import weights_digest
+from samebit.weights.parameters import Layout
 
 
 class Fingerprinter:

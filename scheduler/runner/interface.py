@@ -7,7 +7,7 @@ from typing import Protocol
 from samebit.kernels.interface import Draw, Score, Span, TokenResults, Weights
 from samebit.protocol.messages import RunnerInfo
 from samebit.scheduler.runner.fingerprint import Fingerprinter
-from samebit.scheduler.weights.parameters import Layout
+from samebit.weights.parameters import Layout
 
 
 @dataclass(slots=True)

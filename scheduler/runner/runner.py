@@ -13,9 +13,9 @@ from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.float_mode import in_default_float_mode
 from samebit.kernels.interface import PAGE_SIZE, Array, Draw, QueryResults, Score, TokenResults, Weights
+from samebit.parallel.ranks import Ranks
 from samebit.protocol.messages import RunnerInfo
 from samebit.scheduler.devices import Device
-from samebit.scheduler.parallel.ranks import Ranks
 from samebit.scheduler.runner.fingerprint import Fingerprinter, check_ranks_agree, device_kind
 from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending
 from samebit.scheduler.runner.padding import padded_sizes

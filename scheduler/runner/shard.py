@@ -1,21 +1,24 @@
 """What one rank holds of the model and of the KV pool. Without tensor parallelism, that is all of both."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
-from samebit.kernels.interface import ELEMENT_BYTES, Array, Attention, Batch, Kernels, Span, Weights
+from samebit.kernels.interface import ELEMENT_BYTES, Array, Attention, Batch, Kernels, Routes, Span, Weights
+from samebit.models import MODELS
+from samebit.models.interface import Model
+from samebit.parallel.ranks import Ranks
+from samebit.parallel.shares import scaled
 from samebit.scheduler.devices import Device
 from samebit.scheduler.devices.host import fits
-from samebit.scheduler.models import MODELS, Model
-from samebit.scheduler.parallel.ranks import Ranks
-from samebit.scheduler.parallel.shares import scaled
 from samebit.scheduler.runner.padding import blank, pad
-from samebit.scheduler.weights.checkpoint import Checkpoint, DummyCheckpoint, FolderCheckpoint
-from samebit.scheduler.weights.parameters import Parameters
+from samebit.weights.checkpoint import Checkpoint, DummyCheckpoint, FolderCheckpoint
+from samebit.weights.parameters import AttentionLayer
+from samebit.weights.served import ServedParameters
 
 
 class Pass(NamedTuple):
@@ -25,6 +28,21 @@ class Pass(NamedTuple):
     wanted: list[int]
     batch: Batch
     compute: Callable[[Batch], Array]
+
+
+class _Context:
+    """One forward pass over the pool."""
+
+    def __init__(self, batch: Batch, attention: Attention, gather: Callable[[Array], Array]) -> None:
+        self._batch, self._attention, self._gather = batch, attention, gather
+        self._rotations = functools.cache(lambda rope: rope and rope(batch.positions))
+
+    def attend(self, layer: AttentionLayer, qkv: Array) -> Array:
+        rotations = self._rotations(layer.rope)
+        return self._gather(self._attention(layer.number, qkv, self._batch, layer.scale, rotations, layer.window))
+
+    def record(self, number: int, routes: Routes) -> None:
+        pass
 
 
 class NoRoom(MemoryError):
@@ -108,11 +126,12 @@ class Shard:
             raise NoRoom
 
     def _compute(self, batch: Batch) -> Array:
-        def attend(*arguments: Any) -> Array:
+        context = _Context(batch, self._attention, functools.partial(self._ranks.gather, shares=self._attended))
+        x = self._model.embed(batch.tokens, batch.positions)
+        for layer in self._model.layers:
             self.heartbeat()
-            return self._ranks.gather(self._attention(*arguments), self._attended)
-
-        return self._model.forward(batch, attend)
+            x = layer(x, context, batch.wanted if layer is self._model.layers[-1] else None)
+        return x
 
     def _make_pool(self, pages: int) -> Attention:
         config, heads = self._config, self._heads
@@ -121,9 +140,9 @@ class Shard:
 
 def load_model(
     config: ModelConfig, settings: Settings, dtype: str, kernels: Kernels, ranks: Ranks
-) -> tuple[Model, Parameters]:
+) -> tuple[Model, ServedParameters]:
     with contextlib.closing(_open_checkpoint(config, settings, dtype, ranks.rank)) as checkpoint:
-        parameters = Parameters(config, dtype, checkpoint, kernels, ranks)
+        parameters = ServedParameters(config, dtype, checkpoint, kernels, ranks)
         model = MODELS[config.architecture](config, parameters)
         checkpoint.finish()
     return model, parameters

@@ -6,9 +6,9 @@ from typing import Any, cast
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.interface import Kernels
+from samebit.parallel.ranks import Ranks
 from samebit.protocol.fingerprint import Fingerprint
 from samebit.scheduler.devices import open_device
-from samebit.scheduler.parallel.ranks import Ranks
 from samebit.scheduler.runner.fingerprint import Fingerprinter, device_kind
 from samebit.scheduler.runner.shard import load_model
 

@@ -15,8 +15,8 @@ from samebit.base.errors import InvalidRequest
 from samebit.kernels.interface import Weights
 from samebit.protocol.messages import State
 from samebit.scheduler.updates.staging import Staging
-from samebit.scheduler.weights.names import plain_name
-from samebit.scheduler.weights.parameters import Layout
+from samebit.weights.names import plain_name
+from samebit.weights.parameters import Layout
 
 _log = logging.getLogger(__name__)
 

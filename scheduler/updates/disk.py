@@ -9,8 +9,8 @@ from samebit.config.model_config import ModelConfig, read_model_config
 from samebit.config.model_files import fetch_weights, find_model
 from samebit.config.settings import Settings
 from samebit.scheduler.updates.staging import Staging
-from samebit.scheduler.weights.checkpoint import FolderCheckpoint
-from samebit.scheduler.weights.parameters import Layout
+from samebit.weights.checkpoint import FolderCheckpoint
+from samebit.weights.parameters import Layout
 
 
 def read_checkpoint(model_path: str, layout: Layout) -> Staging:

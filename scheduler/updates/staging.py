@@ -6,10 +6,10 @@ import numpy as np
 
 from samebit.base.errors import InvalidRequest
 from samebit.kernels.interface import Weights
-from samebit.scheduler.weights.digest import Hasher
-from samebit.scheduler.weights.formats import FLOATS
-from samebit.scheduler.weights.names import advice_on, plain_name
-from samebit.scheduler.weights.parameters import Layout
+from samebit.weights.digest import Hasher
+from samebit.weights.formats import FLOATS
+from samebit.weights.names import advice_on, plain_name
+from samebit.weights.parameters import Layout
 
 _FLOATS = tuple(FLOATS.values())
 _LARGEST = {"bfloat16": (2 - 2**-7) * 2.0**127, "float16": 65504, "float32": (2 - 2**-23) * 2.0**127}

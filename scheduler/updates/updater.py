@@ -28,8 +28,8 @@ from samebit.scheduler.updates.disk import read_checkpoint
 from samebit.scheduler.updates.group import Group
 from samebit.scheduler.updates.job import Job, in_thread
 from samebit.scheduler.updates.staging import Staging, numpy_dtype
-from samebit.scheduler.weights.names import is_extra_head
-from samebit.scheduler.weights.parameters import Layout
+from samebit.weights.names import is_extra_head
+from samebit.weights.parameters import Layout
 
 _MOST_GROUPS = 64  # a trainer has one for each stage of its pipeline
 _log = logging.getLogger(__name__)

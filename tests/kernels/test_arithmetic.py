@@ -18,7 +18,7 @@ from samebit.config.model_config import Rope
 from samebit.kernels.cpu import golden
 from samebit.kernels.cpu.backend import CpuKernels, runnable_builds
 from samebit.kernels.interface import Draw, Score, Span
-from samebit.scheduler.models.rope import rope_frequencies
+from samebit.models.rope import rope_frequencies
 from samebit.tokenizer_manager.seeds import choice_seeds
 
 from support import arithmetic

@@ -17,9 +17,9 @@ from samebit.config.settings import Settings
 from samebit.kernels.cpu.backend import runnable_builds
 from samebit.kernels.cpu.golden import digest, noise, numbers
 from samebit.kernels.interface import ARITHMETIC
+from samebit.models import MODELS
 from samebit.protocol.messages import Generate, Prefilled, Sampled
 from samebit.scheduler.devices.cpu import Cpu
-from samebit.scheduler.models import MODELS
 from samebit.scheduler.runner.runner import ModelRunner
 from samebit.scheduler.scheduler import Scheduler
 

@@ -19,8 +19,8 @@ from samebit.protocol.commands import Tensor, UpdateFromDisk, UpdateFromTensors
 from samebit.protocol.fingerprint import Fingerprint
 from samebit.scheduler.runner.fingerprint import config_digest, device_kind
 from samebit.scheduler.runner.survey import fingerprint_of
-from samebit.scheduler.weights import digest
-from samebit.scheduler.weights.names import plain_name
+from samebit.weights import digest
+from samebit.weights.names import plain_name
 
 from support.models import BUILDS, FILE, carry_out, load, run, save, tiny_gpt2, tiny_llama, tiny_qwen3, trained
 from support.requests import tokens

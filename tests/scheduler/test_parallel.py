@@ -19,18 +19,18 @@ from samebit.base.errors import FatalError
 from samebit.base.generation import GenerationParams
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
+from samebit.parallel import distributed
+from samebit.parallel.shares import head_shares
 from samebit.protocol.messages import Failed, Generate
 from samebit.scheduler.devices.cpu import Cpu
-from samebit.scheduler.parallel import distributed
-from samebit.scheduler.parallel.shares import head_shares
 from samebit.scheduler.runner import shard
 from samebit.scheduler.runner.rank_sync import OutOfStep
 from samebit.scheduler.runner.runner import ModelRunner
 from samebit.scheduler.runner.shard import NoRoom
 from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.updates.staging import Staging
-from samebit.scheduler.weights.checkpoint import FolderCheckpoint
-from samebit.scheduler.weights.names import plain_name
+from samebit.weights.checkpoint import FolderCheckpoint
+from samebit.weights.names import plain_name
 
 from support.client import PROBES, answers, ending, until_metric, whole
 from support.link import linked

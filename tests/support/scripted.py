@@ -22,13 +22,13 @@ from samebit.kernels.interface import PAGE_SIZE
 from samebit.protocol.messages import Hello, RunnerInfo, ToDetokenizer, ToManager, ToScheduler
 from samebit.scheduler.runner.fingerprint import Fingerprinter
 from samebit.scheduler.scheduler import Scheduler
-from samebit.scheduler.weights.digest import tensor_hash
-from samebit.scheduler.weights.parameters import Layout
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 from samebit.tokenizer_manager.manager import TokenizerManager
 from samebit.tokenizer_manager.metrics import Meter
 from samebit.tokenizer_manager.seeds import choice_seeds
 from samebit.tokenizer_manager.tokenizer import Tokenizer
+from samebit.weights.digest import tensor_hash
+from samebit.weights.parameters import Layout
 
 from support.grammars import LocalWorkers
 from support.toy_tokenizers import END, EOS, TOY, VOCAB_SIZE

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from samebit.base.errors import InvalidRequest
 from samebit.scheduler.updates.staging import Staging
-from samebit.scheduler.weights.parameters import Layout
+from samebit.weights.parameters import Layout
 
 from support.client import until, whole
 from support.requests import weights

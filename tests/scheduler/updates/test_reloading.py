@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from samebit.protocol.commands import ReleaseMemory, ResumeMemory, UpdateFromDisk
-from samebit.scheduler.weights.checkpoint import FolderCheckpoint
+from samebit.weights.checkpoint import FolderCheckpoint
 
 from support.models import (
     BUILDS,
@@ -49,7 +49,7 @@ TINY = {
     ],
 )
 def test_every_tensor_reaches_its_place(tmp_path, monkeypatch, family, kernels, dtype):
-    monkeypatch.setattr("samebit.scheduler.weights.parameters._WRITTEN_AT_ONCE", 1000)
+    monkeypatch.setattr("samebit.weights.served._WRITTEN_AT_ONCE", 1000)
     old = save(TINY[family](), tmp_path / "old")
     new = trained(old, tmp_path / "new", 1)
     settings = {"kernels": kernels, "dtype": dtype, "max_running_requests": 1, "chunked_prefill_size": 32}

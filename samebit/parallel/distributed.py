@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from samebit.kernels.interface import Array, Linear
-from samebit.scheduler.parallel.ranks import Ranks
+from samebit.parallel.ranks import Ranks
 
 _PATIENCE = datetime.timedelta(days=1)  # the watchdog keeps the time
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13

@@ -17,7 +17,7 @@ from samebit.kernels.interface import Weights
 
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 _LARGEST_TABLE = 100 << 20
-_UNPICKLER = "samebit.scheduler.weights.unpickler"
+_UNPICKLER = "samebit.weights.unpickler"
 
 
 class Stored(NamedTuple):

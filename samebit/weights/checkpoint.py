@@ -13,8 +13,8 @@ from samebit.base.errors import FatalError
 from samebit.base.spelling import listed
 from samebit.config.model_files import weight_files
 from samebit.kernels.interface import Weights
-from samebit.scheduler.weights.formats import FLOATS, Stored, reader_for, reading
-from samebit.scheduler.weights.names import advice_on, is_beside_the_model, is_extra_head, plain_name
+from samebit.weights.formats import FLOATS, Stored, reader_for, reading
+from samebit.weights.names import advice_on, is_beside_the_model, is_extra_head, plain_name
 
 _log = logging.getLogger(__name__)
 _NOISE_PERIOD = 1_000_003  # repeating is far quicker than drawing billions, and a prime keeps the rows apart

@@ -198,7 +198,7 @@ def test_a_tied_pickle_is_read_without_torch_in_the_scheduler(tmp_path):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     assert scores(tmp_path) == expected
     program = f"""import pathlib, sys
-from samebit.scheduler.weights.checkpoint import FolderCheckpoint
+from samebit.weights.checkpoint import FolderCheckpoint
 FolderCheckpoint(pathlib.Path({str(tmp_path)!r})).take("norm.weight", 72)
 assert "torch" not in sys.modules"""
     subprocess.run([sys.executable, "-P", "-c", program], check=True)

@@ -1,11 +1,11 @@
 """GPT-2."""
 
 import math
-from collections.abc import Callable
 
 from samebit.config.model_config import ModelConfig
-from samebit.kernels.interface import Activation, Array, Batch, Linear
-from samebit.scheduler.weights.parameters import Parameters
+from samebit.kernels.interface import Activation, Array, Linear
+from samebit.models.interface import Context
+from samebit.weights.parameters import Parameters
 
 
 class _Layer:
@@ -16,10 +16,18 @@ class _Layer:
         hidden = config.hidden_size
         self.attention_norm = make.layer_norm(f"{prefix}.ln_1")
         self.qkv = make.qkv({f"{prefix}.attn.c_attn": 3 * hidden}, biased=True, transposed=True)
+        self.attention = make.attention(1 / math.sqrt(config.head_size))
         self.out = linear("attn.c_proj", hidden, hidden)
         self.mlp_norm = make.layer_norm(f"{prefix}.ln_2")
         self.up = linear("mlp.c_fc", hidden, config.mlp_size, "gelu")
         self.down = linear("mlp.c_proj", config.mlp_size, hidden)
+
+    def __call__(self, x: Array, context: Context, wanted: Array | None = None) -> Array:
+        attended = context.attend(self.attention, self.qkv(self.attention_norm(x)))
+        if wanted is not None:
+            x, attended = x[wanted], attended[wanted]
+        x = self.out(attended, residual=x)
+        return self.down(self.up(self.mlp_norm(x)), residual=x)
 
 
 class GPT2:
@@ -28,19 +36,11 @@ class GPT2:
     def __init__(self, config: ModelConfig, make: Parameters) -> None:
         self._embedding, self._head = make.embedding_and_head("wte")
         self._positions = make.linear({"wpe": config.max_positions}, config.hidden_size, biased=False)
-        self._scale = 1 / math.sqrt(config.head_size)
-        self._layers = [_Layer(f"h.{number}", config, make) for number in range(config.layers)]
+        self.layers = [_Layer(f"h.{number}", config, make) for number in range(config.layers)]
         self._norm = make.layer_norm("ln_f")
 
-    def forward(self, batch: Batch, attention: Callable[..., Array]) -> Array:
-        x = self._embedding.look_up(batch.tokens) + self._positions.look_up(batch.positions)
-        for number, layer in enumerate(self._layers):
-            attended = attention(number, layer.qkv(layer.attention_norm(x)), batch, self._scale)
-            if layer is self._layers[-1]:
-                x, attended = x[batch.wanted], attended[batch.wanted]
-            x = layer.out(attended, residual=x)
-            x = layer.down(layer.up(layer.mlp_norm(x)), residual=x)
-        return x
+    def embed(self, tokens: Array, positions: Array) -> Array:
+        return self._embedding.look_up(tokens) + self._positions.look_up(positions)
 
     def logits(self, hidden: Array) -> Array:
         return self._head(self._norm(hidden))

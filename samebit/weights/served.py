@@ -1,0 +1,108 @@
+"""A rank's layers, made from a checkpoint. It remembers where each tensor went, so that it can be replaced there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samebit.config.model_config import ModelConfig
+from samebit.kernels.cpu.float_mode import in_default_float_mode
+from samebit.kernels.interface import Kernels, Weights
+from samebit.parallel.ranks import Ranks
+from samebit.parallel.shares import shifted
+from samebit.weights.checkpoint import Checkpoint
+from samebit.weights.digest import Hasher
+from samebit.weights.parameters import HEAD, Parameters, Shares, Source
+
+_WRITTEN_AT_ONCE = 1 << 24  # elements, which bounds the memory that converting them takes
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """From a tensor as it is stored to a rank's rows of it."""
+
+    source: Source
+    rows: list[NDArray[np.intp]] | None  # by rank; None if each has all
+    first: int  # where this rank's rows begin in its layer
+
+    def __call__(self, arranged: Weights, rank: int) -> Weights:
+        return arranged if self.rows is None else arranged[self.rows[rank]]
+
+
+class ServedParameters(Parameters):
+    """Reads each layer's tensors, cuts this rank's part, and can replace it."""
+
+    def __init__(self, config: ModelConfig, dtype: str, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> None:
+        super().__init__(config, dtype, kernels, ranks)
+        self.hasher = Hasher(dtype)  # of the checkpoint's tensors, whole
+        self._checkpoint = checkpoint
+        self._read_ahead: dict[str, Weights] = {}
+        self._cuts: dict[str, _Cut] = {}
+        self._places: dict[str, tuple[Callable[[Any, int, Weights], None], Any]] = {}  # a writer, and its layer
+
+    def cut(self, name: str, tensor: Weights, rank: int) -> Weights:
+        """A rank's part of a tensor that fits the layout."""
+        return self._cuts[name](_arranged(self._cuts[name].source, tensor), rank)
+
+    def write(self, name: str, part: Weights, heartbeat: Callable[[], None]) -> None:
+        (write, layer), step = self._places[name], max(1, _WRITTEN_AT_ONCE // part[0].size)
+        for row in range(0, len(part), step):
+            write(layer, self._cuts[name].first + row, part[row : row + step])
+            heartbeat()
+
+    def move(self, to_host: bool, heartbeat: Callable[[], None]) -> None:
+        for _, layer in self._places.values():
+            self.kernels.move_weight(layer, to_host)
+            heartbeat()
+
+    def _values(self, sources: list[Source], shares: Shares) -> Weights:
+        """`shares` counts through the rows of the fused layer.
+
+        Say that gate and up have 4 rows each, so they are its rows 0-3 and 4-7, and that there are two ranks. Rank 1's
+        share is [range(2, 4), range(6, 8)], which comes to rows 2 and 3 of each tensor. The cut is remembered, so that
+        an update's tensor is cut in the same way.
+        """
+        rows, first, parts = range(0), 0, []
+        for source in sources:
+            arranged = _arranged(source, self._take(source))
+            rows = shifted(range(len(arranged)), rows.stop)
+            cut = _Cut(source, [_among(rows, runs) for runs in shares] if len(shares) > 1 else None, first)
+            self._cuts[source.name] = cut
+            parts.append(cut(arranged, self._ranks.rank))
+            first += len(parts[-1])
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def _made(self, layer: Any, weights: list[Source], biases: list[Source]) -> None:
+        self._places |= {source.name: (self.kernels.write_weight, layer) for source in weights}
+        self._places |= {source.name: (self.kernels.write_bias, layer) for source in biases}
+
+    def _is_tied(self, embedding: Source) -> bool:
+        """Tied weights may be stored under either name or both. As in transformers, two that differ stay apart."""
+        if not self._config.tied_embeddings:
+            return False
+        stored = [name for name in (embedding.name, HEAD) if name in self._checkpoint] or [embedding.name]
+        self._read_ahead[embedding.name], *head = (self._checkpoint.take(name, *embedding.shape) for name in stored)
+        if head and not np.array_equal(self._read_ahead[embedding.name], head[0]):
+            self._read_ahead[HEAD] = head[0]
+        return HEAD not in self._read_ahead
+
+    def _take(self, source: Source) -> Weights:
+        name = source.name
+        tensor = self._read_ahead.pop(name) if name in self._read_ahead else self._checkpoint.take(name, *source.shape)
+        self.hasher.add(name, tensor)
+        self.hasher.catch_up()
+        return tensor
+
+
+@in_default_float_mode
+def _arranged(source: Source, tensor: Weights) -> Weights:
+    arranged: Weights = source.arrange(tensor.astype(np.float32) if tensor.ndim == 1 else tensor)
+    return arranged if source.repeats is None else np.tile(arranged, (source.repeats, 1))
+
+
+def _among(rows: range, runs: list[range]) -> NDArray[np.intp]:
+    """The places in `rows` of those that are in the runs."""
+    overlaps = [np.arange(max(run.start, rows.start), min(run.stop, rows.stop)) for run in runs]
+    return np.concatenate(overlaps) - rows.start
