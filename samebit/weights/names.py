@@ -8,24 +8,25 @@ _WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_fpw_module|_checkpoint_wrapped_module|_forward_module"
     r"|base_layer|modules_to_save\.default)\."
 )
-# The base model's own prefix, which a checkpoint may lack, and those of PEFT and of a value head's wrapper.
-_PREFIXES = re.compile(r"^((model|transformer|base_model|pretrained_model)\.)+")
+# The base model's own prefix, which a checkpoint may lack, and those of PEFT, a value head and a multimodal model.
+_PREFIXES = re.compile(r"^((model|transformer|base_model|pretrained_model|language_model|text_model)\.)+")
 # Buffers that old checkpoints store, and PEFT's frozen copy of a module that it trains whole.
 _NO_WEIGHT = re.compile(
     r"rotary_emb\.(\w*inv_freq|cos_cached|sin_cached)$|\.attn\.(masked_)?bias$|\._extra_state$|\.original_module\."
 )
 _EXTRA_HEAD = re.compile(r"((?!lm_head\.)[^.]*_heads?|score|classifier)\.")
+_TOWER = re.compile(r"((vision|audio|video|image)_\w+|visual|embed_(vision|audio)|\w+_projector|connector)(\.|$)")
 _ADAPTER = re.compile(r"lora_|ia3_|prompt_encoder")
 
 
 def plain_name(stored_name: str) -> str | None:
-    """transformers' name without the leading `model.` or `transformer.`. None for a buffer or an extra head."""
+    """transformers' name without the leading `model.` or `transformer.`. None for a buffer or an extra part."""
     return None if _NO_WEIGHT.search(stored_name) or is_extra_head(stored_name) else _unwrapped(stored_name)
 
 
 def is_extra_head(stored_name: str) -> bool:
-    """Whether it is of a value or reward head, which the logits do not pass through."""
-    return bool(_EXTRA_HEAD.match(_unwrapped(stored_name)))
+    """Whether it is of a value or reward head, or of a tower or its projector. Text passes through none of them."""
+    return any(pattern.match(_unwrapped(stored_name)) for pattern in (_EXTRA_HEAD, _TOWER))
 
 
 def is_beside_the_model(name: str, model_names: Collection[str]) -> bool:
