@@ -175,8 +175,6 @@ def read_architecture(written: dict[str, Any], overrides: dict[str, Any]) -> dic
     """The fields of a ModelConfig that describe the arithmetic."""
     config = without_nulls(written | overrides)
     class_name, (family, *others) = _families(config)
-    if "quantization_config" in config:
-        raise BadConfig("has a quantization_config; quantized checkpoints are not supported")
     for key, supported in _UNSUPPORTED.items():
         require(config, key, *supported)
     fields = _read(_KEYS_OF[family], written, overrides)
@@ -188,7 +186,18 @@ def read_architecture(written: dict[str, Any], overrides: dict[str, Any]) -> dic
             "heads; they must form whole groups and have an even size"
         )
     _warn_of_idle_keys(config, family, fields)
-    return fields | {"architecture": family, "class_name": class_name}
+    return fields | {"architecture": family, "class_name": class_name, "quantization_config": _quantization(config)}
+
+
+def _quantization(config: dict[str, Any]) -> dict[str, Any]:
+    block = config.get("quantization_config", {})
+    method = block.get("quant_method") if isinstance(block, dict) else block
+    if block != {} and (method not in ("fp8", "mxfp4") or not isinstance(block, dict)):
+        raise BadConfig(
+            f"has a quantization_config whose quant_method is {method!r}; "
+            "of quantized checkpoints, samebit has 'fp8' in blocks and 'mxfp4'"
+        )
+    return dict(block)
 
 
 def keys_read_by(family: str) -> set[str]:

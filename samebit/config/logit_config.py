@@ -10,7 +10,7 @@ from samebit.config.rope_config import Rope
 # A field that is not listed counts, so forgetting a new one cannot make two models look alike.
 _LEFT_OUT = {"folder", "tokenizer_folder", "revisions", "overrides", "class_name"}  # where and how it is written
 _LEFT_OUT |= {"context_length", "max_positions", "eos_token_ids", "sampling_defaults", "chat_template"}  # of requests
-_LEFT_OUT |= {"dtype", "tied_embeddings"}  # the weights as they are served show these
+_LEFT_OUT |= {"dtype", "tied_embeddings", "quantization_config"}  # the weights as they are served show these
 
 
 def logit_config(config: ModelConfig) -> dict[str, Any]:

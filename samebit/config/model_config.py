@@ -49,6 +49,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     head_norm: bool = False  # of queries and keys
     windows: tuple[int | None, ...] = ()  # per layer, how many positions a token sees; empty if all see all
     rope: Rope | None = None
+    quantization_config: dict[str, Any] = {}  # as it is written. The weights are widened as they are loaded
     eos_token_ids: tuple[int, ...] = ()
     sampling_defaults: dict[str, int | float] = {}
     chat_template: str | None = None  # replaces the tokenizer's

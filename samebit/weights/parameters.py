@@ -9,6 +9,7 @@ from samebit.config.model_config import ModelConfig
 from samebit.kernels.interface import Activation, Array, Kernels, Linear, Norm, Vector
 from samebit.parallel.ranks import Ranks
 from samebit.parallel.shares import even_shares, head_shares, scaled, shifted
+from samebit.weights.spellings import Spellings
 
 HEAD = "lm_head.weight"
 
@@ -62,6 +63,7 @@ class Layout:
     dtype: str
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # a tied head is another name for the embedding
+    spellings: Spellings = field(default_factory=Spellings)
 
 
 class Parameters(ABC):
