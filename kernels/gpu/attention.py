@@ -4,6 +4,7 @@ Order of each sum: keys come in blocks at fixed absolute positions, and the bloc
 softmax from a fresh start, and the segments are merged in order. A prefill's program merges as it goes. A long decode
 has a program per segment, and a second kernel makes the same merges. A block or a segment that a token cannot see
 multiplies its sums by one and adds zero, so it does not matter which tokens share a tile.
+A head's sink joins the total weight after the last merge.
 """
 
 import math
@@ -17,16 +18,18 @@ import triton.language as tl
 from samebit.base.integers import ceil_div
 from samebit.kernels import interface
 from samebit.kernels.gpu import UNFUSED
+from samebit.kernels.gpu.activation import tanh
 from samebit.kernels.gpu.batch import PARTS, Batch, Job, Merge
 from samebit.kernels.gpu.card import Card
 from samebit.kernels.gpu.rope import rotate_and_store
-from samebit.kernels.gpu.transfer import Uploader
+from samebit.kernels.gpu.transfer import Uploader, dense
 from samebit.kernels.interface import PAGE_SIZE, Span
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _JOB, _MERGE = tl.constexpr(len(Job._fields)), tl.constexpr(len(Merge._fields))
 _UNSEEN = tl.constexpr(-1e30)  # the top score before there is one. It is finite, so that it cancels itself
 _NO_WINDOW = 2**30
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class _Tile(NamedTuple):
@@ -59,11 +62,19 @@ def _merged(
     return both, weight * earlier + next_weight * later, sums * earlier[:, None] + next_sums * later[:, None]
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit
+def _result(top: tl.tensor, weight: tl.tensor, sums: tl.tensor, sinks_ptr: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    if sinks_ptr is not None:  # if this overflows, the result is rightly zero
+        weight += tl.exp2(tl.load(sinks_ptr + heads) * _LOG2_E - top)
+    return sums / weight[:, None]
+
+
+@triton.jit(do_not_specialize=["window", "sliding"])
 def _attend(
     queries_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor, y_ptr: tl.tensor,
     counts_ptr: tl.tensor, jobs_ptr: tl.tensor, part_sums_ptr: tl.tensor, part_scales_ptr: tl.tensor,
-    scale: float, window: tl.tensor, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    sinks_ptr: tl.tensor, scale: float, tanh_scale: float | None, window: tl.tensor, sliding: tl.tensor,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's lines are a job's tokens, each with the GROUP query heads that share one KV head."""
@@ -71,14 +82,15 @@ def _attend(
     lines, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
     at = tl.arange(0, BLOCK)
     in_page = at[:, None] % _PAGE_SIZE * SIZE + columns
-    tables_ptr = jobs_ptr + tl.load(counts_ptr + 2)
+    tables_ptr = jobs_ptr + tl.load(counts_ptr + 2 + sliding)
     # What the compiler would hoist out of this loop takes registers that the inner one needs.
     for number in tl.range(tl.program_id(0), tl.load(counts_ptr), tl.num_programs(0), disable_licm=True):
         offsets = (lines // GROUP * KV_HEADS * GROUP + lines % GROUP)[:, None] * SIZE + columns
         job = jobs_ptr + number * _JOB
         row, tokens, position, table = tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
         first_key, end_key, part = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
-        first_key = tl.maximum(first_key, tl.maximum(position - window + 1, 0) // BLOCK * BLOCK)
+        oldest = tl.maximum(position - window + 1, 0)  # the pages before it may be another sequence's by now
+        first_key = tl.maximum(first_key, oldest // BLOCK * BLOCK)
         start = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP * SIZE
         inside = (lines < tokens * GROUP)[:, None] & (columns < SIZE)
         queries = tl.load(queries_ptr + start + offsets, mask=inside, other=0.0)
@@ -94,11 +106,13 @@ def _attend(
             page = tl.minimum(first // _PAGE_SIZE + at // _PAGE_SIZE, (end_key - 1) // _PAGE_SIZE)
             pages = tl.load(tables_ptr + table + page).to(tl.int64)
             sources = (pages * KV_HEADS + kv_head)[:, None] * (_PAGE_SIZE * SIZE) + in_page
-            written = (at < end_key - first)[:, None] & (columns < SIZE)
+            written = ((at >= oldest - first) & (at < end_key - first))[:, None] & (columns < SIZE)
             keys = tl.load(keys_ptr + sources, mask=written, other=0.0)
             values = tl.load(values_ptr + sources, mask=written, other=0.0)
 
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+            if tanh_scale is not None:
+                scores = tanh(scores * tanh_scale)
             if (first + BLOCK > position + 1) | (position + tokens - first > window):  # few blocks hide any key
                 behind = (position - first + lines // GROUP)[:, None] - at[None, :]
                 seen = behind.to(tl.uint32) < window.to(tl.uint32)  # a later key wraps round, past any window
@@ -111,7 +125,8 @@ def _attend(
         all_top, all_weight, all_sums = _merged(all_top, all_weight, all_sums, top, weight, sums)
 
         if part < 0:
-            tl.store(y_ptr + start + offsets, (all_sums / all_weight[:, None]).to(y_ptr.dtype.element_ty), mask=inside)
+            y = _result(all_top, all_weight, all_sums, sinks_ptr, kv_head * GROUP + lines % GROUP)
+            tl.store(y_ptr + start + offsets, y.to(y_ptr.dtype.element_ty), mask=inside)
         else:
             place = (part * KV_HEADS + kv_head) * GROUP
             tl.store(part_sums_ptr + place * SIZE + offsets, all_sums, mask=inside)
@@ -122,11 +137,11 @@ def _attend(
 @triton.jit
 def _merge_parts(
     y_ptr: tl.tensor, counts_ptr: tl.tensor, merges_ptr: tl.tensor,
-    part_sums_ptr: tl.tensor, part_scales_ptr: tl.tensor,
+    part_sums_ptr: tl.tensor, part_scales_ptr: tl.tensor, sinks_ptr: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     lines, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
-    heads = tl.program_id(1) * GROUP + lines
+    heads = tl.program_id(1) * GROUP + lines % GROUP
     inside = (lines < GROUP)[:, None] & (columns < SIZE)
     for number in range(tl.program_id(0), tl.load(counts_ptr + 1), tl.num_programs(0)):
         merge = merges_ptr + number * _MERGE
@@ -138,7 +153,7 @@ def _merge_parts(
             part_sums = tl.load(part_sums_ptr + places[:, None] * SIZE + columns, mask=inside, other=0.0)
             top, weight, sums = _merged(top, weight, sums, part_top, part_weight, part_sums)
         offsets = (tl.load(merge).to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * SIZE + columns
-        tl.store(y_ptr + offsets, (sums / weight[:, None]).to(y_ptr.dtype.element_ty), mask=inside)
+        tl.store(y_ptr + offsets, _result(top, weight, sums, sinks_ptr, heads).to(y_ptr.dtype.element_ty), mask=inside)
 
 
 @triton.jit(do_not_specialize=["source", "target", "pages"])
@@ -155,22 +170,23 @@ def _copy_page(
 class Attention:
     """The KV pool, and attention over it."""
 
-    def __init__(self, pool: torch.Tensor, heads: int, uploader: Uploader, card: Card) -> None:
+    def __init__(self, pool: torch.Tensor, heads: int, sliding: bool, uploader: Uploader, card: Card) -> None:
         """`pool` is [layers, 2, pages, kv_heads, PAGE_SIZE, head_size], and may hold anything to begin with."""
-        self._pool, self._uploader = pool, uploader
+        self._pool, self.sliding, self._uploader = pool, sliding, uploader
         self._layers = [(keys, values) for keys, values in pool]
-        _, _, self._pages, self._kv_heads, _, self._size = pool.shape
+        _, _, self.pages, self._kv_heads, _, self._size = pool.shape
         self._group = heads // self._kv_heads
         self._width = max(16, triton.next_power_of_2(self._size))
         small = pool.dtype == torch.float32 or self._width > 128
         self._tile = _SMALL_TILE if small else _TILES.get(card.generation, _USUAL_TILE)
         self._height = max(self._tile.lines, triton.next_power_of_2(self._group))
+        self.tokens_per_job = self._height // self._group
         self._programs_for_parts = ceil_div(2 * card.processors, self._kv_heads)
         self._part_sums = pool.new_empty((PARTS, heads, self._size), dtype=torch.float32)
         self._part_scales = pool.new_empty((PARTS, heads, 2), dtype=torch.float32)
 
     def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch:
-        return Batch(spans, wanted, self._height // self._group, self._pages, self._uploader)
+        return Batch(spans, wanted, [self], self._uploader)
 
     def __call__(
         self,
@@ -180,18 +196,32 @@ class Attention:
         scale: float,
         rotations: torch.Tensor | None = None,
         window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         assert isinstance(batch, Batch)
         if qkv.shape != (batch.rows, (self._group + 2) * self._kv_heads * self._size):
             raise ValueError("qkv does not match")
+        if rotations is not None and (len(rotations) != batch.rows or rotations.shape[1] > self._size):
+            raise ValueError("the rotations do not match")
+        if sinks is not None and sinks.shape != (self._group * self._kv_heads,):
+            raise ValueError("the sinks do not match")
+        if self not in batch.pools:
+            raise ValueError("the batch was not made for this pool")
         inputs, (keys, values) = batch.inputs, self._layers[layer]
-        queries = rotate_and_store(qkv, rotations, inputs.slots, keys, values)
-        y, parts = torch.empty_like(queries), (self._part_sums, self._part_scales)
+        slots = inputs.window_slots if self.sliding else inputs.slots
+        queries = rotate_and_store(dense(qkv), rotations, slots, keys, values)
+        scales = (soft_cap or scale) * _LOG2_E.value, scale / soft_cap if soft_cap else None
+        window = min(window or _NO_WINDOW, _NO_WINDOW)
+        y, parts = (
+            torch.empty_like(queries),
+            (self._part_sums, self._part_scales, None if sinks is None else dense(sinks)),
+        )
         shape = self._group, self._kv_heads, self._size
         # Programs take jobs in turn, so a grid that was recorded for one batch does for any other.
         _attend[batch.independent_jobs + self._programs_for_parts, self._kv_heads](
-            queries, keys, values, y, inputs.counts, inputs.jobs, *parts, scale * math.log2(math.e),
-            min(window or _NO_WINDOW, _NO_WINDOW), *shape, self._height, self._width, self._tile.keys, batch.segment,
+            queries, keys, values, y, inputs.counts, inputs.jobs, *parts, *scales, window, int(self.sliding),
+            *shape, self._height, self._width, self._tile.keys, batch.segment,
             num_warps=self._tile.warps, num_stages=self._tile.stages, **UNFUSED,
         )  # fmt: skip
         _merge_parts[min(batch.independent_jobs, self._programs_for_parts), self._kv_heads](
@@ -201,7 +231,7 @@ class Attention:
 
     def copy_page(self, source: int, target: int, /) -> None:
         """torch would cut a copy across so large a pool into dozens of launches."""
-        if not (0 <= source < self._pages and 0 <= target < self._pages):
+        if not (0 <= source < self.pages and 0 <= target < self.pages):
             raise ValueError("a page is outside the pool")
         size = self._kv_heads * PAGE_SIZE * self._size
-        _copy_page[(2 * len(self._layers),)](self._pool, source, target, self._pages, size, 4096)
+        _copy_page[(2 * len(self._layers),)](self._pool, source, target, self.pages, size, 4096)

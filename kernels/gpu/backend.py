@@ -3,23 +3,44 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
+from numpy.typing import NDArray
 
+from samebit.kernels import interface
+from samebit.kernels.gpu.activation import activate, soft_cap
 from samebit.kernels.gpu.attention import Attention
+from samebit.kernels.gpu.batch import Batch
 from samebit.kernels.gpu.card import card_of
 from samebit.kernels.gpu.interpreter import INTERPRETED, correct_interpreter
 from samebit.kernels.gpu.linear import Linear
 from samebit.kernels.gpu.norm import Norm
 from samebit.kernels.gpu.rope import rotations
-from samebit.kernels.gpu.sampling.queries import Queries
-from samebit.kernels.gpu.transfer import Uploader, pinned, upload
-from samebit.kernels.interface import PAGE_SIZE, Activation, Array, Draw, QueryResults, Score, Weights
+from samebit.kernels.gpu.sampling.queries import Queries, token_logprobs
+from samebit.kernels.gpu.transfer import Uploader, dense, download, pinned, upload
+from samebit.kernels.interface import PAGE_SIZE, Activation, Array, Draw, QueryResults, Score, Span
+
+Weights = NDArray[Any] | torch.Tensor
+"""A trainer's are tensors of any float type, on the device already. A layer keeps a copy."""
 
 if INTERPRETED:
     correct_interpreter()
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Some float32 weights on the device."""
+
+    weight: torch.Tensor
+
+    def __call__(self) -> torch.Tensor:
+        return self.weight
+
+    def write_weight(self, first: int, weight: torch.Tensor) -> None:
+        self.weight[first : first + len(weight)] = weight
 
 
 class TritonKernels:
@@ -32,7 +53,8 @@ class TritonKernels:
 
     name = "triton"
 
-    def __init__(self, device: torch.device, dtype: str, vocab_size: int) -> None:
+    def __init__(self, device: torch.device, dtype: str, vocab_size: int | None = None) -> None:
+        """Only `query` needs the size of the vocabulary."""
         self._device = device
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._vocab_size = vocab_size
@@ -44,15 +66,18 @@ class TritonKernels:
         offsets = None if bias is None else self._tensor(bias)
         return Linear(self._tensor(weight, self._dtype), offsets, activation, whole)
 
-    def rms_norm(self, weight: Weights, epsilon: float) -> Norm:
-        dtype = self._dtype if weight.ndim == 1 else torch.float32  # normalised heads have yet to be rotated
-        return Norm(self._tensor(weight).view(-1, weight.shape[-1]), None, epsilon, dtype)
+    def vector(self, weight: Weights) -> Vector:
+        return Vector(self._tensor(weight))
+
+    def rms_norm(self, weight: Weights, epsilon: float, first: int = 0, for_matmul: bool = True) -> Norm:
+        dtype = self._dtype if for_matmul else torch.float32
+        return Norm(self._tensor(weight).view(-1, weight.shape[-1]), None, epsilon, dtype, first)
 
     def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> Norm:
         return Norm(self._tensor(weight)[None], self._tensor(bias), epsilon, self._dtype)
 
     def write_weight(self, layer: Any, first: int, weight: Weights) -> None:
-        layer.write_weight(first, upload(weight, layer.weight.device, layer.weight.dtype))
+        layer.write_weight(first, upload(weight, layer.weight.device, layer.weight.dtype, copy=False))
 
     def write_bias(self, layer: Any, first: int, bias: Weights) -> None:
         layer.write_bias(first, self._tensor(bias))
@@ -64,12 +89,45 @@ class TritonKernels:
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         return functools.partial(rotations, frequencies=self._tensor(frequencies), scale=float(scale))
 
-    def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention:
+    def attention(
+        self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int, sliding: bool = False
+    ) -> Attention:
         pool = torch.empty((layers, 2, pages, kv_heads, PAGE_SIZE, head_size), dtype=self._dtype, device=self._device)
-        return Attention(pool, heads, self._uploader, card_of(self._device))
+        return Attention(pool, heads, sliding, self._uploader, card_of(self._device))
+
+    def batch(self, spans: list[Span], wanted: Sequence[int], pools: Sequence[interface.Attention]) -> Batch:
+        return Batch(spans, wanted, cast(Sequence[Attention], pools), self._uploader)
+
+    def activate(self, x: Array, activation: Activation) -> Array:
+        return activate(dense(x), activation, self._dtype)
+
+    def scale(self, x: Array, factor: float) -> Array:
+        return x.float() * factor
+
+    def multiply(self, x: Array, factors: Array) -> Array:
+        if factors.shape not in (x.shape, (len(x), 1)):
+            raise ValueError("the factors do not match x")
+        return x.float() * factors
+
+    def clip(self, x: Array, limit: float) -> Array:
+        return x.float().clamp(-limit, limit)
+
+    def soft_cap(self, x: Array, cap: float) -> Array:
+        return soft_cap(dense(x), cap)
+
+    def columns(self, x: Array, runs: Sequence[range]) -> Array:
+        return torch.cat([x.narrow(1, run.start, len(run)) for run in runs], dim=1)
+
+    def download(self, arrays: Sequence[Array]) -> Callable[[], NDArray[Any]]:
+        stacked = torch.stack(list(arrays), dim=1)
+        return download(stacked.float() if stacked.is_floating_point() else stacked)
+
+    def logprobs(self, logits: Array, tokens: Array, temperature: float) -> Array:
+        return token_logprobs(dense(logits), dense(tokens, torch.int32), temperature)
 
     def query(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], QueryResults]:
+        assert self._vocab_size is not None
         return Queries(scores, draws, self._vocab_size, self._uploader)
 
     def _tensor(self, weights: Weights, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return upload(weights, self._device, dtype)
+        return upload(weights, self._device, dtype, copy=True)

@@ -9,7 +9,7 @@ import functools
 import itertools
 from array import array
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -47,13 +47,22 @@ class Merge(NamedTuple):
     end_part: int
 
 
+class Pool(Protocol):
+    """What a batch needs to know of a KV pool."""
+
+    pages: int
+    sliding: bool
+    tokens_per_job: int
+
+
 class Inputs(NamedTuple):
     """A batch's arrays on the device."""
 
-    counts: torch.Tensor  # of jobs and of merges, and where in `jobs` the page tables begin
+    counts: torch.Tensor  # of jobs and of merges; then where in `jobs` the page tables begin, and the sliding ones
     tokens: torch.Tensor
     positions: torch.Tensor
     slots: torch.Tensor  # where in the pool each row's key and value go; -1 for nowhere
+    window_slots: torch.Tensor  # the same, in a sliding pool
     wanted: torch.Tensor
     merges: torch.Tensor
     jobs: torch.Tensor  # followed by the page tables
@@ -62,41 +71,37 @@ class Inputs(NamedTuple):
 class Batch:
     """One step's inputs, built on the host and uploaded in one piece."""
 
-    def __init__(
-        self, spans: list[Span], wanted: Sequence[int], tokens_per_job: int, pool_pages: int, uploader: Uploader
-    ) -> None:
-        tokens, positions, slots, pages = (array("i") for _ in range(4))
+    def __init__(self, spans: list[Span], wanted: Sequence[int], pools: Sequence[Pool], uploader: Uploader) -> None:
+        tokens, positions, first_page = array("i"), array("i"), 0
+        tokens_per_job = min(pool.tokens_per_job for pool in pools)
         jobs: list[Job] = []
         parts: list[Job] = []
         merges: list[Merge] = []
         drawn: list[tuple[int, int]] = []
         for span in spans:
             row, own = len(tokens), range(span.start, span.start + len(span.tokens))
-            if own.start < 0 or own.stop > len(span.pages) * PAGE_SIZE:
-                raise ValueError("a span lies outside its pages")
             if len(own) <= _MOST_SPREAD_TOKENS and own.stop > SEGMENT and _fits(own, PARTS - len(parts)):
-                _spread(row, own, len(pages), parts, merges)
+                _spread(row, own, first_page, parts, merges)
             else:
-                jobs += _whole(row, own, len(pages), tokens_per_job)
+                jobs += _whole(row, own, first_page, tokens_per_job)
             if span.drawn is not None:
                 drawn.append((row, span.drawn))
             tokens.extend(span.tokens)
             positions.extend(own)
-            slots.extend(
-                span.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE if at >= span.stored else -1 for at in own
-            )
-            pages.extend(span.pages[: ceil_div(own.stop, PAGE_SIZE)])
-        if not 0 <= np.min(pages) <= np.max(pages) < pool_pages:
-            raise ValueError("a page is outside the pool")
+            first_page += ceil_div(own.stop, PAGE_SIZE)
+        (slots, pages), (window_slots, window_pages) = (_places(spans, pools, sliding) for sliding in (False, True))
 
+        self.pools = list(pools)
         self.rows, self.segment = len(tokens), SEGMENT
         self.independent_jobs = len(jobs) + len(merges)
         jobs = sorted(jobs, key=lambda job: -job.end_key) + parts  # the longest start first
-        counts = [len(jobs), len(merges), len(jobs) * len(Job._fields)]
-        table = _flat(jobs) + pages
-        self._sizes = [len(counts), *[self.rows] * 3, len(wanted), self.rows * len(Merge._fields)]
+        table = _flat(jobs)
+        counts = [len(jobs), len(merges), len(table), len(table) + len(pages)]
+        table += pages + window_pages
+        by_row: list[Sequence[int]] = [tokens, positions, slots, window_slots]
+        self._sizes = [len(counts), *map(len, by_row), len(wanted), self.rows * len(Merge._fields)]
         self._starts = [0, *itertools.accumulate(map(aligned, self._sizes))]
-        fields: list[Sequence[int]] = [counts, tokens, positions, slots, wanted, _flat(merges), table]
+        fields: list[Sequence[int]] = [counts, *by_row, wanted, _flat(merges), table]
         words = np.zeros(self._starts[-1] + len(table), np.int32)
         for start, field in zip(self._starts, fields, strict=True):
             words[start : start + len(field)] = field
@@ -105,9 +110,8 @@ class Batch:
 
     def most_words(self, context_length: int) -> int:
         """Of any batch with this one's layout."""
-        return (
-            self._starts[-1] + (self.rows + PARTS) * len(Job._fields) + self.rows * ceil_div(context_length, PAGE_SIZE)
-        )
+        tables = len({pool.sliding for pool in self.pools}) * self.rows
+        return self._starts[-1] + (self.rows + PARTS) * len(Job._fields) + tables * ceil_div(context_length, PAGE_SIZE)
 
     def move_to(self, buffer: torch.Tensor) -> None:
         """From now on, its inputs are whatever the buffer holds."""
@@ -136,6 +140,21 @@ class Batch:
         if self._drawn:
             rows, draws = self._drawn().chunk(2)
             self.tokens[rows] = torch.cat([part.tokens for part in results])[draws]
+
+
+def _places(spans: list[Span], pools: Sequence[Pool], sliding: bool) -> tuple[array[int], array[int]]:
+    """The rows' slots and the spans' page tables, for the pools of one kind. Both are empty if there is none."""
+    slots, pages = array("i"), array("i")
+    if sizes := [pool.pages for pool in pools if pool.sliding == sliding]:
+        for span in spans:
+            table, own = span.window_pages if sliding else span.pages, range(span.start, span.start + len(span.tokens))
+            if own.start < 0 or own.stop > len(table) * PAGE_SIZE:
+                raise ValueError("a span lies outside its pages")
+            slots.extend(table[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE if at >= span.stored else -1 for at in own)
+            pages.extend(table[: ceil_div(own.stop, PAGE_SIZE)])
+        if not 0 <= np.min(pages) <= np.max(pages) < min(sizes):
+            raise ValueError("a page is outside the pool")
+    return slots, pages
 
 
 def _whole(row: int, positions: range, pages: int, tokens_per_job: int) -> list[Job]:

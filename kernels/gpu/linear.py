@@ -13,6 +13,8 @@ import triton.language as tl
 
 from samebit.base.integers import ceil_div
 from samebit.kernels.gpu import UNFUSED
+from samebit.kernels.gpu.activation import activated, is_gated, result_dtype
+from samebit.kernels.gpu.transfer import dense
 from samebit.kernels.interface import Activation
 
 _PROGRAMS = 128  # about as many as a large GPU runs at once
@@ -38,24 +40,21 @@ _FLOAT_TILE = _Tile(rows=64, columns=128, step=16, stages=3)
 def _finish(
     sums: tl.tensor, rows: tl.tensor, first_column: tl.tensor, count: tl.tensor,
     bias_ptr: tl.tensor, residual_ptr: tl.tensor, y_ptr: tl.tensor,
-    COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
+    COLUMNS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     height: tl.constexpr = sums.shape[0]
     width: tl.constexpr = sums.shape[1]
     if bias_ptr is not None:
         columns = first_column + tl.arange(0, width)
         sums += tl.load(bias_ptr + columns, mask=columns < COLUMNS, other=0.0)[None, :]
-    OUTPUTS: tl.constexpr = COLUMNS // 2 if ACTIVATION == "gated_silu" else COLUMNS
-    if ACTIVATION == "gated_silu":
+    if OUTPUTS < COLUMNS:
         gate, up = tl.split(tl.reshape(sums, (height, width // 2, 2)))
-        y = gate / (1 + tl.exp(-gate)) * up
+        y = activated(gate, up, ACTIVATION)
         outputs = first_column // 2 + tl.arange(0, width // 2)
         outputs = tl.max_contiguous(tl.multiple_of(outputs, width // 2), width // 2)
     else:
-        y = sums
+        y = activated(sums, None, ACTIVATION)
         outputs = first_column + tl.arange(0, width)
-    if ACTIVATION == "gelu":  # 0.5 * (1 + tanh(z)) is the sigmoid of 2 * z
-        y = y / (1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y)))
     offsets = rows.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :]
     inside = (rows < count)[:, None] & (outputs < OUTPUTS)[None, :]
     if residual_ptr is not None:
@@ -66,7 +65,7 @@ def _finish(
 @triton.jit(do_not_specialize=["count"])
 def _multiply(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, residual_ptr: tl.tensor, y_ptr: tl.tensor,
-    count: tl.tensor, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
+    count: tl.tensor, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr, SEGMENT: tl.constexpr, SPREAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """If SPREAD, y gets each segment's sums, as [segments, count, COLUMNS]."""
@@ -97,13 +96,14 @@ def _multiply(
         offsets = (tl.program_id(1) * count + rows).to(tl.int64)[:, None] * COLUMNS + columns[None, :]
         tl.store(y_ptr + offsets, total, mask=(rows < count)[:, None] & (columns < COLUMNS)[None, :])
     else:
-        _finish(total, rows, first_column, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, ACTIVATION)
+        _finish(total, rows, first_column, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, OUTPUTS, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _add_segments(
     sums_ptr: tl.tensor, bias_ptr: tl.tensor, residual_ptr: tl.tensor, y_ptr: tl.tensor, count: tl.tensor,
-    COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr, SEGMENTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, SEGMENTS: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
@@ -112,21 +112,18 @@ def _add_segments(
     for segment in tl.static_range(SEGMENTS):
         offsets = (segment * count + rows).to(tl.int64)[:, None] * COLUMNS + columns[None, :]
         total += tl.load(sums_ptr + offsets, mask=inside, other=0.0)
-    _finish(total, rows, tl.program_id(1) * WIDTH, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, ACTIVATION)
+    _finish(total, rows, tl.program_id(1) * WIDTH, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, OUTPUTS, ACTIVATION)
 
 
 class Linear:
-    """A weight matrix on the device, with its bias and activation.
-
-    The result is float32, unless it has been through an activation: that goes straight into the next matmul.
-    """
+    """A weight matrix on the device, with its bias and activation. With a residual, the result is float32."""
 
     def __init__(
         self, weight: torch.Tensor, bias: torch.Tensor | None, activation: Activation, whole: int | None = None
     ) -> None:
         self._columns, self._inputs = weight.shape
         self._outputs = self._columns
-        if activation == "gated_silu":  # each gate beside its up projection, where one thread gets both
+        if is_gated(activation):  # each gate beside its up projection, where one thread gets both
             weight, bias = _interleaved(weight), None if bias is None else _interleaved(bias)
             self._outputs //= 2
         self.weight, self._bias, self._activation = weight.contiguous(), bias, activation
@@ -141,22 +138,21 @@ class Linear:
         count, tile = len(x), self._tile
         if x.shape[1] != self._inputs or not (residual is None or residual.shape == (count, self._outputs)):
             raise ValueError("x or the residual does not match the weight")
-        x = x.to(self.weight.dtype)
-        feeds_a_matmul = self._activation != "none" and residual is None
-        y = x.new_empty((count, self._outputs), dtype=x.dtype if feeds_a_matmul else torch.float32)
+        x, residual = dense(x, self.weight.dtype), None if residual is None else dense(residual)
+        dtype = result_dtype(self._activation, x.dtype) if residual is None else torch.float32
+        y, outputs = x.new_empty((count, self._outputs), dtype=dtype), (self._columns, self._outputs, self._activation)
         tiles = ceil_div(count, tile.rows) * self._column_tiles
         spread = self._segments > 1 and 2 * tiles <= _PROGRAMS
         sums = x.new_empty((self._segments, count, self._columns), dtype=torch.float32) if spread else y
         _multiply[tiles, self._segments if spread else 1](
-            x, self.weight, self._bias, residual, sums, count, self._inputs, self._columns, self._activation,
+            x, self.weight, self._bias, residual, sums, count, self._inputs, *outputs,
             tile.rows, tile.columns, tile.step, self._segment, spread, num_warps=8, num_stages=tile.stages, **UNFUSED,
         )  # fmt: skip
         if spread:
             height = _FINISHED_AT_ONCE // tile.columns
             _add_segments[ceil_div(count, height), self._column_tiles](
-                sums, self._bias, residual, y, count, self._columns, self._activation, self._segments,
-                height, tile.columns, **UNFUSED,
-            )  # fmt: skip
+                sums, self._bias, residual, y, count, *outputs, self._segments, height, tile.columns, **UNFUSED
+            )
         return y
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from samebit.base.integers import ceil_div
 from samebit.kernels.gpu import UNFUSED
+from samebit.kernels.gpu.transfer import dense
 
 _ELEMENTS = 2048  # in a tile, unless one row has more
 
@@ -15,16 +16,19 @@ _ELEMENTS = 2048  # in a tile, unless one row has more
 @triton.jit(do_not_specialize=["count"])
 def _normalise(
     x_ptr: tl.tensor, weight_ptr: tl.tensor, bias_ptr: tl.tensor, y_ptr: tl.tensor, count: tl.tensor, epsilon: float,
-    SIZE: tl.constexpr, PARTS: tl.constexpr, WEIGHTED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    ROW: tl.constexpr, FIRST: tl.constexpr, SIZE: tl.constexpr, PARTS: tl.constexpr, WEIGHTED: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """x is `count` vectors, PARTS to a row. The first WEIGHTED of a row are normalised, and the others copied."""
+    """A row is cut into PARTS vectors, so that one begins at FIRST. WEIGHTED are normalised, and the others copied."""
     vectors = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    rows, parts = vectors // PARTS, vectors % PARTS - (FIRST + SIZE - 1) // SIZE
     columns = tl.arange(0, WIDTH)[None, :]
-    offsets = vectors.to(tl.int64) * SIZE + columns
-    inside = (vectors < count) & (columns < SIZE)
-    weighted = vectors % PARTS < WEIGHTED
+    in_row = FIRST + parts * SIZE + columns
+    offsets = rows.to(tl.int64) * ROW + in_row
+    inside = (rows < count) & (columns < SIZE) & (in_row >= 0) & (in_row < ROW)
+    weighted = (parts >= 0) & (parts < WEIGHTED)
     x = tl.load(x_ptr + offsets, mask=inside, other=0.0)
-    weights = tl.load(weight_ptr + vectors % PARTS * SIZE + columns, mask=inside & weighted, other=0.0)
+    weights = tl.load(weight_ptr + parts * SIZE + columns, mask=inside & weighted, other=0.0)
     deviations = x
     if bias_ptr is not None:
         deviations = tl.where(inside, x - tl.sum(x, 1)[:, None] / SIZE, 0.0)
@@ -41,22 +45,24 @@ class Norm:
     weight: torch.Tensor  # [parts, size]
     bias: torch.Tensor | None
     epsilon: float
-    dtype: torch.dtype  # of the result
+    dtype: torch.dtype  # of the result, if the weight covers all of it. Normalised heads have yet to be rotated
+    first: int = 0
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        weighted, size = self.weight.shape
-        if x.shape[1] % size or x.shape[1] < self.weight.numel():
+        (count, row), (weighted, size) = x.shape, self.weight.shape
+        if not 0 <= self.first <= row - self.weight.numel():
             raise ValueError("x does not match the weight")
-        y, count, width = torch.empty_like(x, dtype=self.dtype), x.numel() // size, triton.next_power_of_2(size)
+        y = x.new_empty(x.shape, dtype=self.dtype if row == self.weight.numel() else torch.float32)
+        parts, width = ceil_div(self.first, size) + ceil_div(row - self.first, size), triton.next_power_of_2(size)
         height = max(1, _ELEMENTS // width)
-        _normalise[(ceil_div(count, height),)](
-            x, self.weight, self.bias, y, count, self.epsilon, size, x.shape[1] // size, weighted, height, width,
-            num_warps=8, **UNFUSED,
+        _normalise[(ceil_div(count * parts, height),)](
+            dense(x), self.weight, self.bias, y, count, self.epsilon, row, self.first, size, parts, weighted,
+            height, width, num_warps=8, **UNFUSED,
         )  # fmt: skip
         return y
 
     def write_weight(self, first: int, weight: torch.Tensor) -> None:
-        parts = weight.view(-1, self.weight.shape[1])
+        parts = weight.reshape(-1, self.weight.shape[1])
         self.weight[first : first + len(parts)] = parts
 
     def write_bias(self, first: int, bias: torch.Tensor) -> None:

@@ -38,29 +38,32 @@ def rotations(positions: torch.Tensor, frequencies: torch.Tensor, scale: float) 
 def _rotate_and_store(
     qkv_ptr: tl.tensor, rotations_ptr: tl.tensor, slots_ptr: tl.tensor,
     queries_ptr: tl.tensor, keys_ptr: tl.tensor, values_ptr: tl.tensor, count: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, FIRST: tl.constexpr, HALF: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each line of a tile is one query, or one key with its value, as two halves."""
+    """Each line of a tile is one query, or one key with its value: two runs of HALF dimensions, from FIRST on."""
     dtype: tl.constexpr = queries_ptr.dtype.element_ty
     lines = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     rows, heads = lines // (HEADS + KV_HEADS), lines % (HEADS + KV_HEADS)
     pairs = tl.arange(0, WIDTH)[None, :]
     inside = (rows < count) & (pairs < HALF)
-    sources = qkv_ptr + (rows * (HEADS + 2 * KV_HEADS) + heads) * 2 * HALF + pairs
+    sources = qkv_ptr + (rows * (HEADS + 2 * KV_HEADS) + heads) * SIZE + FIRST + pairs
     a, b = tl.load(sources, mask=inside, other=0.0), tl.load(sources + HALF, mask=inside, other=0.0)
     if rotations_ptr is not None:
         cosines = tl.load(rotations_ptr + rows * 2 * HALF + pairs, mask=inside, other=0.0)
         sines = tl.load(rotations_ptr + rows * 2 * HALF + HALF + pairs, mask=inside, other=0.0)
         a, b = a * cosines - b * sines, b * cosines + a * sines
-    queries = queries_ptr + (rows * HEADS + heads) * 2 * HALF + pairs
+    queries = queries_ptr + (rows * HEADS + heads) * SIZE + FIRST + pairs
     tl.store(queries, a.to(dtype), mask=inside & (heads < HEADS))
     tl.store(queries + HALF, b.to(dtype), mask=inside & (heads < HEADS))
 
     slots = tl.load(slots_ptr + rows, mask=rows < count, other=-1).to(tl.int64)
     kept = inside & (heads >= HEADS) & (slots >= 0)
-    targets = ((slots // _PAGE_SIZE * KV_HEADS + heads - HEADS) * _PAGE_SIZE + slots % _PAGE_SIZE) * 2 * HALF + pairs
-    _store(a, sources + KV_HEADS * 2 * HALF, keys_ptr + targets, values_ptr + targets, kept)
-    _store(b, sources + KV_HEADS * 2 * HALF + HALF, keys_ptr + targets + HALF, values_ptr + targets + HALF, kept)
+    targets = (
+        ((slots // _PAGE_SIZE * KV_HEADS + heads - HEADS) * _PAGE_SIZE + slots % _PAGE_SIZE) * SIZE + FIRST + pairs
+    )
+    _store(a, sources + KV_HEADS * SIZE, keys_ptr + targets, values_ptr + targets, kept)
+    _store(b, sources + KV_HEADS * SIZE + HALF, keys_ptr + targets + HALF, values_ptr + targets + HALF, kept)
 
 
 @triton.jit
@@ -80,8 +83,11 @@ def rotate_and_store(
     count, (_, kv_heads, _, head_size) = len(qkv), keys.shape
     heads = qkv.shape[1] // head_size - 2 * kv_heads
     queries = keys.new_empty((count, heads * head_size))
-    _rotate_and_store[(ceil_div(count * (heads + kv_heads), _HEADS_AT_ONCE),)](
-        qkv, rotations, slots, queries, keys, values, count, heads, kv_heads, head_size // 2,
-        _HEADS_AT_ONCE, triton.next_power_of_2(head_size // 2), num_warps=8, **UNFUSED,
-    )  # fmt: skip
+    turned = 0 if rotations is None else rotations.shape[1]
+    for first, half, angles in (0, turned // 2, rotations), (turned, (head_size - turned) // 2, None):
+        if half:
+            _rotate_and_store[(ceil_div(count * (heads + kv_heads), _HEADS_AT_ONCE),)](
+                qkv, angles, slots, queries, keys, values, count, heads, kv_heads, head_size, first, half,
+                _HEADS_AT_ONCE, triton.next_power_of_2(half), num_warps=8, **UNFUSED,
+            )  # fmt: skip
     return queries

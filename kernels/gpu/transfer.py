@@ -53,12 +53,21 @@ class Uploader:
         return lambda: parcel.send()[offset : offset + len(words)]
 
 
-def upload(weights: NDArray[Any], device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def dense(x: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """As the kernels read it: with no gaps, and from an aligned address."""
+    x = x.to(dtype).contiguous()
+    return x.clone() if x.data_ptr() % (4 * ALIGNMENT) else x
+
+
+def upload(weights: NDArray[Any] | torch.Tensor, device: torch.device, dtype: torch.dtype, copy: bool) -> torch.Tensor:
+    """Without `copy`, the result may be the very memory that was given."""
+    if isinstance(weights, torch.Tensor):
+        return weights.detach().to(device, dtype, copy=copy, memory_format=torch.contiguous_format)
     array = np.require(weights, requirements=["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
     is_bfloat16 = array.dtype == ml_dtypes.bfloat16
     host = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
     if device.type != "cuda":
-        return host.to(dtype)
+        return host.to(dtype, copy=copy)
     sent = torch.empty(host.shape, dtype=dtype, device=device)
     for target, piece in zip(torch.split(sent.view(-1), _PIECE), torch.split(host.view(-1), _PIECE), strict=True):
         target.copy_(piece.pin_memory().to(device, non_blocking=True))  # the next is pinned while this one travels

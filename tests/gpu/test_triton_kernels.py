@@ -15,28 +15,10 @@ from samebit.kernels.gpu.batch import SEGMENT
 from samebit.kernels.interface import PAGE_SIZE, Draw, Score, Span
 
 from support import reference
-from support.gpu import DEVICE, DTYPES, triton_kernels
+from support.gpu import DEVICE, DTYPES, ROUNDING, assert_close, bits, exact_in_any_dtype, triton_kernels
 
 pytestmark = pytest.mark.triton
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
-ROUNDING = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-20}
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def exact_in_any_dtype(*shape):
-    return (64 * torch.randn(shape)).round().clamp(-255, 255) / 64
-
-
-def assert_close(actual, expected, dtype, atol=0):
-    torch.testing.assert_close(actual.cpu().double(), expected.double(), rtol=ROUNDING[dtype], atol=atol)
-
-
-def bits(tensor):
-    return tensor.float().cpu().view(torch.int32).tolist()
 
 
 @each_dtype
@@ -95,13 +77,6 @@ def test_norms_match_the_reference_and_ignore_the_batch(dtype, size):
         together = norm(x.to(DEVICE))
         assert_close(together, expected, dtype, atol=2e-5)
         assert bits(norm(x[5:6].clone().to(DEVICE))) == bits(together[5:6])
-
-
-def test_a_norm_by_heads_leaves_the_rest_of_the_row():
-    x, weight = torch.randn(19, 4, 22), torch.randn(3, 22)
-    expected = torch.cat([F.rms_norm(x[:, :3], [22], eps=1e-2) * weight, x[:, 3:]], dim=1)
-    norm = triton_kernels("bfloat16").rms_norm(weight.numpy(), 1e-2)
-    assert_close(norm(x.flatten(1).to(DEVICE)), expected.flatten(1), "float32", atol=2e-6)
 
 
 def test_rotations_are_right_at_far_positions():
@@ -224,7 +199,7 @@ def test_pages_past_two_to_the_31_elements():
     expected = case.run((case.qkv, 0, case.tables[0]))
     far = 2**31 // (PAGE_SIZE * 128)
     pool = torch.empty((1, 1, far + 2, 1, PAGE_SIZE, 128), dtype=torch.bfloat16, device=DEVICE)
-    case.attention._pages, case.attention._layers[1] = far + 1, (pool[0, 0], pool[0, 0, 1:])  # to need half the memory
+    case.attention.pages, case.attention._layers[1] = far + 1, (pool[0, 0], pool[0, 0, 1:])  # to need half the memory
     assert bits(case.run((case.qkv, 0, [far, 7]))) == bits(expected)
 
 

@@ -5,13 +5,12 @@ import gc
 import pytest
 import torch
 from shapes import SHAPES, write_shape
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from samebit.base.generation import GenerationParams
 from samebit.kernels.gpu.transfer import _Parcel
 from samebit.protocol.messages import Generate
 
-from support.gpu import ON_GPU
+from support.gpu import ON_GPU, Waits
 from support.models import (
     errors,
     load,
@@ -54,19 +53,6 @@ def test_half_precision_is_no_further_off_than_transformers_own(tmp_path, dtype)
     rounded, exact = reference_logprobs(model, TOKENS), reference_logprobs(model.float(), TOKENS)
     theirs = (rounded - exact)[range(len(exact)), TOKENS[1:]].abs().mean()
     assert errors(run(scheduler, TOKENS)[0], exact).mean() <= theirs
-
-
-class Waits(TorchDispatchMode):
-    """Lists the operations that would make a host wait for its GPU."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.overloadpacket.__name__ in ("_local_scalar_dense", "nonzero", "lift_fresh", "equal"):
-            self.seen.append(function)
-        return function(*args, **kwargs or {})
 
 
 def test_a_step_makes_one_upload_and_never_waits_for_the_device(tmp_path, monkeypatch):

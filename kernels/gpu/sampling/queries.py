@@ -123,8 +123,7 @@ class Queries:
 
     def __call__(self, logits: torch.Tensor) -> QueryResults:
         size, lists, (most, width) = logits.shape[1], self._lists(), _widths(self._reports)
-        block = min(_BLOCK, triton.next_power_of_2(max(size, 512)))
-        options = {"SIZE": size, "BLOCK": block, "num_warps": _WARPS, **UNFUSED}
+        options = _options(size)
         drawn = ceil_div(self._draws, 4) * 4  # keeps the table aligned
         output = torch.full((drawn + len(self._reports) * width,), _UNSET, dtype=torch.int32, device=logits.device)
 
@@ -140,6 +139,27 @@ class Queries:
             report(processed, group)
         report(logits, -1)
         return QueryResults(output, self._draws, self._reports, self._scored)
+
+
+def token_logprobs(logits: torch.Tensor, tokens: torch.Tensor, temperature: float) -> torch.Tensor:
+    """What Scores would give. Their records are made on the device, as if the tokens had been drawn there."""
+    count, size = logits.shape
+    if tokens.shape != (count,):
+        raise ValueError("the tokens do not match the logits")
+    records = logits.new_zeros((count, len(LogprobRecord._fields)), dtype=torch.int32)
+    fields = dict(zip(LogprobRecord._fields, records.unbind(1), strict=True))
+    for name in "row", "place":
+        fields[name].copy_(torch.arange(count, device=logits.device))
+    fields["token"].fill_(-1)
+    fields["temperature"].view(torch.float32).fill_(temperature)
+    results = records.new_full((count, HEAD), _UNSET)
+    log_softmax[(count,)](logits, records, records, tokens, results, 0, HEAD, **_options(size))
+    values = results.view(torch.float32)
+    return values[:, 1] - values[:, 2]
+
+
+def _options(size: int) -> dict[str, Any]:
+    return {"SIZE": size, "BLOCK": min(_BLOCK, triton.next_power_of_2(max(size, 512))), "num_warps": _WARPS, **UNFUSED}
 
 
 def _widths(reports: list[_Report | None]) -> tuple[int, int]:
