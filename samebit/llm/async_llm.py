@@ -11,7 +11,7 @@ from samebit.llm.background import Remote
 from samebit.llm.client import EngineClient
 from samebit.llm.inputs import Call, Prompt, RequestOutputKind, SamplingParams, refuse_lora
 from samebit.llm.outputs import Fold, RequestOutput
-from samebit.llm.weights import NamedTensors, update
+from samebit.llm.weights import NamedTensors, pairs_in
 from samebit.protocol.commands import ReleaseMemory, ResumeMemory
 from samebit.tokenizer_manager.manager import TokenizerManager
 
@@ -59,9 +59,12 @@ class AsyncLLM(EngineClient):
 
     async def update_weights(self, named_tensors: NamedTensors, weight_version: str | int | None = None) -> str:
         """As LLM's. Open requests are computed again, and go on under the new weights."""
-        with update(named_tensors, weight_version, self._command) as buckets:
-            for bucket in buckets:
-                await asyncio.wrap_future(self._command(bucket))
+        with self._shared_tensors(weight_version) as shared:
+            for name, tensor in pairs_in(named_tensors):
+                shared.add(name, tensor)
+                await asyncio.sleep(0)  # the caller's other tasks go on
+            with shared.offered() as update:
+                await asyncio.wrap_future(self._command(update))
         return self.weight_version
 
     async def sleep(self, level: int = 1) -> None:

@@ -1,5 +1,6 @@
 """What LLM and AsyncLLM have in common: an engine that ends when they do."""
 
+import contextlib
 import weakref
 from concurrent.futures import Future
 from typing import Any, Self
@@ -7,6 +8,7 @@ from typing import Any, Self
 from samebit.llm.arguments import AsyncEngineArgs, default_logprobs_mode, to_settings
 from samebit.llm.background import BackgroundEngine
 from samebit.llm.inputs import Translator
+from samebit.llm.weights import SharedTensors
 from samebit.protocol.commands import Action
 from samebit.tokenizer_manager.tokenizer_files import auto_tokenizer
 
@@ -46,6 +48,9 @@ class EngineClient:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _shared_tensors(self, version: str | int | None) -> contextlib.closing[SharedTensors]:
+        return contextlib.closing(SharedTensors(self._engine.manager.runner_info.dtype, version))
 
     def _command(self, action: Action) -> Future[str]:
         return self._engine.submit(lambda: self._engine.manager.commands.run(action))

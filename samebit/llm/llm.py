@@ -17,7 +17,7 @@ from samebit.llm.background import Remote
 from samebit.llm.client import EngineClient
 from samebit.llm.inputs import Call, Prompt, SamplingParams, refuse_lora
 from samebit.llm.outputs import Fold, RequestOutput
-from samebit.llm.weights import NamedTensors, update
+from samebit.llm.weights import NamedTensors, pairs_in
 from samebit.protocol.commands import ReleaseMemory, ResumeMemory
 from samebit.tokenizer_manager.chat.messages import plain_messages
 from samebit.tokenizer_manager.chat.prompt import chat_prompt
@@ -110,9 +110,11 @@ class LLM(EngineClient):
 
     def update_weights(self, named_tensors: NamedTensors, weight_version: str | int | None = None) -> str:
         """Replaces these tensors, all at once or, if it raises ValueError, not at all. Returns the new version."""
-        with update(named_tensors, weight_version, self._command) as buckets:
-            for bucket in buckets:
-                self._command(bucket).result()
+        with self._shared_tensors(weight_version) as shared:
+            for name, tensor in pairs_in(named_tensors):
+                shared.add(name, tensor)
+            with shared.offered() as update:
+                self._command(update).result()
         return self.weight_version
 
     def sleep(self, level: int = 1) -> None:

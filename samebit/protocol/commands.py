@@ -55,22 +55,16 @@ class Tensor(msgspec.Struct, frozen=True):
     name: str  # as transformers has it
     dtype: str  # as torch and NumPy spell it
     shape: tuple[int, ...]
-    data: bytes = b""  # empty if it comes by broadcast
+    data: bytes = b""  # empty if it comes by broadcast, or in shared memory
+    offset: int = 0  # in shared memory
 
 
 class UpdateFromTensors(_Action, frozen=True):
-    """One bucket of the update with this key. None of them takes effect before the last."""
+    """Swaps in these tensors."""
 
-    key: str
+    address: str  # at which their memory is handed over; empty if each has its `data`
     tensors: tuple[Tensor, ...]
-    last: bool = True
     version: str | None = None
-
-
-class ForgetTensors(_Action, frozen=True):
-    """Drops the buckets of an update that will not be finished."""
-
-    key: str
 
 
 class JoinGroup(_Action, frozen=True):
@@ -116,7 +110,6 @@ class EndUpdate(_Action, frozen=True):
 Update = (
     UpdateFromDisk
     | UpdateFromTensors
-    | ForgetTensors
     | JoinGroup
     | LeaveGroup
     | UpdateFromGroup

@@ -1,4 +1,4 @@
-"""The three ways for weights to come in: from disk, in messages, and from a trainer's group."""
+"""The three ways for weights to come in: from disk, from Python, and from a trainer's group."""
 
 import functools
 import logging
@@ -6,14 +6,11 @@ import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from samebit.base.errors import InvalidRequest
 from samebit.base.spelling import listed
 from samebit.protocol.commands import (
     BeginUpdate,
     EndUpdate,
-    ForgetTensors,
     JoinGroup,
     LeaveGroup,
     RefuseBucket,
@@ -27,7 +24,8 @@ from samebit.scheduler.updates.buckets import Buckets, Served
 from samebit.scheduler.updates.disk import read_checkpoint
 from samebit.scheduler.updates.group import Group
 from samebit.scheduler.updates.job import Job, in_thread
-from samebit.scheduler.updates.staging import Staging, numpy_dtype
+from samebit.scheduler.updates.shared import stage_tensors
+from samebit.scheduler.updates.staging import Staging
 from samebit.weights.names import is_extra_head
 from samebit.weights.parameters import Layout
 
@@ -42,8 +40,7 @@ class Updater:
         self._layout = layout
         self._served = served
         self._timeout = timeout
-        self._reader = ThreadPoolExecutor(1)  # one, so that checkpoints take effect in the order of their commands
-        self._sent: dict[str, Staging] = {}  # in messages, by key
+        self._reader = ThreadPoolExecutor(1)  # one, so that updates take effect in the order of their commands
         self._groups: dict[str, Group] = {}
         self._left_out: set[str] = set()
         self._buckets = Buckets(layout, served)
@@ -56,10 +53,7 @@ class Updater:
                 staging = yield from in_thread(self._reader, read)
                 return self._swap_in(staging, action.version, action.model_path)
             case UpdateFromTensors():
-                return self._take_tensors(action)
-            case ForgetTensors():
-                self._sent.pop(action.key, None)
-                return ""
+                return (yield from self._take_tensors(action))
             case JoinGroup():
                 return (yield from self._join(action))
             case LeaveGroup():
@@ -81,19 +75,11 @@ class Updater:
         self._buckets.supersede()
         return self._served.swap(staging, version, path=path)
 
-    def _take_tensors(self, bucket: UpdateFromTensors) -> str:
-        self._warn_of_extra_heads(bucket.tensors)
-        staging = self._sent.pop(bucket.key, None) or Staging(self._layout)
-        staging.add(
-            (tensor.name, np.ndarray(tensor.shape, numpy_dtype(tensor.dtype, tensor.name), tensor.data))
-            for tensor in bucket.tensors
-        )
-        if not bucket.last:
-            self._sent[bucket.key] = staging
-            return ""
-        if not staging.tensors:
-            raise InvalidRequest("the update has no tensors")
-        return self._swap_in(staging, bucket.version)
+    def _take_tensors(self, update: UpdateFromTensors) -> Job:
+        self._warn_of_extra_heads(update.tensors)
+        stage = functools.partial(stage_tensors, update, self._layout)
+        staging = (yield from in_thread(self._reader, stage)) if update.address else stage()
+        return self._swap_in(staging, update.version)
 
     def _join(self, terms: JoinGroup) -> Job:
         if terms.group in self._groups:  # its trainer was restarted

@@ -30,7 +30,7 @@ def answer(stream, chunks):
 
 def weights(number):
     """The update to version "1", "2" and so on. "default" is 0."""
-    return UpdateFromTensors("", (Tensor("a", "float32", (2,), np.float32([number, 0]).tobytes()),), True, str(number))
+    return UpdateFromTensors("", (Tensor("a", "float32", (2,), np.float32([number, 0]).tobytes()),), str(number))
 
 
 def digest(number):

@@ -14,12 +14,11 @@ from safetensors.torch import load_file
 
 from samebit import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
 from samebit.config.model_files import find_model
-from samebit.llm.weights import update
 
 from support.client import GENERATE, audit, until, whole
 from support.link import linked
 from support.models import FILE, SMOL, load, run, save, tiny_llama, trained
-from support.requests import command, tokens
+from support.requests import tokens
 from support.server import children_of, launch, watching
 
 LAST = "model.norm.weight"
@@ -158,17 +157,6 @@ def test_tensors_from_python(checkpoints):
             llm.update_weights([(name, np.asfortranarray(tensor.double().numpy()))])
         llm.wake_up()
         assert logprobs() == on_old
-
-
-async def test_a_failed_update_from_python_leaves_nothing_staged(ring, monkeypatch):
-    monkeypatch.setattr("samebit.llm.weights._BUCKET_BYTES", 1)
-    staged, posted = ring.scheduler.control._updater._sent, []
-    with pytest.raises(ValueError, match="is a str"), update({"a": np.ones(2), "b": "?"}, 1, posted.append) as buckets:
-        for bucket in buckets:
-            await command(ring, bucket)
-    assert staged and not any(ring.runner.weights.values())
-    await command(ring, *posted)
-    assert not staged
 
 
 async def test_async_llm_updates_under_a_running_request(tmp_path):
