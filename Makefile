@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 # With BIN= the GPU targets use an environment that already has samebit, and install nothing.
 SET_UP := $(if $(filter .venv/bin,$(BIN)),.venv/installed-dev)
-CPP := $(wildcard kernels/cpu/*.h kernels/cpu/*.cpp)
+CPP := $(wildcard kernels/cpu/*.h kernels/cpu/*.cpp kernels/cpu/bindings/*.h)
 FOLDERS := frontend tokenizer_manager scheduler detokenizer kernels
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 EDITABLE := --config-settings=build-dir=build/cmake --editable

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "activation.h"
 #include "memory.h"
 #include "rope.h"
 #include "thread_pool.h"
@@ -28,6 +29,14 @@ struct Batch {
   int highest_page = -1;
 };
 
+// How a layer's products of queries and keys become weights.
+struct Scoring {
+  float scale;
+  int window;          // a query sees so many positions, its own included
+  float cap;           // or 0 for none
+  const float* sinks;  // [heads], or null
+};
+
 template <class T>
 class Attention {
  public:
@@ -48,14 +57,15 @@ class Attention {
       std::memmove(blocks(part) + to * block_size(), blocks(part) + from * block_size(), block_size() * sizeof(T));
   }
 
-  // qkv: [rows][heads + 2 * kv_heads][head_size], rotated in place. rotations: [rows][head_size], or null.
-  // y: [rows][heads][head_size]. A query sees the last `window` positions, its own included.
-  void apply(int layer, const Batch& batch, float* qkv, const float* rotations, double scale, int window, float* y) {
+  // qkv: [rows][heads + 2 * kv_heads][head_size], rotated in place. rotations: [rows][rotated], or null.
+  // y: [rows][heads][head_size].
+  void apply(int layer, const Batch& batch, float* qkv, const float* rotations, int rotated, const Scoring& scoring,
+             float* y) {
     for_each_row(pool_, batch.tokens.size(), [&](size_t row) {
       float* own = qkv + row * qkv_size();
       if (rotations)
         for (int head = 0; head < heads + kv_heads; head++)
-          rotate(own + head * head_size, rotations + row * head_size, head_size);
+          rotate(own + head * head_size, rotations + row * rotated, rotated);
       store_row(layer, batch.spans[batch.span_of_row[row]], batch.positions[row], own);
     });
 
@@ -69,7 +79,7 @@ class Attention {
       auto [span, first] = tiles[task % tiles.size()];
       int kv_head = task / tiles.size(), position = span->start + first / group;
       // Pages before the window are left out. A page is 16 positions, so each keeps its lane of the total.
-      int skipped = std::max(0, position + 1 - window) / PAGE;
+      int skipped = std::max(0, position + 1 - scoring.window) / PAGE;
       return Pages{keys(layer, kv_head), values(layer, kv_head), &span->pages[skipped], skipped,
                    position / PAGE + 1 - skipped};
     };
@@ -86,9 +96,9 @@ class Attention {
           size_t row = span.first_row + token;
           int end = span.start + token + 1 - own.skipped * PAGE;
           queries[r] = {qkv + row * qkv_size() + head * head_size, y + (row * heads + head) * head_size,
-                        std::max(0, end - window), end};
+                        std::max(0, end - scoring.window), end, scoring.sinks ? scoring.sinks[head] : -INF};
         }
-        attend(queries, own, scale);
+        attend(queries, own, scoring);
       });
     });
   }
@@ -101,6 +111,7 @@ class Attention {
     const float* in;
     float* out;
     int begin, end;  // the positions that it sees, from the start of its task's pages
+    float sink;      // -inf weighs nothing
   };
 
   // What one task reads: its keys, and then its values.
@@ -145,7 +156,7 @@ class Attention {
 
   // The queries come in order of position.
   template <int ROWS>
-  void attend(const Query (&queries)[ROWS], const Pages& pages, float scale) const {
+  void attend(const Query (&queries)[ROWS], const Pages& pages, const Scoring& scoring) const {
     const Query &earliest = queries[0], &latest = queries[ROWS - 1];
 
     size_t stride = round_up(latest.end, 4 * LANES) + 16;  // the extra line keeps the rows out of one cache set
@@ -154,10 +165,10 @@ class Attention {
     float *q = scratch.data(), *sums = q + ROWS * width_, *weights = sums + ROWS * width_;
 
     for (int r = 0; r < ROWS; r++)
-      for (int d = 0; d < head_size; d++) q[r * width_ + d] = queries[r].in[d] * scale;
+      for (int d = 0; d < head_size; d++) q[r * width_ + d] = queries[r].in[d] * scoring.scale;
     score<ROWS>(q, pages, latest.end, weights, stride);
     float totals[ROWS];
-    for (int r = 0; r < ROWS; r++) totals[r] = exponentiate(weights + r * stride, queries[r].begin, queries[r].end);
+    for (int r = 0; r < ROWS; r++) totals[r] = exponentiate(weights + r * stride, queries[r], scoring.cap);
 
     // Together over the positions that all rows see, and each row alone before and after them. Giving the others a
     // weight of zero instead would let a NaN there reach earlier tokens.
@@ -197,17 +208,22 @@ class Attention {
     }
   }
 
-  // Turns scores into e^(score - max) and returns their total.
-  static float exponentiate(float* scores, int begin, int length) {
+  // Turns scores into e^(score - max) and returns their total, with the sink's.
+  static float exponentiate(float* scores, const Query& query, float cap) {
+    int begin = query.begin, length = query.end;
+    if (cap > 0)
+      for (int i = 0; i < length; i += LANES) store(scores + i, soft_cap(load(scores + i), cap));
     std::fill_n(scores, begin, -INF);
     std::fill(scores + length, scores + round_up(length, LANES), -INF);
-    Floats tops = splat(-INF);
+    Floats tops = splat(query.sink);
     for (int i = 0; i < length; i += LANES) tops = larger(tops, load(scores + i));
-    return lane_sum(length, [scores, top = max_lane(tops)](int i, Floats totals) {
+    float top = max_lane(tops);
+    float total = lane_sum(length, [scores, top](int i, Floats totals) {
       Floats weights = exp_nonpositive(load(scores + i) - top);
       store(scores + i, weights);
       return totals + weights;
     });
+    return total + exp_nonpositive(splat(query.sink - top))[0];
   }
 
   // sums[r] += weights[r][p] * value[p] for p in [from, to).

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from samebit.base.errors import FatalError
 from samebit.base.generation import TokenResult
@@ -27,6 +28,7 @@ from samebit.kernels.interface import (
     Score,
     Span,
     TokenResults,
+    Vector,
     Weights,
 )
 
@@ -62,8 +64,9 @@ class _QueryResults:
 
 
 class _Batch:
-    def __init__(self, native: Any, spans: list[Span], wanted: Sequence[int]) -> None:
-        self.native = native
+    def __init__(self, module: Any, spans: list[Span], wanted: Sequence[int], tables: set[str]) -> None:
+        self.by_table = {table: module.Batch(spans, table) for table in tables}
+        native = next(iter(self.by_table.values()))
         self.tokens, self.positions, self.wanted = native.tokens.copy(), native.positions, np.array(wanted, np.intp)
         self._spans = spans
 
@@ -76,18 +79,41 @@ class _Batch:
 
 
 class _Attention:
-    def __init__(self, module: Any, native: Any) -> None:
+    def __init__(self, module: Any, native: Any, table: str) -> None:
         self._module = module
         self._native = native
+        self.table = table  # the field of a span that has this pool's pages
         self.copy_page = native.copy_page
 
     def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch:
-        return _Batch(self._module.Batch(spans), spans, wanted)
+        return _Batch(self._module, spans, wanted, {self.table})
 
     def __call__(
-        self, layer: int, qkv: Array, batch: Batch, scale: float, rotations: Array = None, window: int | None = None
+        self,
+        layer: int,
+        qkv: Array,
+        batch: Batch,
+        scale: float,
+        rotations: Array = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: Array = None,
     ) -> Array:
-        return self._native(layer, qkv, cast(_Batch, batch).native, scale, rotations, window)
+        rows = cast(_Batch, batch).by_table[self.table]
+        return self._native(layer, qkv, rows, scale, rotations, window, soft_cap, sinks)
+
+
+class _Vector:
+    def __init__(self, values: Weights) -> None:
+        self._values = values
+
+    def __call__(self) -> Array:
+        return self._values
+
+    def write_weight(self, first: int, values: Weights) -> None:
+        if not 0 <= first <= len(self._values) - len(values):
+            raise ValueError("the values do not fit the layer")
+        self._values[first : first + len(values)] = values
 
 
 class CpuKernels:
@@ -106,18 +132,22 @@ class CpuKernels:
     def linear(
         self, weight: Weights, bias: Weights | None = None, activation: Activation = "none", whole: int | None = None
     ) -> Linear:
-        offsets = None if bias is None else _floats(bias)
-        packed = self._typed.Linear(self._context, self._matrix(weight), offsets, self._native.Activation[activation])
-        return cast(Linear, packed)
+        layer = self._typed.Linear(self._context, *weight.shape, self._native.Activation[activation])
+        return cast(Linear, self._filled(layer, weight, bias))
 
-    def rms_norm(self, weight: Weights, epsilon: float) -> Norm:
-        return self._norm(weight, np.zeros(weight.shape), epsilon, centred=False)
+    def vector(self, weight: Weights) -> Vector:
+        return _Vector(_floats(weight))
+
+    def rms_norm(self, weight: Weights, epsilon: float, first: int = 0, for_matmul: bool = True) -> Norm:
+        return self._norm(weight, np.zeros(weight.shape), epsilon, centred=False, first=first)
 
     def layer_norm(self, weight: Weights, bias: Weights, epsilon: float) -> Norm:
-        return self._norm(weight, bias, epsilon, centred=True)
+        return self._norm(weight, bias, epsilon, centred=True, first=0)
 
     def write_weight(self, layer: Any, first: int, weight: Weights) -> None:
-        layer.write_weight(first, _floats(weight) if isinstance(layer, self._native.Norm) else self._matrix(weight))
+        layer.write_weight(
+            first, _floats(weight) if isinstance(layer, self._native.Norm | _Vector) else _matrix(weight)
+        )
 
     def write_bias(self, layer: Any, first: int, bias: Weights) -> None:
         layer.write_bias(first, _floats(bias))
@@ -129,9 +159,53 @@ class CpuKernels:
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
         return in_default_float_mode(functools.partial(self._native.rotations, frequencies.tolist(), scale))
 
-    def attention(self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int) -> Attention:
+    def attention(
+        self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int, sliding: bool = False
+    ) -> Attention:
         native = self._typed.Attention(self._context, layers, heads, kv_heads, head_size, pages)
-        return _Attention(self._native, native)
+        return _Attention(self._native, native, "window_pages" if sliding else "pages")
+
+    def batch(self, spans: list[Span], wanted: Sequence[int], pools: Sequence[Attention]) -> Batch:
+        return _Batch(self._native, spans, wanted, {cast(_Attention, pool).table for pool in pools})
+
+    def activate(self, x: Array, activation: Activation) -> Array:
+        return self._native.activate(self._context, x, self._native.Activation[activation])
+
+    @in_default_float_mode
+    @np.errstate(all="ignore")
+    def scale(self, x: Array, factor: float) -> Array:
+        return x * np.float32(factor)
+
+    @in_default_float_mode
+    @np.errstate(all="ignore")
+    def multiply(self, x: Array, factors: Array) -> Array:
+        if factors.shape not in (x.shape, (len(x), 1)):
+            raise ValueError("the factors do not match x")
+        return x * factors
+
+    @in_default_float_mode
+    @np.errstate(all="ignore")
+    def clip(self, x: Array, limit: float) -> Array:
+        if not np.float32(limit) > 0:
+            raise ValueError("the limit must be positive")
+        return np.clip(x, -np.float32(limit), np.float32(limit))
+
+    @in_default_float_mode
+    def soft_cap(self, x: Array, cap: float) -> Array:
+        return self._native.soft_cap(self._context, x, cap)
+
+    def columns(self, x: Array, runs: Sequence[range]) -> Array:
+        if not all(run.step == 1 and 0 <= run.start <= run.stop <= x.shape[1] for run in runs):
+            raise ValueError("a run of columns is outside x")
+        return np.concatenate([x[:, run.start : run.stop] for run in runs], axis=1)
+
+    def download(self, arrays: Sequence[Array]) -> Callable[[], NDArray[Any]]:
+        stacked = np.stack(arrays, axis=1)
+        return lambda: stacked
+
+    @in_default_float_mode
+    def logprobs(self, logits: Array, tokens: Array, temperature: float) -> Array:
+        return self._native.logprobs(self._context, logits, tokens, temperature)
 
     def query(self, scores: list[Score], draws: list[Draw]) -> Callable[[Array], QueryResults]:
         return lambda logits: _QueryResults(self.score(logits, scores), self.sample(logits, draws))
@@ -147,17 +221,25 @@ class CpuKernels:
         arithmetic = functools.partial(self._native.peak_arithmetic, self._context)
         return self._native.peak_reading(self._context, size), arithmetic(self._dtype == "bfloat16"), arithmetic(False)
 
-    @in_default_float_mode
-    def _matrix(self, weight: Weights) -> Weights:
-        weight = np.asarray(weight)
-        if self._dtype == "float32" or weight.dtype == np.float64:
-            weight = np.ascontiguousarray(weight, np.float32)
-        return weight if self._dtype == "float32" else np.ascontiguousarray(weight, ml_dtypes.bfloat16).view(np.uint16)
+    def _filled(self, layer: Any, weight: Weights, bias: Weights | None) -> Any:
+        self.write_weight(layer, 0, weight)
+        if bias is not None:
+            if len(bias) != len(weight):
+                raise ValueError("the bias needs one value per row of the weight")
+            self.write_bias(layer, 0, bias)
+        return layer
 
     @in_default_float_mode
-    def _norm(self, weight: Weights, bias: Weights, epsilon: float, centred: bool) -> Norm:
+    def _norm(self, weight: Weights, bias: Weights, epsilon: float, centred: bool, first: int) -> Norm:
         values = _floats(weight).tolist(), _floats(bias).tolist()
-        return cast(Norm, self._native.Norm(self._context, *values, epsilon, centred, weight.shape[-1]))
+        return cast(Norm, self._native.Norm(self._context, *values, epsilon, centred, weight.shape[-1], first))
+
+
+@in_default_float_mode
+def _matrix(weight: Weights) -> Weights:
+    """As float32, or as the bits of bfloat16. The kernels round it while they pack."""
+    weight = np.ascontiguousarray(weight)
+    return weight.view(np.uint16) if weight.dtype == ml_dtypes.bfloat16 else weight.astype(np.float32, copy=False)
 
 
 @in_default_float_mode

@@ -3,13 +3,12 @@
 
 #include <vector>
 
+#include "activation.h"
 #include "memory.h"
 #include "thread_pool.h"
 #include "tile.h"
 
 namespace ISA {
-
-enum class Activation { none, gelu, gated_silu };
 
 // bfloat16 values as a matmul takes them: zero below 2^-56, and infinite from 2^64. Then every product is exact, and
 // no sum is denormal. The instructions that multiply pairs may flush those, and x86 and Arm flush differently.
@@ -36,9 +35,8 @@ struct WeightArena {
 template <class T>
 class Linear {
  public:
-  // weight: [rows][depth]. bias: [rows], or null. For gated_silu, the gate's rows come first, then as many others.
-  Linear(ThreadPool& pool, WeightArena& weights, const T* weight, const float* bias, int rows, int depth,
-         Activation activation)
+  // All zeros, until it is written. If it is gated, the gate's rows come first, then as many others.
+  Linear(ThreadPool& pool, WeightArena& weights, int rows, int depth, Activation activation)
       : pool_(pool),
         activation_(activation),
         inputs_(depth),
@@ -50,8 +48,6 @@ class Linear {
         bias_(strips_ * STRIP) {
     if (weights.after_last) *weights.after_last = *next_;
     weights.after_last = next_;
-    write_weight(0, weight, rows);
-    if (bias) write_bias(0, bias, rows);
   }
 
   int inputs() const { return inputs_; }
@@ -59,18 +55,15 @@ class Linear {
   int rows() const { return gated() ? 2 * outputs_ : outputs_; }
 
   // Replaces `count` rows from `first` on.
-  void write_weight(int first, const T* weight, int count) {
-    pool_.run(ceil_div(count, STRIP), [&](int task) {
-      const int depth = inputs_;
-      std::vector<Words> vectors(ceil_div(depth, LANES * PER_WORD<T>));
-      for (int row = task * STRIP; row < std::min(count, (task + 1) * STRIP); row++) {
-        std::memcpy(vectors.data(), weight + size_t(row) * depth, depth * sizeof(T));
-        if constexpr (ROUNDS)
-          for (Words& pairs : vectors) pairs = operands(pairs) | operands(pairs << 16) >> 16;
-        const T* words = reinterpret_cast<const T*>(vectors.data());
-        T* packed = column_start(column_of(first + row));
-        for (int k = 0; k < depth; k += PER_WORD<T>) std::memcpy(packed + size_t(k) * PANEL, words + k, 4);
-      }
+  template <class Source>
+  void write_weight(int first, const Source* weight, int count) {
+    std::vector<int> starts;  // of the runs of rows whose columns share a vector
+    for (int row = 0; row < count; row++)
+      if (row == 0 || column_of(first + row) % LANES == 0) starts.push_back(row);
+    starts.push_back(count);
+    pool_.run(starts.size() - 1, [&](int run) {
+      int row = starts[run];
+      write_columns(column_start(column_of(first + row)), weight + size_t(row) * inputs_, starts[run + 1] - row);
     });
   }
 
@@ -135,7 +128,7 @@ class Linear {
   };
 
   static constexpr int vectors(int rows) { return std::min(tile_vectors(rows), STRIP / LANES); }
-  bool gated() const { return activation_ == Activation::gated_silu; }
+  bool gated() const { return is_gated(activation_); }
   size_t strip_bytes() const { return STRIP * depth_ * sizeof(T); }
 
   // A vector of gate columns lies beside the vector that it gates, so that one tile holds both.
@@ -147,6 +140,43 @@ class Linear {
 
   T* column_start(int column) const {
     return reinterpret_cast<T*>(storage_.get()) + column / PANEL * PANEL * depth_ + column % PANEL * PER_WORD<T>;
+  }
+
+  // The next vector of words from a row that has `count` values left.
+  template <class Source>
+  static ALWAYS_INLINE Words read_words(const Source* row, int count) {
+    constexpr int VALUES = LANES * PER_WORD<T>;
+    Source padded[VALUES];
+    if (count < VALUES) [[unlikely]] {
+      std::fill(std::copy_n(row, count, padded), padded + VALUES, 0);
+      row = padded;
+    }
+    if constexpr (!ROUNDS) {
+      float values[LANES];
+      for (int i = 0; i < LANES; i++) values[i] = widen(row[i]);
+      return load<Words>(values);
+    } else if constexpr (std::is_same_v<Source, bfloat16>) {
+      return operands(load<Words>(row)) | operands(load<Words>(row) << 16) >> 16;
+    } else {
+      Words low = round_to_high_halves(load(row)), high = round_to_high_halves(load(row + LANES));
+      return operands(every_other<1>(low, high)) | operands(every_other<0>(low, high)) >> 16;
+    }
+  }
+
+  // Turns up to a vector's worth of rows into columns, a square of words at a time.
+  template <class Source>
+  void write_columns(T* packed, const Source* weight, int rows) const {
+    for (int k = 0, inputs = inputs_; k < inputs; k += LANES * PER_WORD<T>) {
+      Words square[LANES];
+      for (int r = 0; r < LANES; r++)
+        square[r] = r < rows ? read_words(weight + size_t(r) * inputs + k, inputs - k) : Words{};
+      transpose(square);
+      for (int word = 0, at = k; word < LANES && at < inputs; word++, at += PER_WORD<T>)
+        if (rows == LANES) [[likely]]
+          std::memcpy(packed + size_t(at) * PANEL, &square[word], sizeof(Words));
+        else
+          std::memcpy(packed + size_t(at) * PANEL, &square[word], 4 * rows);
+    }
   }
 
   // What the thread that has this task will read next. After its last, that is its first strip of the next matrix.
@@ -217,20 +247,12 @@ class Linear {
       int output = (column + v * LANES) / per_output;
       if (output >= outputs) break;
       for (int r = 0; r < rows; r++) {
-        Floats value = activate(&sums[r * vectors + v]);
+        Floats value = activate(activation_, sums[r * vectors + v], sums[r * vectors + v + per_output - 1]);
         size_t at = size_t(r) * outputs + output;
         if (residual) value += load_up_to(residual + at, outputs - output);
         store_up_to(y + at, value, outputs - output);
       }
     }
-  }
-
-  ALWAYS_INLINE Floats activate(const Floats* sums) const {
-    Floats x = sums[0];
-    if (activation_ == Activation::gated_silu) return x * sigmoid(x) * sums[1];
-    // GELU's tanh form, with (1 + tanh(u)) / 2 written as sigmoid(2u).
-    if (activation_ == Activation::gelu) return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
-    return x;
   }
 
   ThreadPool& pool_;

@@ -14,14 +14,16 @@ struct Norm {
   float epsilon;
   bool centred;  // LayerNorm subtracts the mean; RMSNorm does not
   int size;      // of one part of a row; each part is normalised by itself, with its own stretch of the weight
+  int first;     // the column at which the weight starts
 
-  // x and y: [rows][columns]. Columns past the weight are copied.
+  // x and y: [rows][columns]. Columns before and after the weight are copied.
   void apply(const float* x, int rows, size_t columns, float* y) const {
     for_each_row(pool, rows, [&](size_t row) {
-      const float* in = x + row * columns;
-      float* out = y + row * columns;
+      const float* in = x + row * columns + first;
+      float* out = y + row * columns + first;
+      std::copy(in - first, in, out - first);
       for (size_t at = 0; at < weight.size(); at += size) normalise(in + at, &weight[at], &bias[at], out + at);
-      std::copy(in + weight.size(), in + columns, out + weight.size());
+      std::copy(in + weight.size(), in - first + columns, out + weight.size());
     });
   }
 

@@ -1,4 +1,4 @@
-// Rotary position embedding, with a head's first half paired to its second (docs/arithmetic.md, 5).
+// Rotary position embedding, with the first half of what turns paired to the second (docs/arithmetic.md, 5).
 #pragma once
 
 #include <vector>
@@ -16,8 +16,8 @@ inline void fill_rotation(int position, const std::vector<float>& frequencies, f
   }
 }
 
-inline void rotate(float* __restrict head, const float* __restrict rotation, int head_size) {
-  int half = head_size / 2;
+inline void rotate(float* __restrict head, const float* __restrict rotation, int size) {
+  int half = size / 2;
   for (int i = 0; i < half; i++) {
     float a = head[i], b = head[half + i], cosine = rotation[i], sine = rotation[half + i];
     head[i] = a * cosine - b * sine;

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "isa.h"
 
@@ -76,6 +77,29 @@ ALWAYS_INLINE void store_up_to(float* to, Floats v, int count) {
   if (count >= LANES) [[likely]]
     return store(to, v);
   for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
+// Lanes FIRST, FIRST + 2, ... of a and b side by side. Compilers make one shuffle of it.
+template <int FIRST>
+ALWAYS_INLINE Words every_other(Words a, Words b) {
+  return [&]<size_t... I>(std::index_sequence<I...>) {
+    return Words{(I < LANES / 2 ? a : b)[(2 * I + FIRST) % LANES]...};
+  }(std::make_index_sequence<LANES>());
+}
+
+// Each round moves the lowest bit of a word's index in the square to the top.
+ALWAYS_INLINE void transpose(Words (&square)[LANES]) {
+#pragma GCC unroll 4
+  for (int round = 0; round < std::countr_zero(unsigned{LANES}); round++) {
+    Words dealt[LANES];
+#pragma GCC unroll 8
+    for (int i = 0; i < LANES / 2; i++) {
+      dealt[i] = every_other<0>(square[2 * i], square[2 * i + 1]);
+      dealt[LANES / 2 + i] = every_other<1>(square[2 * i], square[2 * i + 1]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) square[i] = dealt[i];
+  }
 }
 
 ALWAYS_INLINE bool any(Ints mask) { return lane_bits(mask); }

@@ -8,7 +8,9 @@ import math
 import subprocess
 import sys
 from fractions import Fraction
+from typing import get_args
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -17,7 +19,7 @@ from samebit.base.generation import GenerationParams
 from samebit.config.model_config import Rope
 from samebit.kernels.cpu import golden
 from samebit.kernels.cpu.backend import CpuKernels, runnable_builds
-from samebit.kernels.interface import Draw, Score, Span
+from samebit.kernels.interface import Activation, Draw, Score, Span
 from samebit.models.rope import rope_frequencies
 from samebit.tokenizer_manager.seeds import choice_seeds
 
@@ -27,6 +29,7 @@ from support.float_mode import hostile_float_mode
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of overflows and NaNs
 BUILDS, DTYPES = runnable_builds(), ["bfloat16", "float32"]
+ACTIVATIONS = get_args(Activation)
 EDGES = [0, 2**-149, 2**-133, 2**-126, 2**-56 * (1 - 2**-8), 2**-56 * (1 - 2**-9), 2**-56, 1 + 2**-8, 1 + 3 * 2**-8, 87]
 EDGES += [2**64 * (1 - 2**-8), 2**64 * (1 - 2**-9), 2**64, arithmetic.LARGEST, math.inf, math.nan]
 
@@ -55,8 +58,9 @@ class Inputs:
 
 def linear(kernels, make):
     inputs, outputs, rows = make.pick(1, 2, 15, 17, 33, 64), make.pick(1, 7, 33, 65, 130), make.pick(*range(1, 28))
-    activation = make.pick("none", "none", "gelu", "gated_silu")
-    weight = make.floats(outputs * (2 if activation == "gated_silu" else 1), inputs, scale=1)
+    activation = make.pick("none", "none", "none", *ACTIVATIONS)
+    weight = make.floats(outputs * (1 + activation.startswith("gated")), inputs, scale=1)
+    weight = weight.astype(make.pick(np.float32, np.float32, ml_dtypes.bfloat16, np.float16, np.float64))
     layer = kernels.linear(weight, make.pick(None, make.floats(len(weight), scale=0)), activation)
     y = layer(make.floats(rows, inputs, scale=0), make.pick(None, make.floats(rows, outputs, scale=0)))
     return y, layer.look_up(np.arange(outputs, dtype=np.int32))
@@ -64,9 +68,24 @@ def linear(kernels, make):
 
 def norms(kernels, make):
     size, heads, epsilon = make.pick(1, 3, 8, 15, 16, 17, 40, 579), make.pick(1, 3), make.pick(1e-5, 1e-40, 0)
-    rms = kernels.rms_norm(make.floats(heads, size, scale=1), epsilon)
+    rms = kernels.rms_norm(make.floats(heads, size, scale=1), epsilon, make.pick(0, 2, 5))
     layer = kernels.layer_norm(make.floats(size, scale=1), make.floats(size, scale=0), epsilon)
     return rms(make.floats(19, heads * size + 5, scale=0)), layer(make.floats(19, size, scale=0))
+
+
+def rowwise(kernels, make):
+    rows, size = make.pick(1, 3, 17), make.pick(1, 7, 16, 35)
+    x, number = make.floats(rows, 2 * size, scale=0) * np.float32(make.pick(1, 4)), make.pick(0.3, 50, 1e-40)
+    return [
+        *(kernels.activate(x, activation) for activation in ACTIVATIONS),
+        kernels.soft_cap(x, number),
+        kernels.scale(x, number),
+        kernels.clip(x, number),
+        kernels.multiply(x, make.floats(rows, make.pick(1, 2 * size), scale=1)),
+        kernels.columns(x, [range(size, 2 * size), range(0), range(1)]),
+        kernels.download([x, -x, x])(),
+        kernels.logprobs(x, np.int32(make.random.integers(2 * size, size=rows)), number),
+    ]
 
 
 def rope(kernels, make):
@@ -78,13 +97,18 @@ def rope(kernels, make):
 
 def attention(kernels, make):
     kv_heads, group, size = make.pick(1, 2), make.pick(1, 2, 7), make.pick(2, 6, 18, 66)
-    pool, window = kernels.attention(1, kv_heads * group, kv_heads, size, 3), make.pick(None, None, 1, 2, 5, 18)
-    start, results = 0, []
+    sliding, window = make.pick(False, True), make.pick(None, None, 1, 2, 5, 18)
+    pool, start, results = kernels.attention(1, kv_heads * group, kv_heads, size, 3, sliding), 0, []
+    cap, sinks = make.pick(None, None, 0.7, 50), make.pick(None, make.floats(kv_heads * group, scale=1))
     for rows in make.pick(1, 8, 19), make.pick(1, 2, 17), 1:
-        batch = pool.batch([Span([0] * rows, start, [2, 0, 1])])
+        span = Span([0] * rows, start, [], window_pages=[2, 0, 1]) if sliding else Span([0] * rows, start, [2, 0, 1])
+        batch, rotations = (
+            kernels.batch([span], (), [pool]),
+            make.floats(rows, make.pick(size, size, size // 4 * 2 or 2)),
+        )
         q, k = make.floats(rows, kv_heads * group * size, scale=1), make.floats(rows, kv_heads * size)
         qkv = np.concatenate([q, k, make.floats(rows, kv_heads * size, scale=0)], axis=1)
-        results.append(pool(0, qkv, batch, 0.3, make.pick(None, make.floats(rows, size)), window))
+        results.append(pool(0, qkv, batch, 0.3, make.pick(None, rotations), window, cap, sinks))
         start += rows
     return results
 
@@ -120,7 +144,7 @@ def sampler(kernels, make):
 
 each_kernel = pytest.mark.parametrize(
     ("kernel", "dtype"),
-    [*itertools.product([linear, attention], DTYPES), *itertools.product([norms, rope, sampler], ["float32"])],
+    [*itertools.product([linear, attention], DTYPES), *itertools.product([norms, rowwise, rope, sampler], ["float32"])],
 )
 
 
@@ -196,6 +220,10 @@ def test_the_specifications_functions_are_accurate():
     np.testing.assert_allclose(arithmetic.cos_sin(x), [np.cos(x), np.sin(x)], rtol=0, atol=1e-15)
     x = np.float32(-87 * random.random(3000))
     np.testing.assert_allclose(arithmetic.exp(x), np.exp(np.float64(x)), rtol=2**-23)
+    x = np.float32(np.ldexp(random.uniform(-13, 13, 9000), random.choice([0, -2, -5, -20], 9000)))
+    np.testing.assert_allclose(arithmetic.tanh(x), np.tanh(np.float64(x)), rtol=3e-7)
+    cdf = np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()])
+    assert (abs(arithmetic.normal_cdf(x) / cdf - 1) < 5e-7 + x * x * 2**-25).all()  # since x * x is rounded
 
 
 @pytest.mark.parametrize(
@@ -228,7 +256,7 @@ def test_a_build_calls_no_function_of_libm(build):
     path = sys.modules[f"samebit.kernels._{build.replace('-', '_')}"].__file__
     listing = subprocess.run(["nm", "--dynamic", "--undefined-only", path], check=True, capture_output=True, text=True)
     needed = {line.split()[-1].partition("@")[0] for line in listing.stdout.splitlines()}
-    functions = "exp", "exp2", "log", "log2", "log1p", "pow", "sin", "cos", "sincos", "tanh", "fma"
+    functions = "exp", "exp2", "log", "log2", "log1p", "pow", "sin", "cos", "sincos", "tanh", "erf", "erfc", "fma"
     assert "PyErr_Occurred" in needed
     assert not needed & {name + suffix for name in functions for suffix in ("", "f")}
 
@@ -277,7 +305,8 @@ class CalledInHostileMode:
         self._real = real
 
     def __getattr__(self, name):
-        return CalledInHostileMode(getattr(self._real, name))
+        found = getattr(self._real, name)
+        return CalledInHostileMode(found) if callable(found) else found
 
     def __call__(self, *arguments):
         with hostile_float_mode():

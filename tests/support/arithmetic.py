@@ -97,6 +97,30 @@ def cos_sin(x):
     return np.choose(quarter, [c, -s, -c, s]), np.choose(quarter, [s, c, -s, -c])
 
 
+def polynomial(x, coefficients):
+    return functools.reduce(lambda series, term: fma(series, x, f32(term)), coefficients[1:], f32(coefficients[0]))
+
+
+def tanh(x):
+    a = abs(x)
+    e, series = (
+        exp(-2 * a),
+        polynomial(a * a, [f32(62) / f32(2835), f32(-17) / f32(315), f32(2) / f32(15), f32(-1) / f32(3), 1]),
+    )
+    return np.copysign(np.where(a < 0.25, a * series, (1 - e) / (1 + e)), x)
+
+
+def soft_cap(x, cap):
+    return f32(cap) * tanh(x / f32(cap))
+
+
+def normal_cdf(x):
+    t = 1 / (1 + f32(0.25) * abs(x))
+    fit = 0.026534062, -0.15681928, 0.3045761, -0.2156844, 0.20878866, 0.02983502, 0.10456841, 0.09839649, 0.099804915
+    tail = polynomial(t, fit) * t * exp(f32(-0.5) * x * x)
+    return np.where(x < 0, tail, 1 - tail)
+
+
 # 3. Matrices
 
 
@@ -106,6 +130,34 @@ def operand(x, dtype):
         x = np.where(abs(x) < f32(2**-56), np.copysign(f32(0), x), x)
         x = np.where(abs(x) >= f32(2**64), np.copysign(INF, x), x)
     return x
+
+
+def gelu(y):
+    return y * sigmoid(f32(1.5957691216) * (y + f32(0.044715) * y * y * y))
+
+
+def gated_clamped_silu(g, u):
+    g = np.minimum(g, f32(7))
+    return g * sigmoid(f32(1.702) * g) * (clip(u, 7) + 1)
+
+
+def clip(x, limit):
+    return np.where(abs(x) > f32(limit), np.copysign(f32(limit), x), x)
+
+
+ACTIVATIONS = {
+    "none": lambda y: y,
+    "gelu": gelu,
+    "exact_gelu": lambda y: y * normal_cdf(y),
+    "sigmoid": sigmoid,
+    "gated_silu": lambda g, u: g * sigmoid(g) * u,
+    "gated_gelu": lambda g, u: gelu(g) * u,
+    "gated_clamped_silu": gated_clamped_silu,
+}
+
+
+def activate(y, activation):
+    return ACTIVATIONS[activation](*np.split(y, 2 if activation.startswith("gated") else 1, axis=1))
 
 
 class Linear:
@@ -119,33 +171,95 @@ class Linear:
         for k in range(x.shape[1]):
             k ^= self.dtype == "bfloat16"
             y = fma(x[:, k, None], weight[:, k], y)
-        y = y + self.bias
-        if self.activation == "gated_silu":
-            gate, up = np.split(y, 2, axis=1)
-            y = gate * sigmoid(gate) * up
-        elif self.activation == "gelu":
-            y = y * sigmoid(f32(1.5957691216) * (y + f32(0.044715) * y * y * y))
+        y = activate(y + self.bias, self.activation)
         return y if residual is None else y + residual
 
     def look_up(self, ids):
         return operand(self.weight[ids], self.dtype)
 
 
+def first_by_rank(keys, count):
+    return np.sort(ranked(np.where(np.isnan(keys), -INF, keys))[:count])
+
+
+def route_row(logits, routing, bias):
+    if routing.scores == "softmax":
+        e = exp(logits - logits.max())
+        scores = e / lane_sum(e)
+    else:
+        scores = sigmoid(logits)
+    keys, open_to = scores if bias is None else scores + bias, np.arange(len(scores))
+    keys = np.where(np.isnan(keys), -INF, keys)
+    if routing.groups > 1:
+        groups = np.sort(keys.reshape(routing.groups, -1))
+        open_to = open_to.reshape(groups.shape)[
+            first_by_rank(groups[:, -1] + groups[:, -2], routing.top_groups)
+        ].ravel()
+    chosen = open_to[first_by_rank(keys[open_to], routing.top_k)]
+    weights = scores[chosen]
+    if routing.normalised:
+        weights = weights / (functools.reduce(np.add, weights, f32(0)) + f32(1e-20))
+    return chosen, weights * f32(routing.scale)
+
+
+def route(logits, routing, bias=None):
+    experts, weights = (np.zeros((len(logits), routing.top_k), kind) for kind in (np.int32, f32))
+    for row, own in enumerate(logits):
+        experts[row], weights[row] = route_row(own, routing, bias)
+    return SimpleNamespace(experts=experts, weights=weights)
+
+
+class Experts:
+    def __init__(self, dtype, weight, bias, activation, whole, count):
+        self.dtype, self.activation, self.weight, self.count = dtype, activation, np.array(weight), count
+        self.bias = np.zeros(len(weight), f32) if bias is None else np.array(bias, f32)
+
+    def pairs(self, x, experts):
+        size = len(self.weight) // self.count
+        y = np.zeros((len(x), size // 2 if self.activation.startswith("gated") else size), f32)
+        for expert in set(experts.tolist()):
+            own = slice(expert * size, (expert + 1) * size)
+            linear = Linear(self.dtype, self.weight[own], self.bias[own], self.activation)
+            y[experts == expert] = linear(x[experts == expert])
+        return y
+
+    def expand(self, x, routes):
+        return self.pairs(x.repeat(routes.experts.shape[1], axis=0), routes.experts.ravel())
+
+    def combine(self, x, routes, residual=None):
+        results, (rows, top_k) = self.pairs(x, routes.experts.ravel()), routes.experts.shape
+        y = np.zeros((rows, results.shape[1]), f32)
+        for slot in range(top_k):
+            y = y + routes.weights[:, slot, None] * results[slot::top_k]
+        return y if residual is None else y + residual
+
+
+class Vector:
+    def __init__(self, weight):
+        self.weight = np.array(weight, f32)
+
+    def __call__(self):
+        return self.weight
+
+
 # 4. Norms
 
 
 class Norm:
-    def __init__(self, weight, bias, epsilon):
+    def __init__(self, weight, bias, epsilon, first=0):
         self.weight, self.bias, self.epsilon = np.array(weight, f32), bias, f32(epsilon)
+        self.columns = slice(first, first + self.weight.size)
 
     def __call__(self, rows):
         size, centred = f32(self.weight.shape[-1]), self.bias is not None
-        x = rows[:, : self.weight.size].reshape(len(rows), *self.weight.shape)
+        x = rows[:, self.columns].reshape(len(rows), *self.weight.shape)
         d = x - (lane_sum(x) / size)[..., None] if centred else x
         squares = lane_sum(d, lambda lanes, terms: fma(terms, terms, lanes))
         scale = 1 / np.sqrt(squares / size + self.epsilon)
         y = d * scale[..., None] * self.weight + (self.bias if centred else f32(0))
-        return np.concatenate([y.reshape(len(rows), self.weight.size), rows[:, self.weight.size :]], axis=1)
+        rows = rows.copy()
+        rows[:, self.columns] = y.reshape(len(rows), self.weight.size)
+        return rows
 
 
 # 5. RoPE
@@ -188,41 +302,48 @@ def rotations(frequencies, scale, positions):
 
 
 def rotate(heads, rotation):
-    (a, b), (cos, sin) = np.split(heads, 2, axis=-1), np.split(rotation, 2)
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+    (a, b), (cos, sin) = np.split(heads[:, : len(rotation)], 2, axis=-1), np.split(rotation, 2)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, heads[:, len(rotation) :]], axis=-1)
 
 
 # 6. Attention
 
 
-def attend(q, keys, values, first):
+def attend(q, keys, values, first, cap, sinks):
     """q is [heads, size]. The keys and values are [positions, heads, size], from position `first` on."""
     scores = np.zeros(keys.shape[:2], f32)
     for d in range(q.shape[1]):
         scores = fma(q[:, d], keys[:, :, d], scores)
-    weights = exp(scores - scores.max(axis=0))
-    total = lane_sum(np.concatenate([np.zeros((first, len(q)), f32), weights]).T)
+    scores = scores if cap is None else soft_cap(scores, cap)
+    sinks = np.full(len(q), -INF) if sinks is None else sinks
+    top = np.maximum(scores.max(axis=0), sinks)
+    weights = exp(scores - top)
+    total = lane_sum(np.concatenate([np.zeros((first, len(q)), f32), weights]).T) + exp(sinks - top)
     y = np.zeros_like(q)
     for weight, value in zip(weights, values, strict=True):
         y = fma(weight[:, None], value, y)
     return y / total[:, None]
 
 
+def batch(spans, wanted=(), pools=()):
+    return SimpleNamespace(
+        spans=[span for span in spans for _ in span.tokens],
+        tokens=np.int32([token for span in spans for token in span.tokens]),
+        positions=np.int32([span.start + i for span in spans for i in range(len(span.tokens))]),
+        wanted=np.array(wanted, np.intp),
+        fill=lambda results: None,  # only a device that queues has tokens to fill in
+    )
+
+
 class Attention:
-    def __init__(self, dtype, layers, heads, kv_heads, head_size, pages):
+    def __init__(self, dtype, layers, heads, kv_heads, head_size, pages, sliding=False):
+        self.pages_of = lambda span: list(span.window_pages if sliding else span.pages)
         self.dtype, self.heads, self.kv_heads, self.head_size = dtype, heads, kv_heads, head_size
         self.pool = np.zeros((layers, pages, PAGE_SIZE, 2, heads, head_size), f32)  # with a copy for each query head
 
-    def batch(self, spans, wanted=()):
-        return SimpleNamespace(
-            spans=[span for span in spans for _ in span.tokens],
-            tokens=np.int32([token for span in spans for token in span.tokens]),
-            positions=np.int32([span.start + i for span in spans for i in range(len(span.tokens))]),
-            wanted=np.array(wanted, np.intp),
-            fill=lambda results: None,  # only a device that queues has tokens to fill in
-        )
+    batch = staticmethod(batch)
 
-    def __call__(self, layer, qkv, batch, scale, rotations=None, window=None):
+    def __call__(self, layer, qkv, batch, scale, rotations=None, window=None, soft_cap=None, sinks=None):
         queries, y = [], []
         for row, (span, position) in enumerate(zip(batch.spans, batch.positions, strict=True)):
             q, k, v = np.split(qkv[row].reshape(-1, self.head_size), [self.heads, self.heads + self.kv_heads])
@@ -231,11 +352,11 @@ class Attention:
             queries.append(q * f32(scale))
             if position >= span.stored:
                 both = stored([k, v], self.dtype).repeat(self.heads // self.kv_heads, axis=1)
-                self.pool[layer, span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = both
+                self.pool[layer, self.pages_of(span)[position // PAGE_SIZE], position % PAGE_SIZE] = both
         for q, span, position in zip(queries, batch.spans, batch.positions, strict=True):
             first = max(0, position + 1 - window) if window else 0
-            seen = np.concatenate(self.pool[layer, span.pages])[first : position + 1]
-            y.append(attend(q, seen[:, 0], seen[:, 1], first).ravel())
+            seen = np.concatenate(self.pool[layer, self.pages_of(span)])[first : position + 1]
+            y.append(attend(q, seen[:, 0], seen[:, 1], first, soft_cap, sinks).ravel())
         return np.array(y)
 
     def copy_page(self, source, target):
@@ -366,10 +487,14 @@ class ReferenceKernels:
     name = "reference"
 
     def __init__(self, dtype):
-        self.linear, self.attention = functools.partial(Linear, dtype), functools.partial(Attention, dtype)
+        self.linear, self.experts, self.attention = (
+            functools.partial(kind, dtype) for kind in (Linear, Experts, Attention)
+        )
+        self.vector, self.batch, self.route = Vector, batch, route
+        self.activate, self.multiply, self.clip, self.soft_cap = activate, np.multiply, clip, soft_cap
 
-    def rms_norm(self, weight, epsilon):
-        return Norm(weight, None, epsilon)
+    def rms_norm(self, weight, epsilon, first=0, for_matmul=True):
+        return Norm(weight, None, epsilon, first)
 
     def layer_norm(self, weight, bias, epsilon):
         return Norm(weight, np.array(bias, f32), epsilon)
@@ -383,6 +508,20 @@ class ReferenceKernels:
 
     def rope(self, frequencies, scale):
         return functools.partial(rotations, frequencies, scale)
+
+    def scale(self, x, factor):
+        return x * f32(factor)
+
+    def columns(self, x, runs):
+        return x[:, [column for run in runs for column in run]]
+
+    def download(self, arrays):
+        stacked = np.array(arrays).swapaxes(0, 1)
+        return lambda: stacked
+
+    def logprobs(self, logits, tokens, temperature):
+        results = (score(row, token, 0, (), temperature) for row, token in zip(logits, tokens.tolist(), strict=True))
+        return np.array([result.logprob if result else np.nan for result in results], f32)
 
     def query(self, scores, draws):
         def answer(logits):
