@@ -94,13 +94,14 @@ def matmul(config: ModelConfig) -> None:
 def attention(config: ModelConfig) -> None:
     """Ours also stores the new keys and values, and reads scattered pages. torch's gets them in one piece."""
     heads, kv_heads, size = config.heads, config.kv_heads, config.head_size
+    kernels = TritonKernels(DEVICE, "bfloat16")
     for sequences, new, length in ATTENTION:
         pages, read = sequences * ceil_div(length, PAGE_SIZE), 4 * sequences * length * kv_heads * size
         layers = copies(read)
-        pool = TritonKernels(DEVICE, "bfloat16", 0).attention(len(layers), heads, kv_heads, size, pages)
+        pool = kernels.attention(len(layers), heads, kv_heads, size, pages)
         pool._pool.normal_()
         tables = np.random.default_rng(0).permutation(pages).reshape(sequences, -1).tolist()
-        batch = pool.batch([Span([0] * new, length - new, table) for table in tables])
+        batch = kernels.batch([Span([0] * new, length - new, table) for table in tables], (), [pool])
         qkv = torch.randn(sequences * new, (heads + 2 * kv_heads) * size, device=DEVICE)
         ours = [functools.partial(pool, layer, qkv, batch, size**-0.5) for layer in layers]
 

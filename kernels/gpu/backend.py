@@ -15,13 +15,16 @@ from samebit.kernels.gpu.activation import activate, soft_cap
 from samebit.kernels.gpu.attention import Attention
 from samebit.kernels.gpu.batch import Batch
 from samebit.kernels.gpu.card import card_of
+from samebit.kernels.gpu.experts import Experts
 from samebit.kernels.gpu.interpreter import INTERPRETED, correct_interpreter
 from samebit.kernels.gpu.linear import Linear
+from samebit.kernels.gpu.matrices import Matrices
 from samebit.kernels.gpu.norm import Norm
 from samebit.kernels.gpu.rope import rotations
+from samebit.kernels.gpu.routing import Routes, route
 from samebit.kernels.gpu.sampling.queries import Queries, token_logprobs
 from samebit.kernels.gpu.transfer import Uploader, dense, download, pinned, upload
-from samebit.kernels.interface import PAGE_SIZE, Activation, Array, Draw, QueryResults, Score, Span
+from samebit.kernels.interface import PAGE_SIZE, Activation, Array, Draw, QueryResults, Routing, Score, Span
 
 Weights = NDArray[Any] | torch.Tensor
 """A trainer's are tensors of any float type, on the device already. A layer keeps a copy."""
@@ -66,6 +69,10 @@ class TritonKernels:
         offsets = None if bias is None else self._tensor(bias)
         return Linear(self._tensor(weight, self._dtype), offsets, activation, whole)
 
+    def experts(self, weight: Weights, bias: Weights | None, activation: Activation, whole: int, count: int) -> Experts:
+        offsets = None if bias is None else self._tensor(bias)
+        return Experts(self._tensor(weight, self._dtype), offsets, activation, count)
+
     def vector(self, weight: Weights) -> Vector:
         return Vector(self._tensor(weight))
 
@@ -83,7 +90,7 @@ class TritonKernels:
         layer.write_bias(first, self._tensor(bias))
 
     def move_weight(self, layer: Any, to_host: bool) -> None:
-        if isinstance(layer, Linear):  # the rest is too small to matter
+        if isinstance(layer, Matrices):  # the rest is too small to matter
             layer.weight = pinned(layer.weight) if to_host else layer.weight.to(self._device, non_blocking=True)
 
     def rope(self, frequencies: Weights, scale: float) -> Callable[[Array], Array]:
@@ -117,6 +124,9 @@ class TritonKernels:
 
     def columns(self, x: Array, runs: Sequence[range]) -> Array:
         return torch.cat([x.narrow(1, run.start, len(run)) for run in runs], dim=1)
+
+    def route(self, logits: Array, routing: Routing, bias: Array | None = None) -> Routes:
+        return route(dense(logits), routing, None if bias is None else dense(bias))
 
     def download(self, arrays: Sequence[Array]) -> Callable[[], NDArray[Any]]:
         stacked = torch.stack(list(arrays), dim=1)

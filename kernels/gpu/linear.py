@@ -5,15 +5,14 @@ order, and then the segments are added in order. With many rows one program does
 program, so that the whole GPU reads the weights, and a second kernel adds them. The additions are the same ones.
 """
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
 
 from samebit.base.integers import ceil_div
 from samebit.kernels.gpu import UNFUSED
-from samebit.kernels.gpu.activation import activated, is_gated, result_dtype
+from samebit.kernels.gpu.activation import result_dtype
+from samebit.kernels.gpu.matrices import Matrices, Tile, finish
 from samebit.kernels.gpu.transfer import dense
 from samebit.kernels.interface import Activation
 
@@ -21,45 +20,8 @@ _PROGRAMS = 128  # about as many as a large GPU runs at once
 _SHORTEST_SEGMENT = 8  # in steps
 _ROW_TILES_TOGETHER = tl.constexpr(8)  # these run side by side, so that they find each other's weights in the L2 cache
 _FINISHED_AT_ONCE = 1024
-
-
-@dataclass(frozen=True)
-class _Tile:
-    rows: int
-    columns: int
-    step: int  # inputs per multiplication
-    stages: int
-
-
-# Both fit the 99 KB of shared memory that the smallest supported GPUs have.
-_HALF_TILE = _Tile(rows=128, columns=128, step=64, stages=4)
-_FLOAT_TILE = _Tile(rows=64, columns=128, step=16, stages=3)
-
-
-@triton.jit
-def _finish(
-    sums: tl.tensor, rows: tl.tensor, first_column: tl.tensor, count: tl.tensor,
-    bias_ptr: tl.tensor, residual_ptr: tl.tensor, y_ptr: tl.tensor,
-    COLUMNS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
-) -> None:  # fmt: skip
-    height: tl.constexpr = sums.shape[0]
-    width: tl.constexpr = sums.shape[1]
-    if bias_ptr is not None:
-        columns = first_column + tl.arange(0, width)
-        sums += tl.load(bias_ptr + columns, mask=columns < COLUMNS, other=0.0)[None, :]
-    if OUTPUTS < COLUMNS:
-        gate, up = tl.split(tl.reshape(sums, (height, width // 2, 2)))
-        y = activated(gate, up, ACTIVATION)
-        outputs = first_column // 2 + tl.arange(0, width // 2)
-        outputs = tl.max_contiguous(tl.multiple_of(outputs, width // 2), width // 2)
-    else:
-        y = activated(sums, None, ACTIVATION)
-        outputs = first_column + tl.arange(0, width)
-    offsets = rows.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :]
-    inside = (rows < count)[:, None] & (outputs < OUTPUTS)[None, :]
-    if residual_ptr is not None:
-        y += tl.load(residual_ptr + offsets, mask=inside, other=0.0)
-    tl.store(y_ptr + offsets, y.to(y_ptr.dtype.element_ty), mask=inside)
+_HALF_TILE = Tile(rows=128, columns=128, step=64, stages=4)
+_FLOAT_TILE = Tile(rows=64, columns=128, step=16, stages=3)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -96,7 +58,7 @@ def _multiply(
         offsets = (tl.program_id(1) * count + rows).to(tl.int64)[:, None] * COLUMNS + columns[None, :]
         tl.store(y_ptr + offsets, total, mask=(rows < count)[:, None] & (columns < COLUMNS)[None, :])
     else:
-        _finish(total, rows, first_column, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, OUTPUTS, ACTIVATION)
+        finish(total, rows, first_column, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, OUTPUTS, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -112,21 +74,16 @@ def _add_segments(
     for segment in tl.static_range(SEGMENTS):
         offsets = (segment * count + rows).to(tl.int64)[:, None] * COLUMNS + columns[None, :]
         total += tl.load(sums_ptr + offsets, mask=inside, other=0.0)
-    _finish(total, rows, tl.program_id(1) * WIDTH, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, OUTPUTS, ACTIVATION)
+    finish(total, rows, tl.program_id(1) * WIDTH, count, bias_ptr, residual_ptr, y_ptr, COLUMNS, OUTPUTS, ACTIVATION)
 
 
-class Linear:
+class Linear(Matrices):
     """A weight matrix on the device, with its bias and activation. With a residual, the result is float32."""
 
     def __init__(
         self, weight: torch.Tensor, bias: torch.Tensor | None, activation: Activation, whole: int | None = None
     ) -> None:
-        self._columns, self._inputs = weight.shape
-        self._outputs = self._columns
-        if is_gated(activation):  # each gate beside its up projection, where one thread gets both
-            weight, bias = _interleaved(weight), None if bias is None else _interleaved(bias)
-            self._outputs //= 2
-        self.weight, self._bias, self._activation = weight.contiguous(), bias, activation
+        super().__init__(weight, bias, activation)
         self._tile = tile = _FLOAT_TILE if weight.dtype == torch.float32 else _HALF_TILE
         self._column_tiles = ceil_div(self._columns, tile.columns)
         # By the whole matrix, so that a rank's part of it is added up in the same order.
@@ -157,21 +114,3 @@ class Linear:
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
         return self.weight.index_select(0, ids).float()
-
-    def write_weight(self, first: int, weight: torch.Tensor) -> None:
-        self.weight[self._places(first, len(weight))] = weight
-
-    def write_bias(self, first: int, bias: torch.Tensor) -> None:
-        assert self._bias is not None
-        self._bias[self._places(first, len(bias))] = bias
-
-    def _places(self, first: int, count: int) -> torch.Tensor:
-        """Where these rows lie, which differs once they are interleaved."""
-        if not 0 <= first <= self._columns - count:
-            raise ValueError("the values do not fit the layer")
-        rows = torch.arange(first, first + count, device=self.weight.device)
-        return rows % self._outputs * (self._columns // self._outputs) + rows // self._outputs
-
-
-def _interleaved(halves: torch.Tensor) -> torch.Tensor:
-    return torch.stack(halves.chunk(2), dim=1).flatten(0, 1)

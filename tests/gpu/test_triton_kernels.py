@@ -89,20 +89,31 @@ def test_rotations_are_right_at_far_positions():
 class AttentionCase:
     """Two sequences in scattered pages that start out full of NaN, so that a stray read shows."""
 
-    def __init__(self, dtype, heads, kv_heads, head_size, window=None, length=301):
+    def __init__(self, dtype, heads, kv_heads, head_size, window=None, length=301, turned=None, cap=None, sinks=False):
         pages = ceil_div(length, PAGE_SIZE)
-        self.window, self.kernels = window, triton_kernels(dtype)
+        self.window, self.cap, self.kernels = window, cap, triton_kernels(dtype)
         self.attention = self.kernels.attention(2, heads, kv_heads, head_size, 2 * pages)
         self.attention._pool.fill_(torch.nan)
-        self.frequencies = 100.0 ** -torch.linspace(0, 1, head_size // 2)
+        self.frequencies = 100.0 ** -torch.linspace(0, 1, (turned or head_size) // 2)
         self.qkv, self.other = torch.randn(2, length, (heads + 2 * kv_heads) * head_size)
         self.tables = torch.randperm(2 * pages).view(2, -1).tolist()
+        self.sinks = 3 + torch.randn(heads) if sinks else None
+        self._shape = heads, kv_heads, self.frequencies, 0.2, getattr(torch, dtype)
+
+    def batch(self, spans):
+        return self.kernels.batch(spans, (), [self.attention])
 
     def run(self, *parts, stored=0):
-        batch = self.attention.batch([Span([0] * len(qkv), start, table, stored) for qkv, start, table in parts])
+        batch = self.batch([Span([0] * len(qkv), start, table, stored) for qkv, start, table in parts])
+        return self.attend(self.attention, torch.cat([qkv for qkv, _, _ in parts]), batch)
+
+    def attend(self, pool, qkv, batch):
         rotations = self.kernels.rope(self.frequencies.numpy(), 1.0)(batch.positions)
-        qkv = torch.cat([qkv for qkv, _, _ in parts]).to(DEVICE)
-        return self.attention(1, qkv, batch, 0.2, rotations, self.window)
+        sinks = None if self.sinks is None else self.kernels.vector(self.sinks)()
+        return pool(1, qkv.to(DEVICE), batch, 0.2, rotations, self.window, self.cap, sinks)
+
+    def reference(self):
+        return reference.attention(self.qkv, *self._shape, self.window, self.cap, self.sinks)
 
 
 @pytest.fixture
@@ -110,39 +121,47 @@ def short_segments(monkeypatch):
     monkeypatch.setattr("samebit.kernels.gpu.batch.SEGMENT", 128)
 
 
-each_head_shape = pytest.mark.parametrize(
-    ("dtype", "heads", "kv_heads", "head_size", "window"),
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_size", "window", "options"),
     [
-        ("bfloat16", 4, 2, 128, None),
-        ("bfloat16", 7, 1, 80, 37),
-        ("bfloat16", 1, 1, 256, 129),
-        ("float16", 3, 1, 64, None),
-        ("float16", 2, 2, 6, 1),
-        ("float32", 2, 1, 100, None),
-        ("float32", 1, 1, 16, 150),
+        ("bfloat16", 4, 2, 128, None, {}),
+        ("bfloat16", 7, 1, 80, 37, {"turned": 20, "sinks": True}),
+        ("bfloat16", 1, 1, 256, 129, {"cap": 5.0}),
+        ("float16", 3, 1, 64, None, {}),
+        ("float16", 2, 2, 6, 1, {}),
+        ("float32", 2, 1, 100, None, {"turned": 50}),
+        ("float32", 4, 2, 16, 150, {"cap": 2.0, "sinks": True}),
     ],
 )
-
-
-@each_head_shape
-def test_attention_matches_the_reference(short_segments, dtype, heads, kv_heads, head_size, window):
-    case = AttentionCase(dtype, heads, kv_heads, head_size, window)
-    expected = reference.attention(case.qkv, heads, kv_heads, case.frequencies, 0.2, getattr(torch, dtype), window)
-    # Queries and the softmax's weights are rounded too, on their way into the tensor cores.
-    assert_close(case.run((case.qkv, 0, case.tables[0])), expected, dtype, atol=max(1e-5, 8 * ROUNDING[dtype]))
-
-
-@each_head_shape
-def test_attention_has_the_same_bits_in_any_chunks_and_spread(
-    short_segments, dtype, heads, kv_heads, head_size, window
+def test_attention_matches_the_reference_and_has_the_same_bits_in_any_chunks_and_spread(
+    short_segments, dtype, heads, kv_heads, head_size, window, options
 ):
-    case = AttentionCase(dtype, heads, kv_heads, head_size, window)
+    case = AttentionCase(dtype, heads, kv_heads, head_size, window, **options)
     expected = case.run((case.qkv, 0, case.tables[0]))
+    # Queries and the softmax's weights are rounded too, on their way into the tensor cores.
+    assert_close(expected, case.reference(), dtype, atol=max(1e-5, 8 * ROUNDING[dtype]))
     case.attention._pool.fill_(torch.nan)
     cuts = [0, 1, 8, 127, 128, 129, 255, 257, 300, 301]  # the short ones from 128 on are spread over their segments
     for start, end in itertools.pairwise(cuts):
         beside = case.other[start % 5 : start % 5 + 1], 0, case.tables[0]
         assert bits(case.run(beside, (case.qkv[start:end], start, case.tables[1]))[1:]) == bits(expected[start:end])
+
+
+def test_a_sliding_pool_reads_no_page_behind_its_window_and_shares_a_batch_with_other_pools(short_segments):
+    case = AttentionCase("bfloat16", 4, 1, 16, window=21, length=170)
+    expected = case.run((case.qkv, 0, case.tables[0]))
+    sliding, wider = case.kernels.attention(2, 4, 1, 16, 12, sliding=True), case.kernels.attention(1, 1, 1, 16, 99)
+    for pool in sliding, case.attention:
+        pool._pool.fill_(torch.nan)
+    for start, end in itertools.pairwise([0, 36, 37, 150, 151, 170]):
+        kept = [11 - page if (page + 1) * PAGE_SIZE > start - 20 else 0 for page in range(11)]
+        spans = [
+            Span([0], 0, [0], 1, window_pages=[0]),
+            Span([0] * (end - start), start, case.tables[1], 0, None, kept),
+        ]
+        batch = case.kernels.batch(spans, (), [wider, sliding, case.attention])
+        for pool in sliding, case.attention:
+            assert bits(case.attend(pool, case.qkv[[0, *range(start, end)]], batch)[1:]) == bits(expected[start:end])
 
 
 def test_long_decodes_are_spread_while_there_is_room_and_get_the_bits_of_a_prefill(monkeypatch):
@@ -151,7 +170,7 @@ def test_long_decodes_are_spread_while_there_is_room_and_get_the_bits_of_a_prefi
     case = AttentionCase("bfloat16", 1, 1, 32, length=2 * SEGMENT + 9)
     expected = case.run((case.qkv, 0, case.tables[0]))
     last = case.qkv[-1:], len(case.qkv) - 1, case.tables[0]
-    counts = case.attention.batch([Span([0], *last[1:])] * 2).inputs.counts
+    counts = case.batch([Span([0], *last[1:])] * 2).inputs.counts
     assert counts[:2].tolist() == [3 + 1, 1]
     assert bits(case.run(last, last, stored=len(case.qkv))) == bits(expected[-1:]) * 2
 
@@ -180,14 +199,27 @@ def test_bad_shapes_and_pages_are_refused():
     kernels = triton_kernels("float32")
     linear, attention = kernels.linear(torch.ones(4, 8).numpy()), kernels.attention(1, 1, 1, 2, 3)
     x, qkv = torch.ones(1, 8, device=DEVICE), torch.ones(1, 6, device=DEVICE)
+    sliding = kernels.attention(1, 1, 1, 2, 3, sliding=True)
+
+    def batch(start=0, page=0, pool=attention):
+        return kernels.batch([Span([0], start, [page])], (), [pool])
+
     for message, call in [
         ("does not match", lambda: linear(qkv)),
         ("does not match", lambda: linear(x, x)),
         ("does not match", lambda: kernels.rms_norm(torch.ones(8).numpy(), 1.0)(qkv)),
-        ("does not match", lambda: attention(0, x, attention.batch([Span([0], 0, [0])]), 1.0)),
-        ("outside its pages", lambda: attention.batch([Span([0], PAGE_SIZE, [0])])),
-        ("outside the pool", lambda: attention.batch([Span([0], 0, [3])])),
-        ("outside the pool", lambda: attention.batch([Span([0], 0, [-1])])),
+        ("does not match", lambda: kernels.rms_norm(torch.ones(8), 1.0, first=1)(x)),
+        ("does not match", lambda: attention(0, x, batch(), 1.0)),
+        ("rotations do not match", lambda: attention(0, qkv, batch(), 1.0, rotations=x)),
+        ("sinks do not match", lambda: attention(0, qkv, batch(), 1.0, sinks=x[0])),
+        ("factors do not match", lambda: kernels.multiply(x, x[0])),
+        ("tokens do not match", lambda: kernels.logprobs(x, x[0].int(), 1.0)),
+        ("even number", lambda: kernels.activate(x[:, :3], "gated_silu")),
+        ("not made for this pool", lambda: sliding(0, qkv, batch(), 1.0)),
+        ("outside its pages", lambda: batch(start=PAGE_SIZE)),
+        ("outside its pages", lambda: batch(pool=sliding)),
+        ("outside the pool", lambda: batch(page=3)),
+        ("outside the pool", lambda: batch(page=-1)),
         ("outside the pool", lambda: attention.copy_page(0, 3)),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -240,7 +272,6 @@ def test_the_matmuls_of_real_shapes_match_the_reference(tmp_path, shape):
 @each_dtype
 def test_attention_of_a_real_shape_matches_the_reference(dtype):
     case = AttentionCase(dtype, 32, 8, 128, length=1100)
-    expected = reference.attention(case.qkv, 32, 8, case.frequencies, 0.2, getattr(torch, dtype), None)
     together = case.run((case.qkv, 0, case.tables[0]))
-    assert_close(together, expected, dtype, atol=max(5e-5, 16 * ROUNDING[dtype]))
+    assert_close(together, case.reference(), dtype, atol=max(5e-5, 16 * ROUNDING[dtype]))
     assert torch.equal(case.run((case.qkv[-1:], 1099, case.tables[0])), together[-1:])

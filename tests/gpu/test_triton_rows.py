@@ -4,22 +4,23 @@ from typing import get_args
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from samebit.kernels.interface import Activation, Score
 
+from support import reference
 from support.gpu import DEVICE, Waits, assert_close, bits, triton_kernels
 
 pytestmark = pytest.mark.triton
 
 
 @pytest.mark.parametrize("activation", get_args(Activation))
-def test_activate_gives_the_bits_and_the_dtype_of_a_matmuls_own_activation(activation):
+def test_activate_is_right_and_gives_the_bits_and_the_dtype_of_a_matmuls_own_activation(activation):
     weight, bias, x = torch.randn(154, 9), torch.randn(154), 3 * torch.randn(30, 9, device=DEVICE)
     for kernels in map(triton_kernels, ["bfloat16", "float32"]):
         fused = kernels.linear(weight, bias, activation)(x)
-        apart = kernels.activate(kernels.linear(weight, bias)(x), activation)
+        apart = kernels.activate(sums := kernels.linear(weight, bias)(x), activation)
         assert (apart.dtype, bits(apart)) == (fused.dtype, bits(fused))
+    assert_close(apart, reference.activate(sums.cpu(), activation), "float32", atol=1e-5)
 
 
 def test_an_activation_keeps_a_nan():
@@ -31,7 +32,7 @@ def test_an_activation_keeps_a_nan():
 def test_a_soft_cap_is_right_near_zero_and_far_out():
     x = torch.cat([torch.logspace(-20, 20, 200), torch.linspace(0, 200, 2000), torch.tensor([torch.inf])])
     x = torch.stack([x, -x])
-    assert_close(triton_kernels("bfloat16").soft_cap(x.to(DEVICE), 30), 30 * torch.tanh(x.double() / 30), "float32")
+    assert_close(triton_kernels("bfloat16").soft_cap(x.to(DEVICE), 30), reference.soft_cap(x, 30), "float32")
 
 
 def test_plain_operations_work_in_float32():
@@ -48,8 +49,7 @@ def test_plain_operations_work_in_float32():
 @pytest.mark.parametrize(("first", "shape"), [(0, (3, 22)), (0, (30,)), (30, (17,)), (5, (2, 22)), (66, (22,))])
 def test_a_norm_of_a_slice_leaves_the_rest_of_the_row(first, shape):
     x, weight = torch.randn(19, 88), torch.randn(shape)
-    expected, covered = x.clone(), slice(first, first + weight.numel())
-    expected[:, covered] = (F.rms_norm(x[:, covered].unflatten(1, shape), shape[-1:], eps=1e-2) * weight).flatten(1)
+    expected = reference.rms_norm(x, weight, 1e-2, first)
     assert_close(triton_kernels("bfloat16").rms_norm(weight, 1e-2, first)(x.to(DEVICE)), expected, "float32", atol=2e-6)
 
 
