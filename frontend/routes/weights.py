@@ -24,6 +24,7 @@ from samebit.protocol.weight_versions import checked_version
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Port = Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
 _GROUP = "weight_update_group"
 
 
@@ -67,9 +68,14 @@ class _Group(msgspec.Struct, kw_only=True):
     group_name: _Name = _GROUP
 
 
+class _Begin(msgspec.Struct, kw_only=True):
+    group_name: _Name | None = None
+    master_port: _Port | None = None
+
+
 class _Join(_Group, kw_only=True):
     master_address: _Name
-    master_port: Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
+    master_port: _Port
     rank_offset: _Size
     world_size: _Size
     backend: Literal["gloo", "nccl"] | None = None
@@ -128,7 +134,8 @@ async def destroy_group(context: RouteContext) -> Action:
 
 @_answered
 async def begin_update(context: RouteContext) -> Action:
-    return BeginUpdate()
+    body = await context.read(_Begin)
+    return BeginUpdate(body.group_name, body.master_port)
 
 
 @_answered

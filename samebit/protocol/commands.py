@@ -100,6 +100,9 @@ class RefuseBucket(_Action, frozen=True):
 class BeginUpdate(_Action, frozen=True):
     """With EndUpdate, an optional pair around a group's buckets."""
 
+    group: str | None = None  # it is refused unless the server is in this group,
+    port: int | None = None  # and joined it at this port
+
 
 class EndUpdate(_Action, frozen=True):
     """Swaps in the buckets that have come."""

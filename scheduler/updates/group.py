@@ -59,6 +59,13 @@ class Group:
     def join(self) -> None:
         self._ask(self._terms, [], "joining")
 
+    def check(self, port: int | None) -> None:
+        """Refuses if the trainer at this port would broadcast in vain."""
+        if port not in (None, self._terms.port):
+            raise InvalidRequest(f"the group {self._terms.group!r} is now that of a trainer at another master_port")
+        if any(process.poll() is not None for process, _ in self._members):
+            raise InvalidRequest(f"the receiver for the group {self._terms.group!r} has ended; join it again")
+
     def receive(self, tensors: Sequence[Tensor]) -> list[tuple[str, Weights]]:
         """They arrive in memory that the two processes share."""
         dtypes, offsets = [numpy_dtype(tensor.dtype, tensor.name) for tensor in tensors], [0]

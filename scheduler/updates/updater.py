@@ -67,6 +67,8 @@ class Updater:
                     self._leave(group)
                 return ""
             case BeginUpdate():
+                if action.group is not None:
+                    self._group(action.group).check(action.port)
                 return self._buckets.begin()
             case EndUpdate():
                 return self._buckets.end(action.version)
