@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from samebit.base.generation import FinishReason, GenerationParams
 from samebit.detokenizer.stop_strings import Match, StopMatcher
-from samebit.detokenizer.thought import ThoughtTracker
+from samebit.detokenizer.thought import HarmonyTracker, ThinkTracker, ThoughtTracker
 from samebit.protocol.fingerprint import weights_digest_in
 from samebit.protocol.messages import Chunk, Sampled
 from samebit.protocol.weight_versions import VersionRange, joined
-from samebit.text.markup import END_THINK, THINK, ends_in_thought
 from samebit.text.vocabulary import Vocabulary
 
 
@@ -37,7 +36,7 @@ class Chunker:
             params.skip_special_tokens, () if params.starts_text else context, params.keep_markup
         )
         self._matcher = StopMatcher(params.stop)
-        self._thought = None if params.stop_in_reasoning else ThoughtTracker(self._starts_in_thought(context))
+        self._thought = None if params.stop_in_reasoning else self._tracker(vocabulary, context)
         self._matches: list[Match] = []  # they wait here while it is open whether they lie in a thought
         self._held: deque[_Held] = deque()
         self._cuts: deque[tuple[int, int]] = deque()  # (tokens, characters) so far, wherever no character is split
@@ -77,10 +76,11 @@ class Chunker:
             cut = self._cuts.popleft()
         return self._release(*cut) if cut else None
 
-    def _starts_in_thought(self, context: Sequence[int]) -> bool:
+    def _tracker(self, vocabulary: Vocabulary, context: Sequence[int]) -> ThoughtTracker:
+        tracker = HarmonyTracker if vocabulary.has_harmony else ThinkTracker
         if self._params.starts_in_thought is not None:
-            return self._params.starts_in_thought
-        return ends_in_thought(b"".join(map(self._spelling, context)).decode(errors="replace"))
+            return tracker(self._params.starts_in_thought)
+        return tracker(tracker.is_open_after(b"".join(map(self._spelling, context)).decode(errors="replace")))
 
     def _find_stop(self, sampled: Sampled, text: str) -> Match | None:
         """Of the stop strings that count, the one that starts first."""
@@ -90,7 +90,7 @@ class Chunker:
         if sampled.position >= self._params.min_tokens:
             self._matches += matches
         if thought:
-            thought.feed(text + (skipped if skipped in (THINK, END_THINK) else ""), self._length)
+            thought.feed(text + (skipped if skipped in thought.tags else ""), self._length)
             if thought.undecided and not sampled.finish_reason:
                 return None
         matches, self._matches = self._matches, []

@@ -58,7 +58,7 @@ class Admission:
         self._config = config
         self._tokenizer = tokenizer
         self._max_length = max_length
-        eos = {*config.eos_token_ids, tokenizer.eos_token_id}
+        eos = {*config.eos_token_ids, tokenizer.eos_token_id, *tokenizer.vocabulary.turn_ends}
         self._eos = {token for token in eos if token is not None and 0 <= token < config.vocab_size}
 
     def admit(self, requests: Sequence[Request], one_response: bool) -> list[Admitted]:

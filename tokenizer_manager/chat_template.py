@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from samebit.base.errors import InvalidRequest
-from samebit.text.markup import THINK, ends_in_thought
+from samebit.text.markup import harmony
+from samebit.text.markup.think import THINK, ends_in_thought
 
 # The arguments of transformers' renderer, which a template's variables would collide with.
 _RESERVED = {"messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask", "self"}
@@ -41,6 +42,8 @@ class Conversation(msgspec.Struct, frozen=True, kw_only=True):
 
     def starts_in_thought(self, prompt: str) -> bool:
         """Whether the reply to its prompt does. Tags in earlier messages are just text."""
+        if harmony.is_prompt(prompt):
+            return harmony.ends_in_thought(prompt)
         begun = self.messages[-1]["content"] if self.is_prefilled else ""
         if self.is_prefilled and not begun:  # the prefill is a thought alone
             return True

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from samebit.base.errors import FatalError
-from samebit.config.model_files import read_json, without_byte_order_marks
+from samebit.config.model_files import PROCESSOR_FILES, read_json, without_byte_order_marks
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 
@@ -54,6 +54,12 @@ def _json_if_any(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
+def _processors_template(folder: Path) -> str | None:
+    """A multimodal checkpoint may keep its template with its processor alone."""
+    found = (_json_if_any(folder / name).get("chat_template") for name in PROCESSOR_FILES)
+    return next((source for source in found if isinstance(source, str)), None)
+
+
 def load_tokenizer(folder: str, chat_template: str | None = None, trust_remote_code: bool = False) -> Tokenizer:
     try:
         loaded = auto_tokenizer(folder, trust_remote_code)
@@ -67,7 +73,9 @@ def load_tokenizer(folder: str, chat_template: str | None = None, trust_remote_c
         raise FatalError(f"cannot load a tokenizer from {folder}: {cause}") from None
     if backend.get_vocab_size() <= len(loaded.added_tokens_decoder):
         raise FatalError(f"cannot load a tokenizer from {folder}: {_NO_FILES}")  # transformers made up an empty one
-    template = ChatTemplate(chat_template or loaded.chat_template, loaded.special_tokens_map)
+    template = ChatTemplate(
+        chat_template or loaded.chat_template or _processors_template(Path(folder)), loaded.special_tokens_map
+    )
     if chat_template and (fault := template.syntax_error()):
         raise FatalError(f"the chat template is not valid Jinja: {fault}")
     return Tokenizer(backend.to_str(), loaded.eos_token_id, template)

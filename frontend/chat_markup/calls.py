@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from samebit.frontend.chat_markup.plan import Function
 from samebit.frontend.chat_markup.reader import SPACE, Reader, Reading
-from samebit.text.markup import CallFormat, Slot
+from samebit.frontend.chat_markup.tagged_arguments import TaggedArguments
+from samebit.text.markup.call_format import CallFormat, Slot
 
 _WORD = string.ascii_letters + string.digits + "_-.:/"
 
@@ -29,31 +31,27 @@ class _Object(msgspec.Struct):
 class CallReader:
     """Looks for calls in a reader's text, and takes none of it."""
 
-    def __init__(self, reader: Reader, names: Iterable[str]) -> None:
+    def __init__(self, reader: Reader, functions: Iterable[Function]) -> None:
         self._reader = reader
-        self._unusual_names = sorted((name for name in names if name.strip(_WORD)), key=len, reverse=True)
-
-    def after(self, literals: Iterable[str], position: int) -> Reading[int | None]:
-        """Where the literals end, if they come next. Blanks do not count."""
-        for word in (word for literal in literals for word in literal.split()):
-            position = yield from self._reader.after_any(SPACE, position)
-            if not (yield from self._reader.has(word, position)):
-                return None
-            position += len(word)
-        return position
+        self.schemas = {function.name: function.parameters or {} for function in functions}
+        self._unusual_names = sorted((name for name in self.schemas if name.strip(_WORD)), key=len, reverse=True)
 
     def call(self, written: CallFormat, position: int) -> Reading[Found | None]:
         reader, texts = self._reader, dict[Slot, str]()
-        for piece in written.call:
+        for number, piece in enumerate(written.call):
             start = yield from reader.after_any(SPACE, position)
             # Models often end their turn without the closing tags, and a stop string may have taken them off.
             if texts.keys() & {Slot.ARGUMENTS, Slot.OBJECT} and not (yield from reader.reaches(start)):
                 position = start
                 break
             if isinstance(piece, str):
-                end = yield from self.after([piece], start)
+                end = yield from reader.after([piece], start)
+            elif piece is Slot.ARGUMENTS and written.argument_tags:
+                arguments = TaggedArguments(reader, written.argument_tags, closing=str(written.call[number + 1]))
+                end = yield from arguments.read(start)
+                texts[piece] = "" if end is None else arguments.to_json(self.schemas.get(texts[Slot.NAME], {}))
             else:
-                end = yield from (self._after_word if piece in (Slot.NAME, Slot.ID) else self._after_object)(start)
+                end = yield from (self.after_name if piece in (Slot.NAME, Slot.ID) else reader.after_object)(start)
                 texts[piece] = reader.text[start:end]
             if end is None:
                 return None
@@ -63,15 +61,11 @@ class CallReader:
         except (msgspec.DecodeError, RecursionError):
             return None
 
-    def _after_word(self, start: int) -> Reading[int | None]:
-        for name in self._unusual_names:
-            if (yield from self._reader.has(name, start)):
-                return start + len(name)
+    def after_name(self, start: int) -> Reading[int | None]:
+        if name := (yield from self._reader.which(self._unusual_names, start)):
+            return start + len(name)
         end = yield from self._reader.after_any(_WORD, start)
         return end if end > start else None
-
-    def _after_object(self, start: int) -> Reading[int | None]:
-        return (yield from self._reader.after_object(start)) if (yield from self._reader.has("{", start)) else None
 
 
 def _name_and_arguments(texts: dict[Slot, str]) -> tuple[str, str]:

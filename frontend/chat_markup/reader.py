@@ -4,7 +4,7 @@ Each way of reading is a generator that yields whenever it needs more, so where 
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
@@ -23,6 +23,7 @@ class Reader:
     def __init__(self) -> None:
         self.text = ""
         self.ended = False
+        self.stop = ""  # the stop string that ended it
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
@@ -44,8 +45,26 @@ class Reader:
                 return False
         return True
 
+    def which(self, literals: Iterable[str], position: int) -> Reading[str | None]:
+        """The first of the literals that stands there."""
+        for literal in literals:
+            if (yield from self.has(literal, position)):
+                return literal
+        return None
+
+    def after(self, literals: Iterable[str], position: int) -> Reading[int | None]:
+        """Where the literals end, if they come next. Blanks do not count."""
+        for word in (word for literal in literals for word in literal.split()):
+            position = yield from self.after_any(SPACE, position)
+            if not (yield from self.has(word, position)):
+                return None
+            position += len(word)
+        return position
+
     def after_object(self, position: int) -> Reading[int | None]:
-        """Where the braces that open at `position` close, or None if they never do."""
+        """Where the braces that open at `position` close, or None if there are no such braces."""
+        if not (yield from self.has("{", position)):
+            return None
         depth, in_string = 0, False
         while (yield from self.reaches(position)):
             mark = _JSON_MARK.search(self.text, position)
@@ -61,16 +80,24 @@ class Reader:
                         return position
         return None
 
-    def copy_until(self, tag: str, keep: Callable[[str], None]) -> Reading[int | None]:
-        """Hands text to `keep` up to the tag and the newlines before it. Returns where the tag is, if it comes."""
-        candidate = re.compile(f"[\n{re.escape(tag[0])}]")
+    def find(self, literal: str, position: int) -> Reading[int | None]:
+        while (found := self.text.find(literal, position)) < 0 and not self.ended:
+            position = max(position, len(self.text) - len(literal) + 1)
+            yield
+        return found if found >= 0 else None
+
+    def copy_until(
+        self, tags: Sequence[str], keep: Callable[[str], None], blanks: str = "\n"
+    ) -> Reading[tuple[int, str] | None]:
+        """Hands text to `keep` up to a tag and the `blanks` before it. Returns where the tag is, and which."""
+        candidate = re.compile(f"[{re.escape(blanks + ''.join(tag[0] for tag in tags))}]")
         while (yield from self.reaches(0)):
             found = candidate.search(self.text)
             keep(self.take(found.start() if found else len(self.text)))
             if found:
-                position = yield from self.after_any("\n")
-                if (yield from self.has(tag, position)):
-                    return position
+                position = yield from self.after_any(blanks)
+                if tag := (yield from self.which(tags, position)):
+                    return position, tag
                 keep(self.take(position or 1))
         return None
 

@@ -9,15 +9,15 @@ from aiohttp import web
 from samebit.base.errors import InvalidRequest
 from samebit.base.generation import GenerationParams, TokenResult
 from samebit.frontend.chat_markup.grammar import reply_grammar
-from samebit.frontend.chat_markup.parser import ReplyParser, ToolCall
-from samebit.frontend.chat_markup.plan import ReplyPlan, plan_calls, thinks, thought_after
+from samebit.frontend.chat_markup.parser import ReplyParser
+from samebit.frontend.chat_markup.parts import ToolCall
+from samebit.frontend.chat_markup.plan import ReplyPlan, plan_reply
 from samebit.frontend.dialects.answer import Answer, prompt_logprobs
 from samebit.frontend.dialects.openai import ChatBody
 from samebit.frontend.dialects.sampling import to_params, to_request
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, floored
 from samebit.protocol.messages import Chunk
-from samebit.tokenizer_manager.chat.habits import call_format
 from samebit.tokenizer_manager.chat.history import short_id
 from samebit.tokenizer_manager.chat_template import Conversation
 from samebit.tokenizer_manager.stream import OutputStream, merge
@@ -26,12 +26,9 @@ from samebit.tokenizer_manager.stream import OutputStream, merge
 async def chat(http: web.Request, context: RouteContext) -> web.StreamResponse:
     body = await context.read(ChatBody)
     body.check()
-    template, parser = context.manager.tokenizer.chat_template, context.settings.tool_call_parser
+    template = context.manager.tokenizer.chat_template
     conversation, prompt = await context.in_thread(lambda: body.render(template, context.settings))
-    answer = body.output_format()
-    thought = thought_after(prompt, conversation, answer) if thinks(context.settings, template) else "none"
-    written = call_format(template, parser) if body.tools else None
-    plan = ReplyPlan(thought, plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, written))
+    answer, plan = body.output_format(), plan_reply(body, conversation, prompt, template, context.settings)
     params = _params(
         body,
         keep_markup=plan != ReplyPlan(),
@@ -90,7 +87,8 @@ class _Chat(Answer):
         self._body = body
         self._label = body.label(context)
         self._spelling = context.manager.tokenizer.vocabulary.spelling
-        self._replies = [_Reply(ReplyParser(plan, body.separate_reasoning)) for _ in stream.choices]
+        split_thought = body.separate_reasoning and context.settings.reasoning_parser != "none"
+        self._replies = [_Reply(ReplyParser(plan, split_thought)) for _ in stream.choices]
         self._opened = False
         last = conversation.messages[-1]
         self._role = "assistant" if conversation.opens_a_turn else last["role"]
@@ -104,7 +102,7 @@ class _Chat(Answer):
         }
 
     def choice(self, chunk: Chunk) -> Json:
-        self._replies[chunk.choice].parser.feed(chunk.text, last=True)
+        self._replies[chunk.choice].parser.feed(chunk.text, last=True, stop_reason=chunk.stop_reason)
         parts = self._parts(chunk.choice)
         content = self._echo + parts.pop("content", "")
         for call in parts.get("tool_calls", []):
@@ -120,7 +118,7 @@ class _Chat(Answer):
                 yield Chunk(0, index, 0, 0, (), "", ()), opening | {"logprobs": None, "finish_reason": None}
         for chunk in chunks:
             reply = self._replies[chunk.choice]
-            reply.parser.feed(chunk.text, last=chunk.finish_reason is not None)
+            reply.parser.feed(chunk.text, last=chunk.finish_reason is not None, stop_reason=chunk.stop_reason)
             reply.held.append(chunk)
             if not reply.parser.undecided:  # until then, tokens and logprobs wait with their text
                 released, reply.held = merge(reply.held), []

@@ -1,6 +1,7 @@
 """launch_server's flags."""
 
 import argparse
+import functools
 import os
 import re
 import sys
@@ -19,6 +20,22 @@ from samebit.protocol.weight_versions import checked_version
 _COUNT: dict[str, typing.Any] = {"type": whole_number(1), "metavar": "N"}
 _DAY = 86400
 _SHORTEST_SECRET = 16
+# The names that vLLM and SGLang give to the same formats.
+_PARSER_ALIASES = {
+    "tool_call_parser": {
+        "hermes": ["qwen", "qwen25"],
+        "llama3": ["llama3_json"],
+        "deepseekv3": ["deepseek_v3"],
+        "deepseekv31": ["deepseek_v31"],
+        "qwen3_coder": ["qwen3_xml"],
+        "glm45": ["glm"],
+        "harmony": ["openai", "gpt-oss"],
+    },
+    "reasoning_parser": {
+        "think": ["qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1", "glm45", "glm47", "olmo3"],
+        "harmony": ["openai_gptoss", "gpt-oss"],
+    },
+}
 
 
 def parse_flags(argv: Sequence[str] | None) -> tuple[Settings, Keys]:
@@ -119,9 +136,14 @@ def _dialects(parser: Parser) -> None:
     source = "model: take them from generation_config.json"
     add("--sampling-defaults", "--generation-config", type=_defaults_source, choices=["openai", "model"], help=source)
     add("--chat-template", metavar="FILE_OR_JINJA", help="replaces the model's chat template")
-    for name in "tool_call_parser", "reasoning_parser":
+    for name in _PARSER_ALIASES:
         choices = typing.get_args(Settings.__annotations__[name])
-        add(flag(name), type=_parser_name, choices=choices, help="auto: whatever the chat template writes")
+        add(
+            flag(name),
+            type=functools.partial(_parser_name, name),
+            choices=choices,
+            help="auto: whatever the chat template writes",
+        )
     thought = "whether stop strings end a thought, unless a request says (default: they do)"
     add("--stop-in-reasoning", action=argparse.BooleanOptionalAction, help=thought)
     add("--incremental-streaming-output", action="store_true", help="/generate streams only what is new in each event")
@@ -220,8 +242,5 @@ def _dtype(text: str) -> str:
     return DTYPE_ALIASES.get(text, text)
 
 
-def _parser_name(text: str) -> str:
-    """Also takes the names that vLLM and SGLang give to the same formats."""
-    aliases = {"qwen": "hermes", "qwen25": "hermes", "llama3_json": "llama3"}
-    aliases |= {"deepseek_v3": "deepseekv3", "deepseek_v31": "deepseekv31"}
-    return (aliases | dict.fromkeys(["qwen3", "deepseek_r1", "deepseek-r1"], "think")).get(text, text)
+def _parser_name(setting: str, text: str) -> str:
+    return next((own for own, aliases in _PARSER_ALIASES[setting].items() if text in aliases), text)

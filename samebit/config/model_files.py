@@ -14,10 +14,11 @@ from samebit.config import hub
 from samebit.config.config_json import BadConfig, parse_object
 from samebit.config.other_formats import WEIGHTS_FILES, files_under, what_it_holds
 
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json")  # read for their chat template alone
 _SMALL_FILES = {"config.json", "generation_config.json", "model.safetensors.index.json", "adapter_config.json"}
 _SMALL_FILES |= {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"}
 _SMALL_FILES |= {"special_tokens_map.json", "added_tokens.json"}
-_SMALL_FILES |= {"chat_template.jinja", "additional_chat_templates/tool_use.jinja"}
+_SMALL_FILES |= {"chat_template.jinja", "additional_chat_templates/tool_use.jinja", *PROCESSOR_FILES}
 _log = logging.getLogger(__name__)
 
 

@@ -8,6 +8,10 @@ from samebit.config.limits import Limits
 
 Role = Literal["tokenizer-manager", "scheduler", "detokenizer"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_CallParser = Literal[
+    "auto", "hermes", "llama3", "mistral", "deepseekv3", "deepseekv31", "granite", "phi4_mini_json",
+    "qwen3_coder", "glm45", "glm47", "harmony", "none",
+]  # fmt: skip
 _Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
@@ -44,8 +48,8 @@ class Settings(Limits, frozen=True, kw_only=True):
     disable_overlap_schedule: bool = False
     sampling_defaults: Literal["openai", "model"] = "openai"
     chat_template: str | None = None  # a file, or the template itself
-    tool_call_parser: Literal["auto", "hermes", "llama3", "mistral", "deepseekv3", "deepseekv31", "none"] = "auto"
-    reasoning_parser: Literal["auto", "think", "none"] = "auto"
+    tool_call_parser: _CallParser = "auto"
+    reasoning_parser: Literal["auto", "think", "harmony", "none"] = "auto"
     stop_in_reasoning: bool = True
     incremental_streaming_output: bool = False
     trust_remote_code: bool = False

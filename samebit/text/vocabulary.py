@@ -8,7 +8,8 @@ from typing import Any
 import tokenizers
 
 from samebit.text.decoders import ByteDecoder, Decoder, StreamDecoder
-from samebit.text.markup import TAGS
+from samebit.text.markup import harmony
+from samebit.text.markup.formats import TAGS
 
 _Spell = Callable[[str], bytes]
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -24,7 +25,11 @@ class Vocabulary:
         self.tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
         added = self.tokenizer.get_added_tokens_decoder()
         self._special = frozenset(token for token, entry in added.items() if entry.special)
-        self.special_but_markup = frozenset(token for token in self._special if added[token].content not in TAGS)
+        # Only then are harmony's tags markup, since Phi has an <|end|> too.
+        self.has_harmony = any(entry.content == harmony.CHANNEL for entry in added.values())
+        tags, turn_ends = (TAGS.union(harmony.TAGS), harmony.TURN_ENDS) if self.has_harmony else (TAGS, ())
+        self.turn_ends = {token for token, entry in added.items() if entry.content in turn_ends}
+        self.special_but_markup = frozenset(token for token in self._special if added[token].content not in tags)
         self._pieces: dict[int, str] = {token: piece for piece, token in self.tokenizer.get_vocab().items()}
         self.longest_piece = max(map(len, self._pieces.values()))
 

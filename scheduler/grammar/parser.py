@@ -15,6 +15,8 @@ from samebit.base.errors import InvalidRequest
 from samebit.base.faults import is_panic
 from samebit.protocol.grammar import Format, Grammar, lark_text, param_of
 from samebit.scheduler.grammar.interface import Mask
+from samebit.scheduler.grammar.tagged_arguments import tagged_arguments
+from samebit.text.markup.call_format import ArgumentTags
 from samebit.text.vocabulary import Vocabulary
 
 # Every token whose text fits is allowed. Otherwise llguidance would spell fixed text in one way of its own choosing.
@@ -78,6 +80,8 @@ def _definition(part: Format) -> dict[str, Any]:
                 return {"lark_grammar": "start: TEXT\nTEXT: " + " | ".join(lark_text(text) for text in part.source)}
             case "grammar":
                 return {"lark_grammar": any_to_lark(part.source)}
+            case "tagged":
+                return {"lark_grammar": _tagged(part)}
     except MemoryError:
         raise
     except Exception as error:  # the GBNF reader has no error type of its own
@@ -90,6 +94,14 @@ def _schema(part: Format) -> dict[str, Any]:
         raise TypeError("a JSON schema must be an object")
     spacing = {"whitespace_pattern": part.whitespace} if part.whitespace else {"whitespace_flexible": False}
     return {"x-guidance": spacing} | schema
+
+
+def _tagged(part: Format) -> str:
+    """It refuses every schema that is refused for JSON."""
+    schema = _schema(msgspec.structs.replace(part, source=part.source[0]))
+    if error := LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]})):
+        raise ValueError(error)
+    return tagged_arguments(schema, msgspec.convert(part.source[1], ArgumentTags))
 
 
 def _invalid(field: str, error: str) -> InvalidRequest:

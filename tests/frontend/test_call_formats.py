@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from samebit.frontend.chat_markup.parser import ReplyParser
 from samebit.frontend.chat_markup.plan import Calls, Function, ReplyPlan
-from samebit.text import markup
-from samebit.text.markup import DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL_ARGS, MISTRAL_LIST, MISTRAL_SPACED_LIST
+from samebit.text.markup import formats
+from samebit.text.markup.formats import DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL_ARGS, MISTRAL_LIST, MISTRAL_SPACED_LIST
 from samebit.tokenizer_manager.chat.habits import call_format
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 
@@ -55,7 +55,7 @@ def parsed(written, pieces, several=True):
 def test_a_format_is_found_in_the_template_written_and_read(source, written, text):
     template = ChatTemplate(source, {})
     assert call_format(template, "auto") == call_format(template, written.parser) == written
-    assert call_format(template, "hermes") == markup.HERMES and call_format(template, "none") is None
+    assert call_format(template, "hermes") == formats.HERMES and call_format(template, "none") is None
     assert written.write(BOTH) == text
     assert parsed(written, [f"Wait.\n{text}Done"]) == parsed(written, f"Wait.\n{text}Done") == ("Wait.Done", BOTH)
 
@@ -85,7 +85,7 @@ def test_variants_are_read_and_what_is_no_call_stays_text(written, text, expecte
     assert parsed(written, [text]) == parsed(written, text) == expected
 
 
-FRAGMENTS = [*sorted(markup.TAGS), *(text for *_, text in WRITTEN.values()), "now", *'[]{}",\n §']
+FRAGMENTS = [*sorted(formats.TAGS), *(text for *_, text in WRITTEN.values()), "now", *'[]{}",\n §']
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=8), st.sampled_from([MISTRAL_LIST, DEEPSEEK_V3]), st.booleans())

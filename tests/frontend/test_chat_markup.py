@@ -10,10 +10,7 @@ from tokenizers import AddedToken
 
 from samebit.frontend.chat_markup.parser import ReplyParser
 from samebit.frontend.chat_markup.plan import Calls, Function, ReplyPlan
-from samebit.text.markup import (
-    HERMES,
-    LLAMA3,
-)
+from samebit.text.markup.formats import HERMES, LLAMA3
 from samebit.tokenizer_manager.chat.habits import call_format
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 

@@ -9,7 +9,10 @@ from typing import Any, Literal
 import msgspec
 
 from samebit.base.errors import InvalidRequest
-from samebit.text.markup import CALL_FORMATS, END_THINK, THINK, CallFormat
+from samebit.text.markup import harmony
+from samebit.text.markup.call_format import CallFormat
+from samebit.text.markup.formats import CALL_FORMATS
+from samebit.text.markup.think import END_THINK, THINK
 from samebit.tokenizer_manager.chat.messages import THOUGHT_KEYS, Message
 from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
 
@@ -21,11 +24,14 @@ class Spelling:
     roles_with_parts: frozenset[str] = frozenset()  # their content is a list
     arguments_as_text: bool = False
     no_content: Literal["empty", "null", "absent"] = "empty"  # beside calls
+    result_role: str = "tool"
 
     def of(self, message: Message) -> Message:
         spelled = dict(message)
         if message["role"] in self.roles_with_parts:
             spelled["content"] = [{"type": "text", "text": message["content"]}]
+        if message["role"] == "tool":
+            spelled["role"] = self.result_role
         if calls := message.get("tool_calls"):
             spelled["tool_calls"] = calls if self.arguments_as_text else [*map(_with_decoded_arguments, calls)]
             if not message["content"] and self.no_content == "null":
@@ -49,12 +55,16 @@ class Habits:
 
     spelling: Spelling = Spelling()
     call_format: CallFormat | None = None
+    in_harmony: bool = False
+    leaves_newline_to_model: bool = False  # an answer begins with one, which the generation prompt lacks
     thought_key: str | None = "reasoning_content"  # None if it reads a thought only in the content
     drops_thoughts: bool = False  # it cuts them out of the content, since its model was trained without them
     reads_thinking: bool = False  # a variable, as DeepSeek's name for enable_thinking
     refuses_no_effort: bool = False  # reasoning_effort "none", although it has a switch for thinking
     writes_messages: bool = True
     writes_system: bool = True
+    takes_later_system: bool = True  # it does not fail on one after the first turn
+    takes_repeated_roles: bool = True
     writes_tools: bool = True
     writes_calls: bool = True
     writes_several_calls: bool = True  # in one turn
@@ -62,11 +72,13 @@ class Habits:
     writes_text_beside_calls: bool = True
     writes_results: bool = True
     writes_results_after_text: bool = True  # that is, after a turn without calls
+    needs_descriptions: bool = False  # of tools
     needs_short_ids: bool = False
     needs_result_names: bool = False
 
 
-_TOOL = {"name": "probe", "description": "tool0", "parameters": {"type": "object", "properties": {}}}
+_UNDESCRIBED_TOOL = {"name": "probe", "parameters": {"type": "object", "properties": {}}}
+_TOOL = _UNDESCRIBED_TOOL | {"description": "tool0"}
 _SYSTEM = {"role": "system", "content": "system0"}
 _ASKED = {"role": "user", "content": "asked0"}
 _SAID = {"role": "assistant", "content": "said0"}
@@ -86,14 +98,14 @@ _CALLING = _calling("marker")
 @dataclass(frozen=True, slots=True)
 class _Probe:
     template: ChatTemplate
-    with_tools: bool
+    tool: dict[str, Any] | None
     spelling: Spelling = Spelling()
 
     def __call__(self, *messages: Message, **variables: Any) -> str:
         """The prompt, or nothing if the template fails."""
         conversation = Conversation(
             messages=[*map(self.spelling.of, messages)],
-            tools=[{"type": "function", "function": _TOOL}] if self.with_tools else None,
+            tools=[{"type": "function", "function": self.tool}] if self.tool else None,
             add_generation_prompt=messages[-1]["role"] != "assistant",
             variables=variables,
         )
@@ -108,12 +120,11 @@ class _Probe:
 
 @functools.lru_cache(8)
 def habits_of(template: ChatTemplate, with_tools: bool) -> Habits:
-    probe = _with_content_spelled(_Probe(template, with_tools))
+    probe = _with_result_role(_with_content_spelled(_Probe(template, _TOOL if with_tools else None)))
     calling = _with_calls_spelled(probe)
     probe = calling or probe
-    written = probe(_ASKED, _CALLING)
-    call_format = next((one for one in CALL_FORMATS if calling and re.search(one.sign, written)), None)
-    if "asked0" not in probe(_ASKED):  # it needs a variable, or is no ordinary template: the probes say little
+    call_format, asked = _written_format(calling) if calling else _hinted_format(probe), probe(_ASKED)
+    if "asked0" not in asked:  # it needs a variable, or is no ordinary template: the probes say little
         return Habits(spelling=probe.spelling, call_format=call_format, writes_messages=False)
 
     before_result = _CALLING if calling else _SAID
@@ -123,18 +134,23 @@ def habits_of(template: ChatTemplate, with_tools: bool) -> Habits:
     return Habits(
         spelling=probe.spelling,
         call_format=call_format,
+        in_harmony=harmony.is_prompt(asked),
+        leaves_newline_to_model=probe(_ASKED, _SAID).startswith(asked + "\n") and not asked.endswith("\n"),
         thought_key=next((key for key in THOUGHT_KEYS if _reads_thought(probe, key)), None),
         drops_thoughts="thought0" not in probe(_ASKED, thoughtful),
         reads_thinking=_reads_switch(probe, "thinking"),
         refuses_no_effort=has_switch and not probe(_ASKED, reasoning_effort="none"),
         writes_system="system0" in with_system and "asked0" in with_system,
-        writes_tools=any(sign in probe(_ASKED) for sign in ("probe", "tool0")),
+        takes_later_system=bool(with_system and probe(_ASKED, _SAID, _SYSTEM, _ASKED)),
+        takes_repeated_roles=bool(probe(_ASKED, _ASKED)),
+        writes_tools=any(sign in asked for sign in ("probe", "tool0")),
         writes_calls=calling is not None,
         writes_several_calls="second0" in probe(_ASKED, _calling("marker", "second0")),
         writes_later_calls=not (call_format and _loses_later_tags(probe, call_format.tag)),
         writes_text_beside_calls=all(sign in probe(_ASKED, _CALLING | _SAID) for sign in ("said0", "marker")),
         writes_results="result0" in probe(_ASKED, before_result, _RESULT, _SAID),
         writes_results_after_text="result0" in probe(_ASKED, _SAID, _RESULT, _SAID),
+        needs_descriptions=with_tools and not replace(probe, tool=_UNDESCRIBED_TOOL)(_ASKED),
         needs_short_ids=_needs_short_ids(probe),
         needs_result_names=not probe(_ASKED, before_result, _NAMELESS_RESULT),
     )
@@ -146,6 +162,25 @@ def call_format(template: ChatTemplate, parser: str) -> CallFormat | None:
     if parser == "auto" or (own and own.parser == parser):
         return own
     return next((one for one in CALL_FORMATS if one.parser == parser), None)
+
+
+def _written_format(probe: _Probe) -> CallFormat | None:
+    written = probe(_ASKED, _CALLING)
+    return next((one for one in CALL_FORMATS if one.sign and re.search(one.sign, written)), None)
+
+
+def _hinted_format(probe: _Probe) -> CallFormat | None:
+    prompt = probe(_ASKED)
+    return next((one for one in CALL_FORMATS if one.hint and re.search(one.hint, prompt)), None)
+
+
+def _with_result_role(probe: _Probe) -> _Probe:
+    """GLM-4 and some of OLMo 3's templates have another name for it."""
+    for role in "tool", "observation", "environment":
+        named = probe.spelled(result_role=role)
+        if any("result0" in named(_ASKED, turn, _RESULT, _SAID) for turn in (_SAID, _CALLING)):
+            return named
+    return probe
 
 
 def _with_content_spelled(probe: _Probe) -> _Probe:

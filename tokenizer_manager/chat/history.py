@@ -7,9 +7,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from samebit.text.markup import END_THINK, THINK, CallFormat
+from samebit.text.markup.call_format import CallFormat
+from samebit.text.markup.think import END_THINK, THINK
 from samebit.tokenizer_manager.chat.habits import Habits
 from samebit.tokenizer_manager.chat.messages import Message
+from samebit.tokenizer_manager.chat.turns import joined, with_system_in_user_turns
 
 
 def short_id(data: bytes) -> str:
@@ -31,43 +33,34 @@ def with_tools_described(
 ) -> list[Message]:
     """For a template that does not list the tools itself."""
     listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False, default=str) for tool in tools)
-    text = f"Tools:\n{listed}\nTo call one, write:\n{call_format.write([('NAME', '{...}')])}"
+    text = f"Tools:\n{listed}\nTo call one, write:\n{call_format.example}"
     first, *rest = messages
     if first["role"] == "system":
-        return [first | {"content": _joined(first["content"], text)}, *rest]
+        return [first | {"content": joined(first["content"], text)}, *rest]
     described = [{"role": "system", "content": text}, *messages]
     return described if habits.writes_system else with_system_in_user_turns(described, {0})
 
 
-def with_system_in_user_turns(messages: list[Message], numbers: set[int]) -> list[Message]:
-    """Each of these system messages joins the next user turn, or else the last one."""
-    kept: list[Message] = []
-    waiting: list[str] = []
-    for number, message in enumerate(messages):
-        if number in numbers:
-            waiting.append(message["content"])
-        elif message["role"] == "user":
-            kept.append(message | {"content": _joined(*waiting, message["content"])})
-            waiting = []
-        else:
-            kept.append(message)
-    if last := next((message for message in reversed(kept) if message["role"] == "user"), None):
-        last["content"] = _joined(last["content"], *waiting)
-        return kept
-    return [{"role": "user", "content": _joined(*waiting)}, *kept]
+def with_descriptions(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template that fails on a tool without one."""
+    return [
+        tool | {"function": own | {"description": ""}}
+        if isinstance(own := tool.get("function"), dict) and own.get("description") is None
+        else tool
+        for tool in tools
+    ]
 
 
 def splices_text(habits: Habits) -> bool:
     """Whether the text beside a turn's calls has to be put into the finished prompt, ahead of their tag.
 
     Mistral's templates take it neither in that turn, nor in one of its own, nor with the calls written out.
+    Harmony's would take it for a thought.
     """
+    if habits.call_format and habits.call_format.preamble:
+        return True
     needs_calls = habits.needs_short_ids or not habits.writes_results_after_text
     return needs_calls and not habits.writes_text_beside_calls and bool(habits.call_format and habits.call_format.tag)
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def _with_results_matched(messages: list[Message], habits: Habits) -> Iterator[Message]:
@@ -157,5 +150,5 @@ def _with_results_from_the_user(messages: list[Message]) -> Iterator[Message]:
         turns = list(run)
         if any(turn["role"] == "tool" for turn in turns):
             texts = (("Tool result: " if turn["role"] == "tool" else "") + turn["content"] for turn in turns)
-            turns = [{"role": "user", "content": _joined(*texts)}]
+            turns = [{"role": "user", "content": joined(*texts)}]
         yield from turns

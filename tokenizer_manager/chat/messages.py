@@ -12,6 +12,7 @@ from samebit.config.limits import Limits
 
 Message = dict[str, Any]
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+_MEDIA = ("image", "audio", "video", "file")
 
 
 class _Part(msgspec.Struct):
@@ -61,7 +62,7 @@ def plain_messages(messages: list[Any], limits: Limits) -> list[Message]:
 
 
 def _plain(written: Message, message: _Message) -> Message:
-    for name in "function_call", "audio":  # no template reads them
+    for name in "function_call", "audio", "images":  # no template reads them
         if written.get(name):
             raise InvalidRequest(f"a message's {name} is not supported; send content or tool_calls", "messages")
     parts = message.content if isinstance(message.content, list) else [message.content or message.refusal or ""]
@@ -78,6 +79,8 @@ def _plain(written: Message, message: _Message) -> Message:
 def _text(part: _Part | str) -> str:
     if isinstance(part, str):
         return part
+    if any(medium in part.type for medium in _MEDIA):  # even if it has a text too
+        raise InvalidRequest(f"a content part of type {part.type[:64]!r} is not supported, only text", "messages")
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:
         raise InvalidRequest(

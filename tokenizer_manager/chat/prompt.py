@@ -10,8 +10,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from samebit.base.errors import InvalidRequest
-from samebit.text.markup import END_THINK, PLAIN, THINK
-from samebit.tokenizer_manager.chat import history
+from samebit.text.markup.formats import PLAIN
+from samebit.text.markup.think import THINK
+from samebit.tokenizer_manager.chat import harmony, history, think, turns
 from samebit.tokenizer_manager.chat.habits import Habits, call_format, habits_of
 from samebit.tokenizer_manager.chat.messages import Message
 from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
@@ -19,7 +20,6 @@ from samebit.tokenizer_manager.chat_template import ChatTemplate, Conversation
 _MARK = f"{secrets.randbelow(10**20):020}"  # no client can write it, and no change of case alters it
 _MARKS = re.compile(_MARK + r"(\d{9})")
 _PREFILL = _MARK + "_"
-_CLOSED_THOUGHT = f"\n{END_THINK}\n\n"
 
 
 def chat_prompt(template: ChatTemplate, conversation: Conversation, tool_call_parser: str = "auto") -> str:
@@ -33,25 +33,30 @@ def chat_prompt(template: ChatTemplate, conversation: Conversation, tool_call_pa
     if conversation.variables.get("documents") and source and "documents" not in source:
         raise InvalidRequest("this model's chat template does not read documents; put them in a message", "documents")
 
-    messages, prefill = conversation.messages, None
+    thoughts = harmony if habits.in_harmony else think
+    messages, tools, prefill = conversation.messages, conversation.tools, None
     if "developer" not in source:  # OpenAI's newer name for the system role
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     if conversation.continue_final_message:
         final, prefill = _split_prefill(messages[-1], habits)
         messages = [*messages[:-1], final]
     calls = call_format(template, tool_call_parser) or PLAIN
-    messages = history.fitted(messages, habits, calls)
-    if conversation.tools and conversation.may_call and not habits.writes_tools:
-        messages = history.with_tools_described(messages, conversation.tools, habits, calls)
+    messages = history.fitted([*map(thoughts.with_thought_apart, messages)], habits, calls)
+    if tools and conversation.may_call and not habits.writes_tools:
+        messages = history.with_tools_described(messages, tools, habits, calls)
+    if tools and habits.needs_descriptions:
+        tools = history.with_descriptions(tools)
 
-    variables = _with_thinking_switches(conversation.variables, habits)
-    frame = replace(conversation, add_generation_prompt=conversation.opens_a_turn, variables=variables)
-    prompt = _Renderer(template, frame, habits).whole(messages)
+    variables = thoughts.with_effort(_with_thinking_switches(conversation.variables, habits), habits)
+    frame = replace(conversation, tools=tools, add_generation_prompt=conversation.opens_a_turn, variables=variables)
+    prompt: str = _Renderer(template, frame, habits).whole(turns.in_order(messages, habits))
     if prefill is not None:
         before = _before_prefill(prompt, prefill)
-        return _continued(before, prefill, habits) if messages[-1]["role"] == "assistant" else before + prefill
-    if conversation.opens_a_turn and variables.get("enable_thinking") is False and prompt.rstrip().endswith(THINK):
-        return prompt + _CLOSED_THOUGHT  # the template has no switch, and always opens a thought
+        prompt = (
+            thoughts.continued(before, prefill, habits) if messages[-1]["role"] == "assistant" else before + prefill
+        )
+    elif conversation.opens_a_turn and variables.get("enable_thinking") is False:
+        prompt = thoughts.without_thought(prompt)
     return prompt
 
 
@@ -61,8 +66,6 @@ def _with_thinking_switches(variables: dict[str, Any], habits: Habits) -> dict[s
     switches = variables.get("thinking"), variables.get("enable_thinking"), effort and effort != "none"
     if (on := next((switch for switch in switches if isinstance(switch, bool)), None)) is None:
         return variables
-    if effort == "none" and habits.refuses_no_effort:
-        variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
     return {"enable_thinking": on} | ({"thinking": on} if habits.reads_thinking else {}) | variables
 
 
@@ -89,16 +92,6 @@ def _before_prefill(prompt: str, prefill: str) -> str:
     return before.replace(_PREFILL, prefill)
 
 
-def _continued(before: str, prefill: str, habits: Habits) -> str:
-    """A prefill's thought takes the place of the empty one that templates put ahead of an answer."""
-    has_opening = prefill.lstrip().startswith(THINK)
-    if not (has_opening or (END_THINK in prefill and (habits.thought_key or habits.drops_thoughts))):
-        return before + prefill
-    for tag in END_THINK, THINK:
-        before = before.rstrip().removesuffix(tag) if before.rstrip().endswith(tag) else before
-    return before + ("" if has_opening else f"{THINK}\n") + prefill
-
-
 def _mark(number: int) -> str:
     return f"{_MARK}{number:09}"
 
@@ -114,8 +107,8 @@ class _Renderer:
     def whole(self, messages: list[Message]) -> str:
         """Some templates write a system message only in certain places, or only one. The others go to the user."""
         lost = self._left_out(messages)
-        if systems := {number for number in lost if messages[number]["role"] == "system"}:
-            messages = history.with_system_in_user_turns(messages, systems)
+        if systems := {number for number in lost if messages[number]["role"] in turns.SYSTEM_ROLES}:
+            messages = turns.with_system_in_user_turns(messages, systems)
             lost = self._left_out(messages)
         for message in (messages[number] for number in lost):
             raise InvalidRequest(
@@ -148,11 +141,11 @@ class _Renderer:
     def _spliced(self, messages: list[Message]) -> str:
         marked = [_marked_name(message, number) for number, message in enumerate(messages)]
         *pieces, last = _MARKS.split(self._render(marked))
-        tag = self._habits.call_format.tag if self._habits.call_format else ""
-        prompt = []
+        written, prompt = self._habits.call_format or PLAIN, []
+        opening, closing = written.preamble or ("", "")
         for piece, number in zip(pieces[::2], pieces[1::2], strict=True):
-            before, found, after = piece.rpartition(tag)
-            prompt += [before, messages[int(number)]["content"], found, after] if found else [piece]
+            before, found, after = piece.rpartition(written.tag)
+            prompt += [before, opening, messages[int(number)]["content"], closing, found, after] if found else [piece]
         return "".join([*prompt, last])
 
 

@@ -1,0 +1,1 @@
+"""Replies in harmony: a series of messages, each in a channel."""
