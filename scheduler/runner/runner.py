@@ -91,7 +91,7 @@ class ModelRunner:
     def _pool_pages(self, settings: Settings, ranks: Ranks, most_rows: int) -> int:
         """A page is the same tokens on every rank, so the one with the least room decides."""
         room = self.device.kv_bytes(lambda: run_blank_step(self, most_rows, self.device.logit_rows))
-        usual, fitting = (ranks.least(size // self.shard.token_bytes) for size in room)
+        usual, fitting = (ranks.least(size // self.shard.pools.token_bytes) for size in room)
         tokens = settings.max_total_tokens or max(PAGE_SIZE, usual)
         if tokens > fitting:
             raise FatalError(f"--max-total-tokens {tokens} needs more memory than is free; {fitting} tokens would fit")

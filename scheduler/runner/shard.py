@@ -1,23 +1,22 @@
 """What one rank holds of the model and of the KV pool. Without tensor parallelism, that is all of both."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
-from samebit.kernels.interface import ELEMENT_BYTES, Array, Attention, Batch, Kernels, Routes, Span, Weights
+from samebit.kernels.interface import Array, Batch, Kernels, Span, Weights
 from samebit.models import MODELS
 from samebit.models.interface import Model
 from samebit.parallel.ranks import Ranks
-from samebit.parallel.shares import scaled
 from samebit.scheduler.devices import Device
 from samebit.scheduler.devices.host import fits
+from samebit.scheduler.runner.context import PagedContext
 from samebit.scheduler.runner.padding import blank, pad
+from samebit.scheduler.runner.pools import Pools
 from samebit.weights.checkpoint import Checkpoint, DummyCheckpoint, FolderCheckpoint
-from samebit.weights.parameters import AttentionLayer
 from samebit.weights.served import ServedParameters
 
 
@@ -30,21 +29,6 @@ class Pass(NamedTuple):
     compute: Callable[[Batch], Array]
 
 
-class _Context:
-    """One forward pass over the pool."""
-
-    def __init__(self, batch: Batch, attention: Attention, gather: Callable[[Array], Array]) -> None:
-        self._batch, self._attention, self._gather = batch, attention, gather
-        self._rotations = functools.cache(lambda rope: rope and rope(batch.positions))
-
-    def attend(self, layer: AttentionLayer, qkv: Array) -> Array:
-        rotations = self._rotations(layer.rope)
-        return self._gather(self._attention(layer.number, qkv, self._batch, layer.scale, rotations, layer.window))
-
-    def record(self, number: int, routes: Routes) -> None:
-        pass
-
-
 class NoRoom(MemoryError):
     """A lack of memory on any rank. All of them raise it."""
 
@@ -55,16 +39,11 @@ class Shard:
     def __init__(
         self, config: ModelConfig, settings: Settings, device: Device, ranks: Ranks, heartbeat: Callable[[], None]
     ):
-        """It starts with a pool of one page, which is enough to measure a step."""
         self._model, self.parameters = load_model(config, settings, device.dtype, device.kernels, ranks)
         self.heartbeat = heartbeat
-        self._config = config
+        self.pools = Pools(self.parameters.attention_layers, device.kernels, device.dtype, ranks)
         self._device = device
         self._ranks = ranks
-        self._heads = self.parameters.heads[ranks.rank]
-        self._attended = [scaled(heads.queries, config.head_size) for heads in self.parameters.heads]
-        self.token_bytes = 2 * config.layers * len(self._heads.kv) * config.head_size * ELEMENT_BYTES[device.dtype]
-        self._attention = self._make_pool(pages=1)
         self._hidden: Array = None  # the last forward pass's wanted rows
         self._replays: dict[int, Callable[[Batch], Array]] = {}  # by number of rows, ascending
 
@@ -73,17 +52,14 @@ class Shard:
         self.restore_pool()
 
     def release_pool(self) -> None:
-        self._replays, self._hidden, self._attention = {}, None, self._make_pool(pages=1)
+        self._replays, self._hidden = {}, None
+        self.pools.allocate(pages=1)
         self._device.give_back_memory()
 
     def restore_pool(self) -> None:
         """A recorded forward pass holds the pool's address, so a new pool needs new ones."""
-
-        def allocate() -> None:
-            self._attention = self._make_pool(self._pages)
-
-        self._on_all_ranks(allocate)
-        if blanks := [self._attention.batch(*blank(size)) for size in self._recorded_sizes]:
+        self._on_all_ranks(lambda: self.pools.allocate(self._pages))
+        if blanks := [self._batch(*blank(size)) for size in self._recorded_sizes]:
             self._replays = dict(zip(self._recorded_sizes, self._device.record(self._compute, blanks), strict=True))
 
     def move_weights(self, to_host: bool) -> None:
@@ -97,15 +73,14 @@ class Shard:
             self.parameters.write(name, self.parameters.cut(name, tensor, self._ranks.rank), self.heartbeat)
 
     def copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        for source, target in copies:
-            self._attention.copy_page(source, target)
+        self.pools.copy_pages(copies)
 
     def prepare(self, spans: list[Span], wanted: list[int]) -> Pass:
         rows = sum(len(span.tokens) for span in spans)
         for size, replay in self._replays.items():
             if rows <= size:
-                return Pass(spans, wanted, self._attention.batch(*pad(spans, wanted, size)), replay)
-        return Pass(spans, wanted, self._attention.batch(spans, wanted), self._compute)
+                return Pass(spans, wanted, self._batch(*pad(spans, wanted, size)), replay)
+        return Pass(spans, wanted, self._batch(spans, wanted), self._compute)
 
     def forward(self, prepared: Pass) -> None:
         if self._ranks.size > 1 and any(span.drawn is not None for span in prepared.spans):
@@ -126,16 +101,15 @@ class Shard:
             raise NoRoom
 
     def _compute(self, batch: Batch) -> Array:
-        context = _Context(batch, self._attention, functools.partial(self._ranks.gather, shares=self._attended))
+        context = PagedContext(batch, self.pools, self._ranks)
         x = self._model.embed(batch.tokens, batch.positions)
         for layer in self._model.layers:
             self.heartbeat()
             x = layer(x, context, batch.wanted if layer is self._model.layers[-1] else None)
         return x
 
-    def _make_pool(self, pages: int) -> Attention:
-        config, heads = self._config, self._heads
-        return self._device.kernels.attention(config.layers, len(heads.queries), len(heads.kv), config.head_size, pages)
+    def _batch(self, spans: list[Span], wanted: list[int]) -> Batch:
+        return self._device.kernels.batch(spans, wanted, list(self.pools.of_kind.values()))
 
 
 def load_model(

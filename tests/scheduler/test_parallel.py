@@ -138,7 +138,7 @@ def test_a_rank_holds_only_its_share_and_the_fullest_sizes_the_pool(tmp_path, on
 
     def work(scheduler, runner, rank):
         table = runner.shard.parameters.cut("embed_tokens.weight", load_file(folder / FILE)["lm_head.weight"], rank)
-        return runner.shard.token_bytes, runner.info.kv_pages, round(len(table) / runner.vocab_size, 1)
+        return runner.shard.pools.token_bytes, runner.info.kv_pages, round(len(table) / runner.vocab_size, 1)
 
     assert on_ranks(2, folder, work, max_total_tokens=None) == [(320, 10, 0.5), (640, 10, 0.5)]
 
@@ -151,7 +151,7 @@ def test_a_pool_that_fits_on_just_some_ranks_is_refused_on_all(tmp_path, on_rank
         runner.release_pool()
         with pytest.MonkeyPatch.context() as patch, pytest.raises(NoRoom):
             if rank == 1:
-                patch.setattr(runner.shard, "_make_pool", no_room)
+                patch.setattr(runner.shard.pools, "allocate", no_room)
             runner.restore_pool()
         runner.restore_pool()
         return rollout(scheduler)
@@ -165,7 +165,7 @@ def test_a_fault_among_the_ranks_ends_the_scheduler_and_one_in_sampling_only_its
     scheduler._runner.lead([lambda orders: None])
     outside = GenerationParams(logprobs=0, listed_tokens=(10**6,))
     assert any(isinstance(one, Failed) for one in scheduler.step([Generate(1, ((1, 2),), outside, seeds=(0,))]))
-    monkeypatch.setattr(scheduler._runner.shard._model, "forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(scheduler._runner.shard._model, "embed", lambda *_: 1 / 0)
     with pytest.raises(OutOfStep):
         rollout(scheduler)
 
