@@ -32,6 +32,7 @@ from samebit.scheduler.batching.pipeline import Pipeline
 from samebit.scheduler.batching.policy import BatchPolicy
 from samebit.scheduler.batching.priority import PriorityOrder
 from samebit.scheduler.batching.sequence import Sequence
+from samebit.scheduler.batching.sliding import SlidingKVManager
 from samebit.scheduler.batching.speculation import Speculator
 from samebit.scheduler.batching.step import Step, StepEntry
 from samebit.scheduler.control import Control
@@ -57,7 +58,8 @@ class Scheduler:
         workers: Callable[[str, int, Limits], Workers] = WorkerProcesses,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.kv_manager = KVManager(runner.info.kv_pages, caching=not settings.disable_radix_cache)
+        pages, sliding, caching = runner.info.kv_pages, runner.info.sliding, not settings.disable_radix_cache
+        self.kv_manager = SlidingKVManager(pages, caching, sliding) if sliding else KVManager(pages, caching)
         self.policy = BatchPolicy(self.kv_manager, settings.max_running_requests, runner.info.prefill_budget)
         self.admitted = self.policy.admitted
         self.order = PriorityOrder(settings.max_running_requests)
@@ -256,6 +258,7 @@ class Scheduler:
             waiting=waiting,
             waiting_tokens=self.policy.waiting_tokens,
             used_pages=used,
+            usage=self.kv_manager.usage,
             preemptions=self.policy.preemptions,
             drafted_tokens=self.speculator.drafted,
             accepted_tokens=self.speculator.accepted,

@@ -26,17 +26,17 @@ class _Snapshot(Collector):
             manager = self._context.manager
         except Unavailable:
             manager = None
-        yield from self._load(*(manager.load, manager.runner_info.kv_pages) if manager else (Load(), 1))
+        yield from self._load(manager.load if manager else Load())
         yield from self._frontend(manager)
         if manager:
             yield from self._engine(manager)
         yield from self._context.meter.registry.collect()
 
-    def _load(self, load: Load, pages: int) -> Iterator[Metric]:
+    def _load(self, load: Load) -> Iterator[Metric]:
         for vllm_name, sglang_name, meaning, value in [
             ("num_requests_waiting", "num_queue_reqs", "Choices that wait to run.", load.waiting),
             ("num_requests_running", "num_running_reqs", "Choices in the running batch.", load.running),
-            ("kv_cache_usage_perc", "token_usage", "Fraction of the KV pool in use.", load.used_pages / pages),
+            ("kv_cache_usage_perc", "token_usage", "Fraction of the KV pool in use.", load.usage),
         ]:
             yield _gauge(f"vllm:{vllm_name}", meaning, value, self._labels)
             yield _gauge(f"sglang:{sglang_name}", meaning, value, self._labels)

@@ -92,7 +92,7 @@ def _load(context: RouteContext) -> Json:
         "num_used_tokens": load.used_pages * info.page_size,
         "num_waiting_tokens": load.waiting_tokens,
         "max_total_num_tokens": info.kv_pages * info.page_size,
-        "token_usage": load.used_pages / info.kv_pages,
+        "token_usage": load.usage,
     }
 
 
@@ -109,6 +109,7 @@ async def server_info(http: web.Request, context: RouteContext) -> web.Response:
         "chunked_prefill_size": info.prefill_budget,
         "page_size": info.page_size,
         "max_total_num_tokens": info.kv_pages * info.page_size,
+        "sliding_pool_tokens": info.sliding and info.sliding.pages * info.page_size,
         **msgspec.structs.asdict(manager.commands.state),
         "fingerprint": Fingerprint.parse(manager.commands.state.system_fingerprint),
         "tp_size": info.tp_size,

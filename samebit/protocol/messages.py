@@ -97,6 +97,14 @@ class CommandResult(_Message, frozen=True):
     state: State
 
 
+class SlidingPool(msgspec.Struct, frozen=True):
+    """The sizes of the pool for the layers with a window, all in pages."""
+
+    pages: int
+    reach: int  # how far before its own page a position can see
+    most_held: int  # by one sequence: its window, and its chunks in flight
+
+
 class RunnerInfo(msgspec.Struct, frozen=True):
     """What the scheduler made of its settings and its machine."""
 
@@ -109,6 +117,7 @@ class RunnerInfo(msgspec.Struct, frozen=True):
     prefill_budget: int
     tp_size: int = 1
     card: str = ""  # the kind of GPU
+    sliding: SlidingPool | None = None
 
 
 class Ready(_Message, frozen=True):
@@ -138,6 +147,7 @@ class Load(_Message, frozen=True):
     waiting: int = 0
     waiting_tokens: int = 0  # that those without pages have to compute, at most
     used_pages: int = 0
+    usage: float = 0  # of the KV pool, or of the sliding pool if that is fuller
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0

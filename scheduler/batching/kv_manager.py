@@ -9,7 +9,8 @@ from samebit.base.integers import ceil_div
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.kv_cache.pages import PagePool
-from samebit.scheduler.kv_cache.radix_cache import RadixCache, common_length
+from samebit.scheduler.kv_cache.radix_cache import Node, RadixCache, common_length
+from samebit.scheduler.runner.interface import PageCopy
 
 
 class KVManager:
@@ -19,30 +20,34 @@ class KVManager:
         self.pool = PagePool(pages)
         self.cache = RadixCache(self.pool)
         self.caching = caching
-        self._copies: list[tuple[int, int]] = []
+        self._copies: list[PageCopy] = []
 
     @property
     def available(self) -> int:
         """Pages that no sequence holds."""
         return len(self.pool.free) + len(self.cache.idle)
 
+    @property
+    def usage(self) -> float:
+        """The share of the pool that sequences hold."""
+        return (self.pool.size - self.available) / self.pool.size
+
     def look_up(self, sequence: Sequence) -> int:
         """How many of a waiting sequence's positions the cache would spare it. Its length adds nothing to a repeat."""
         self.cache.match(sequence.match, sequence.request.cache_salt, sequence.tokens)
         self._read_scores(sequence)
-        # The position before the first unknown token or score always runs, since its logits are what gives them.
-        first_unknown = len(sequence.scores) if sequence.needs_scores else len(sequence.tokens)
-        return min(len(sequence.match) * PAGE_SIZE, first_unknown - 1)
+        return self._resumes_at(sequence)
 
-    def lacking(self, sequence: Sequence, spare: int) -> int:
-        """How many more pages would have to be available to attach and reserve a sequence that was just looked up."""
-        needed = ceil_div(len(sequence.tokens), PAGE_SIZE) - self.cache.in_use(sequence.match)
-        return max(0, needed + spare - self.available)
+    def could_fit(self, sequence: Sequence, spare: int, behind: list[Sequence]) -> bool:
+        """Whether one that was just looked up could be attached and reserved, if those `behind` gave up their pages."""
+        path = self._usable(sequence)
+        lacking = self._pages_for(sequence) - self.cache.in_use(path) + spare - self.available
+        return lacking <= 0 or self._freed_by(behind, path) >= lacking
 
     def attach(self, sequence: Sequence) -> None:
         """Starts a sequence that holds nothing from what the cache has of its tokens and of their scores."""
         sequence.computed = self.look_up(sequence)
-        sequence.path, sequence.match = sequence.match, []
+        sequence.path, sequence.match = self._usable(sequence), []
         self.cache.hold(sequence.path)
         sequence.pages = [node.page for node in sequence.path]
 
@@ -53,23 +58,13 @@ class KVManager:
             return False
         if shared:
             source, pages[writing] = pages[writing], self._allocate()
-            self._copies.append((source, pages[writing]))
+            self._copies.append(PageCopy(source, pages[writing]))
             self.pool.release(source)
         pages += [self._allocate() for _ in range(missing)]
         return True
 
-    def freed_by(self, sequences: Iterable[Sequence], waiting: Sequence) -> int:
-        """How many pages would become available without these sequences, besides those that `waiting` would share."""
-        holds: Counter[int] = Counter()
-        cached: set[int] = set()
-        for sequence in sequences:
-            own = common_length(sequence.path, waiting.match)
-            holds.update(sequence.pages[own:])
-            cached.update(sequence.pages[own : len(sequence.path)])
-        return sum(self.pool.holders[page] == count + (page in cached) for page, count in holds.items())
-
-    def take_copies(self) -> list[tuple[int, int]]:
-        """The (source, target) pages to copy, in this order, before the step writes anything."""
+    def take_copies(self) -> list[PageCopy]:
+        """The pages to copy, in this order, before the step writes anything."""
         copies, self._copies = self._copies, []
         return copies
 
@@ -106,15 +101,33 @@ class KVManager:
         for sequence in holders:
             sequence.path, sequence.stale_kv = [], True
 
+    def _resumes_at(self, sequence: Sequence) -> int:
+        """The position before the first unknown token or score always runs, since its logits are what gives them."""
+        first_unknown = len(sequence.scores) if sequence.needs_scores else len(sequence.tokens)
+        return min(len(sequence.match) * PAGE_SIZE, first_unknown - 1)
+
+    def _usable(self, sequence: Sequence) -> list[Node]:
+        """The nodes of its match that it would hold."""
+        return sequence.match
+
+    def _freed_by(self, sequences: list[Sequence], shared: list[Node]) -> int:
+        """How many pages would become available without these sequences, besides those of the `shared` path."""
+        holds: Counter[int] = Counter()
+        cached: set[int] = set()
+        for sequence in sequences:
+            own = common_length(sequence.path, shared)
+            holds.update(sequence.pages[own:])
+            cached.update(sequence.pages[own : len(sequence.path)])
+        return sum(self.pool.holders[page] == count + (page in cached) for page, count in holds.items())
+
     def _needs(self, sequence: Sequence, ahead: int) -> tuple[int, bool, int]:
         """Which of its pages it writes next, whether it has to copy that one first, and how many it has to add."""
         pages, writing = sequence.pages, max(sequence.next_position, sequence.stored) // PAGE_SIZE
         shared = writing < len(pages) and self.pool.holders[pages[writing]] > 1
-        return (
-            writing,
-            shared,
-            max(0, ceil_div(len(sequence.tokens) + sequence.runs_ahead + ahead, PAGE_SIZE) - len(pages)),
-        )
+        return writing, shared, max(0, self._pages_for(sequence, ahead) - len(pages))
+
+    def _pages_for(self, sequence: Sequence, ahead: int = 0) -> int:
+        return ceil_div(len(sequence.tokens) + sequence.runs_ahead + ahead, PAGE_SIZE)
 
     def _allocate(self) -> int:
         if not self.pool.free:

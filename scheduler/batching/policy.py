@@ -132,8 +132,7 @@ class BatchPolicy:
         return self._kv_manager.caching and any(_will_cache_next_page(other, sequence, cached) for other in prefilling)
 
     def _admit(self, sequence: Sequence, spare: int) -> bool:
-        lacking, behind = self._kv_manager.lacking(sequence, spare), self.admitted.irange(sequence)
-        if lacking and self._kv_manager.freed_by(behind, sequence) < lacking:
+        if not self._kv_manager.could_fit(sequence, spare, behind=list(self.admitted.irange(sequence))):
             return False
         self._kv_manager.attach(sequence)
         if not self._make_room(sequence, spare):

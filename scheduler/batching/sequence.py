@@ -28,6 +28,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output
     sampler: Sampler
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)  # in the sliding pool, if the model has one
     path: list[Node] = field(default_factory=list)  # the cache's nodes for the leading pages
     match: list[Node] = field(default_factory=list)  # while it waits: what the cache had for it at the last look
     computed: int = 0  # how many positions have been through the model

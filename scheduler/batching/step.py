@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from samebit.kernels.interface import Score, Span, TokenResults
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.grammar.matcher import Matcher, wait_for_masks
-from samebit.scheduler.runner.interface import Forward, LogitQueries
+from samebit.scheduler.runner.interface import Forward, LogitQueries, PageCopy
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class Step:
     each sampler to know the last token, so they are made later. That is why overlap changes no draw.
     """
 
-    def __init__(self, copies: list[tuple[int, int]]) -> None:
+    def __init__(self, copies: list[PageCopy]) -> None:
         self.forward = Forward(copies)
         self.entries: dict[Sequence, StepEntry] = {}
         self._rows = 0
@@ -46,6 +46,7 @@ class Step:
         params, start = sequence.request.params, sequence.next_position
         end = start + tokens
         span = Span(sequence.tokens[start:end] + draft, start, sequence.pages, sequence.stored)
+        span.window_pages = sequence.window_pages
         if sequence.awaits_token:
             draws = previous.entries[sequence].draws if previous else None
             assert draws is not None

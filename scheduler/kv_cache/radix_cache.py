@@ -90,8 +90,7 @@ class RadixCache:
     def evict(self) -> None:
         node, _ = self.idle.popitem(last=False)
         del node.siblings[node.key]
-        node.dropped = True
-        self._pool.release(node.page)
+        self._drop(node)
 
     def flush(self) -> None:
         while self.idle:
@@ -104,10 +103,13 @@ class RadixCache:
             node = nodes.pop()
             nodes += node.children.values()
             node.children.clear()  # it is in a cycle with each of them
-            node.dropped = True
-            self._pool.release(node.page)
+            self._drop(node)
         self.roots.clear()
         self.idle.clear()
+
+    def _drop(self, node: Node) -> None:
+        node.dropped = True
+        self._pool.release(node.page)
 
     def _hold(self, node: Node) -> None:
         self._pool.hold(node.page)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from samebit.kernels.interface import Draw, Score, Span, TokenResults, Weights
 from samebit.protocol.messages import RunnerInfo
@@ -10,11 +10,19 @@ from samebit.scheduler.runner.fingerprint import Fingerprinter
 from samebit.weights.parameters import Layout
 
 
+class PageCopy(NamedTuple):
+    """A page to copy, in the full pools or in the sliding ones."""
+
+    source: int
+    target: int
+    sliding: bool = False
+
+
 @dataclass(slots=True)
 class Forward:
     """One forward pass's inputs."""
 
-    copies: list[tuple[int, int]] = field(default_factory=list)  # of pages, in this order, before anything is written
+    copies: list[PageCopy] = field(default_factory=list)  # in this order, before anything is written
     spans: list[Span] = field(default_factory=list)
     wanted: list[int] = field(default_factory=list)  # the rows that get logits, counted through the spans' tokens
 

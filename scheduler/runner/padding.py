@@ -14,16 +14,16 @@ def padded_sizes(most_rows: int) -> list[int]:
 
 def blank(rows: int) -> tuple[list[Span], list[int]]:
     """The most spans and wanted rows that a batch of this size can have."""
-    return [_filler(1)] * rows, [0] * rows
+    return [filler(1)] * rows, [0] * rows
 
 
 def pad(spans: list[Span], wanted: list[int], size: int) -> tuple[list[Span], list[int]]:
     """So many rows, and as many wanted ones. What is added comes last."""
     missing = size - sum(len(span.tokens) for span in spans)
-    fillers = [_filler(min(PAGE_SIZE, missing - first)) for first in range(0, missing, PAGE_SIZE)]
+    fillers = [filler(min(PAGE_SIZE, missing - first)) for first in range(0, missing, PAGE_SIZE)]
     return spans + fillers, wanted + [0] * (size - len(wanted))
 
 
-def _filler(rows: int) -> Span:
+def filler(rows: int) -> Span:
     """It writes nothing, and nobody looks at what it computes."""
-    return Span([0] * rows, start=0, pages=[0], stored=rows)
+    return Span([0] * rows, start=0, pages=[0], stored=rows, window_pages=[0])

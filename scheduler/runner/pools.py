@@ -1,11 +1,14 @@
 """One rank's keys and values: a pool for each kind of attention layer."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from samebit.kernels.interface import ELEMENT_BYTES, Attention, Kernels
 from samebit.parallel.ranks import Ranks
 from samebit.parallel.shares import head_shares, scaled
+from samebit.scheduler.runner.interface import PageCopy
+from samebit.scheduler.runner.pool_sizes import TokenBytes
 from samebit.weights.parameters import AttentionLayer
 
 
@@ -15,6 +18,7 @@ class Kind(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
+    sliding: bool
 
 
 class Place(NamedTuple):
@@ -28,29 +32,38 @@ class Place(NamedTuple):
 class Pools:
     """The pools of a model's attention layers. They start with one page each, which is enough to measure a step."""
 
-    def __init__(self, layers: Sequence[AttentionLayer], kernels: Kernels, dtype: str, ranks: Ranks) -> None:
-        self._kernels, self._dtype = kernels, dtype
-        self._layers: dict[Kind, int] = {}  # how many
+    def __init__(self, layers: Sequence[AttentionLayer], context_length: int, kernels: Kernels, ranks: Ranks) -> None:
+        self._kernels = kernels
+        self._counts: Counter[Kind] = Counter()
         self.places: list[Place] = []  # by the layer's number
+        self.window = 0  # the widest that a context can outgrow. The sliding pools share one page table
         for layer in layers:
+            window = layer.window if layer.window and layer.window < context_length else 0
             heads = head_shares(layer.heads, layer.kv_heads, ranks.size)
-            kind = Kind(len(heads[ranks.rank].queries), len(heads[ranks.rank].kv), layer.head_size)
-            shares = [scaled(own.queries, layer.head_size) for own in heads]
-            self.places.append(Place(kind, self._layers.get(kind, 0), shares))
-            self._layers[kind] = self.places[-1].number + 1
+            kind = Kind(len(heads[ranks.rank].queries), len(heads[ranks.rank].kv), layer.head_size, window > 0)
+            self.places.append(Place(kind, self._counts[kind], [scaled(own.queries, layer.head_size) for own in heads]))
+            self._counts[kind] += 1
+            self.window = max(self.window, window)
         self.of_kind: dict[Kind, Attention] = {}
-        self.allocate(pages=1)
+        self.allocate()
 
-    @property
-    def token_bytes(self) -> int:
-        elements = sum(2 * count * kind.kv_heads * kind.head_size for kind, count in self._layers.items())
-        return elements * ELEMENT_BYTES[self._dtype]
+    def token_bytes(self, dtype: str) -> TokenBytes:
+        sizes = [0, 0]
+        for kind, count in self._counts.items():
+            sizes[kind.sliding] += 2 * count * kind.kv_heads * kind.head_size * ELEMENT_BYTES[dtype]
+        return TokenBytes(*sizes)
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int = 1, window_pages: int = 1) -> None:
         """In place of those that it has."""
-        self.of_kind = {kind: self._kernels.attention(count, *kind, pages) for kind, count in self._layers.items()}
+        self.of_kind = {
+            kind: self._kernels.attention(
+                count, kind.heads, kind.kv_heads, kind.head_size, window_pages if kind.sliding else pages, kind.sliding
+            )
+            for kind, count in self._counts.items()
+        }
 
-    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
-        for pool in self.of_kind.values():
-            for source, target in copies:
-                pool.copy_page(source, target)
+    def copy_pages(self, copies: list[PageCopy]) -> None:
+        for kind, pool in self.of_kind.items():
+            for source, target, sliding in copies:
+                if sliding == kind.sliding:
+                    pool.copy_page(source, target)

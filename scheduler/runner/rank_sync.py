@@ -10,6 +10,7 @@ import numpy as np
 from samebit.kernels.interface import Array, Span, Weights
 from samebit.processes.ipc import IpcLink
 from samebit.protocol.commands import Ping, Tensor
+from samebit.scheduler.runner.interface import PageCopy
 from samebit.scheduler.runner.shard import NoRoom, Pass, Shard
 
 
@@ -20,7 +21,7 @@ class _Order(msgspec.Struct, frozen=True, tag=True):
 class CopyPages(_Order, frozen=True):
     """An order for Shard.copy_pages."""
 
-    copies: list[tuple[int, int]]
+    copies: list[PageCopy]
 
 
 class Forward(_Order, frozen=True):
@@ -74,7 +75,7 @@ class Leader:
         with self._together(Ping()):
             shard.meet()  # so their sockets are connected before the files go
 
-    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
+    def copy_pages(self, copies: list[PageCopy]) -> None:
         with self._together(CopyPages(copies)):
             self._shard.copy_pages(copies)
 

@@ -7,18 +7,17 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from samebit.base.errors import FatalError
-from samebit.base.integers import ceil_div
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.float_mode import in_default_float_mode
 from samebit.kernels.interface import PAGE_SIZE, Array, Draw, QueryResults, Score, TokenResults, Weights
 from samebit.parallel.ranks import Ranks
-from samebit.protocol.messages import RunnerInfo
+from samebit.protocol.messages import RunnerInfo, SlidingPool
 from samebit.scheduler.devices import Device
 from samebit.scheduler.runner.fingerprint import Fingerprinter, check_ranks_agree, device_kind
 from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending
 from samebit.scheduler.runner.padding import padded_sizes
+from samebit.scheduler.runner.pool_sizes import Windows, size_pools
 from samebit.scheduler.runner.rank_sync import Leader, Order
 from samebit.scheduler.runner.self_check import check_exactness, run_blank_step
 from samebit.scheduler.runner.shard import Shard
@@ -44,13 +43,14 @@ class ModelRunner:
         self._shards: Shard | Leader = self.shard
 
         most_rows = device.prefill_budget + settings.max_running_requests
-        pages = self._pool_pages(settings, ranks, most_rows)
+        pages, sliding = self._size_pools(config, settings, ranks, most_rows)
+        window_pages = sliding.pages if sliding else pages
         recorded = device.queues and not settings.disable_cuda_graph
-        self.shard.open_pool(pages, padded_sizes(most_rows) if recorded else [])
+        self.shard.open_pool(pages, window_pages, padded_sizes(most_rows) if recorded else [])
         hardware = device.kernels.name, device.dtype, device.threads, device.name
-        self.info = RunnerInfo(pages, PAGE_SIZE, *hardware, device.prefill_budget, ranks.size, device.card)
+        self.info = RunnerInfo(pages, PAGE_SIZE, *hardware, device.prefill_budget, ranks.size, device.card, sliding)
         if device.queues:
-            check_exactness(self, min(config.context_length, pages * PAGE_SIZE), most_rows)
+            check_exactness(self, min(config.context_length, window_pages * PAGE_SIZE), most_rows)
 
     def lead(self, followers: Sequence[Callable[[list[Order]], None]]) -> None:
         self._shards = Leader(self.shard, followers)
@@ -88,14 +88,15 @@ class ModelRunner:
             rows = slice(first, min(count, first + self.device.logit_rows))
             yield rows, self.device.kernels.query(_within(rows, queries.scores), _within(rows, queries.draws))
 
-    def _pool_pages(self, settings: Settings, ranks: Ranks, most_rows: int) -> int:
-        """A page is the same tokens on every rank, so the one with the least room decides."""
-        room = self.device.kv_bytes(lambda: run_blank_step(self, most_rows, self.device.logit_rows))
-        usual, fitting = (ranks.least(size // self.shard.pools.token_bytes) for size in room)
-        tokens = settings.max_total_tokens or max(PAGE_SIZE, usual)
-        if tokens > fitting:
-            raise FatalError(f"--max-total-tokens {tokens} needs more memory than is free; {fitting} tokens would fit")
-        return ceil_div(tokens, PAGE_SIZE)
+    def _size_pools(
+        self, config: ModelConfig, settings: Settings, ranks: Ranks, most_rows: int
+    ) -> tuple[int, SlidingPool | None]:
+        device, pools = self.device, self.shard.pools
+        room = device.kv_bytes(lambda: run_blank_step(self, most_rows, device.logit_rows))
+        in_flight = device.prefill_budget * (2 if self.overlaps else 1)
+        windows = Windows(pools.window, config.context_length, settings.max_running_requests, in_flight)
+        token_bytes = pools.token_bytes(device.dtype)
+        return size_pools(token_bytes, windows if pools.window else None, room, settings.max_total_tokens, ranks.least)
 
 
 def _within(rows: slice, queries: list[_Query]) -> list[_Query]:

@@ -14,6 +14,7 @@ from samebit.parallel.ranks import Ranks
 from samebit.scheduler.devices import Device
 from samebit.scheduler.devices.host import fits
 from samebit.scheduler.runner.context import PagedContext
+from samebit.scheduler.runner.interface import PageCopy
 from samebit.scheduler.runner.padding import blank, pad
 from samebit.scheduler.runner.pools import Pools
 from samebit.weights.checkpoint import Checkpoint, DummyCheckpoint, FolderCheckpoint
@@ -41,24 +42,24 @@ class Shard:
     ):
         self._model, self.parameters = load_model(config, settings, device.dtype, device.kernels, ranks)
         self.heartbeat = heartbeat
-        self.pools = Pools(self.parameters.attention_layers, device.kernels, device.dtype, ranks)
+        self.pools = Pools(self.parameters.attention_layers, config.context_length, device.kernels, ranks)
         self._device = device
         self._ranks = ranks
         self._hidden: Array = None  # the last forward pass's wanted rows
         self._replays: dict[int, Callable[[Batch], Array]] = {}  # by number of rows, ascending
 
-    def open_pool(self, pages: int, recorded_sizes: list[int]) -> None:
-        self._pages, self._recorded_sizes = pages, recorded_sizes
+    def open_pool(self, pages: int, window_pages: int, recorded_sizes: list[int]) -> None:
+        self._pages, self._recorded_sizes = (pages, window_pages), recorded_sizes
         self.restore_pool()
 
     def release_pool(self) -> None:
         self._replays, self._hidden = {}, None
-        self.pools.allocate(pages=1)
+        self.pools.allocate()
         self._device.give_back_memory()
 
     def restore_pool(self) -> None:
         """A recorded forward pass holds the pool's address, so a new pool needs new ones."""
-        self._on_all_ranks(lambda: self.pools.allocate(self._pages))
+        self._on_all_ranks(lambda: self.pools.allocate(*self._pages))
         if blanks := [self._batch(*blank(size)) for size in self._recorded_sizes]:
             self._replays = dict(zip(self._recorded_sizes, self._device.record(self._compute, blanks), strict=True))
 
@@ -72,7 +73,7 @@ class Shard:
         for name, tensor in tensors.items():
             self.parameters.write(name, self.parameters.cut(name, tensor, self._ranks.rank), self.heartbeat)
 
-    def copy_pages(self, copies: list[tuple[int, int]]) -> None:
+    def copy_pages(self, copies: list[PageCopy]) -> None:
         self.pools.copy_pages(copies)
 
     def prepare(self, spans: list[Span], wanted: list[int]) -> Pass:

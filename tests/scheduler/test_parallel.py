@@ -138,13 +138,17 @@ def test_a_rank_holds_only_its_share_and_the_fullest_sizes_the_pool(tmp_path, on
 
     def work(scheduler, runner, rank):
         table = runner.shard.parameters.cut("embed_tokens.weight", load_file(folder / FILE)["lm_head.weight"], rank)
-        return runner.shard.pools.token_bytes, runner.info.kv_pages, round(len(table) / runner.vocab_size, 1)
+        return (
+            runner.shard.pools.token_bytes("float32").full,
+            runner.info.kv_pages,
+            round(len(table) / runner.vocab_size, 1),
+        )
 
     assert on_ranks(2, folder, work, max_total_tokens=None) == [(320, 10, 0.5), (640, 10, 0.5)]
 
 
 def test_a_pool_that_fits_on_just_some_ranks_is_refused_on_all(tmp_path, on_ranks):
-    def no_room(pages):
+    def no_room(*pages):
         raise MemoryError
 
     def work(scheduler, runner, rank):

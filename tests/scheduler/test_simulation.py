@@ -78,15 +78,17 @@ class Reader:
             seen.update([got.finish_reason])
 
 
-async def simulate(seed, seen):
+async def simulate(seed, seen, windowed):
     rng = random.Random(seed)
+    sliding = {"window": rng.choice([1, 2, 16, 17, 18, 33]), "window_pages": rng.randint(0, 12)} if windowed else {}
     ring = Ring(
         pages=rng.randint(8, 20),
         overlap=rng.random() < 0.5,
-        chunked_prefill_size=rng.choice([1, 7, 16, 512]),
+        chunked_prefill_size=rng.choice([1, 7, 16, 24 if windowed else 512]),
         max_running_requests=rng.choice([2, 5, 64]),
         disable_radix_cache=rng.random() < 0.2,
         disable_speculation=rng.random() < 0.3,
+        **sliding,
     )
     compute, evict = ring.runner._compute, ring.scheduler.kv_manager.cache.evict
 
@@ -97,6 +99,9 @@ async def simulate(seed, seen):
 
     ring.runner._compute = compute_or_raise
     ring.scheduler.kv_manager.cache.evict = lambda: seen.update(["evicted"]) or evict()
+    if windowed:
+        evict_window = ring.scheduler.kv_manager.cache.evict_window
+        ring.scheduler.kv_manager.cache.evict_window = lambda: seen.update(["slid"]) or evict_window()
     lateness, delays = rng.choice([0, 0.3, 0.9]), random.Random(seed)
     ring.workers.late = lambda _: delays.random() < lateness and not seen.update(["late"])
     readers = []
@@ -122,13 +127,15 @@ async def simulate(seed, seen):
 
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 300, 20))])
-async def test_each_request_gets_its_solo_answer_or_an_error(first, caplog):
+@pytest.mark.parametrize("windowed", [False, True])
+async def test_each_request_gets_its_solo_answer_or_an_error(first, windowed, caplog):
     seen = Counter()
-    for seed in range(first, first + 20):
+    for seed in range(first, first + (8 if windowed and not first else 20)):
         try:
-            await simulate(seed, seen)
+            await simulate(seed, seen, windowed)
         except BaseException as error:
             error.add_note(f"the seed was {seed}")
             raise
     assert {record.getMessage().split()[-1] for record in caplog.records} == {"ValueError"}
+    assert bool(seen.pop("slid", 0)) == windowed
     assert set(+seen) == {"stop", "length", "abort", "failed", "evicted", "preempted", "guessed", "late"}

@@ -21,6 +21,8 @@ from samebit.kernels.cpu.backend import CpuKernels
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.protocol.messages import Hello, RunnerInfo, ToDetokenizer, ToManager, ToScheduler
 from samebit.scheduler.runner.fingerprint import Fingerprinter
+from samebit.scheduler.runner.padding import filler
+from samebit.scheduler.runner.pool_sizes import Windows
 from samebit.scheduler.scheduler import Scheduler
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 from samebit.tokenizer_manager.manager import TokenizerManager
@@ -49,9 +51,12 @@ class ScriptedRunner:
 
     vocab_size = VOCAB_SIZE
 
-    def __init__(self, kv_pages, prefill_budget, overlaps, weights=0):
+    def __init__(self, kv_pages, prefill_budget, overlaps, weights=0, sliding=None):
         self.kv_pages, self.overlaps = kv_pages, overlaps
-        self.info = RunnerInfo(kv_pages, PAGE_SIZE, "scripted", "float32", 1, "cpu", prefill_budget)
+        self.info = RunnerInfo(
+            kv_pages, PAGE_SIZE, "scripted", "float32", 1, "cpu", prefill_budget, sliding=sliding and sliding[1]
+        )
+        self.sliding_window = sliding and sliding[0]  # of a second layer, which has a sliding pool
         self.steps = []  # the number of tokens in each span of each step
         self.window = None  # how many positions the model reads; None for all
         self.scripts = {}
@@ -82,6 +87,7 @@ class ScriptedRunner:
     def restore_pool(self):
         assert not self.weights_on_host
         self._pages = np.full((self.kv_pages, PAGE_SIZE), -1)
+        self.window_pages = np.full((self.info.sliding.pages if self.info.sliding else 0, PAGE_SIZE), -1)
 
     def script(self, seed, *outputs):
         """Makes the choices of a request with this seed say `outputs`, one list of tokens each."""
@@ -90,8 +96,9 @@ class ScriptedRunner:
         }
 
     def submit(self, queries, forward):
-        for source, target in forward.copies:
-            self._pages[target] = self._pages[source]
+        for source, target, sliding in forward.copies:
+            pool = self.window_pages if sliding else self._pages
+            pool[target] = pool[source]
         scores = [self._kernels.score(self._logits(query), [_first_row(query)])[0] for query in queries.scores]
         draws = [self._draw(self._logits(query), _first_row(query)) for query in queries.draws]
         if forward.spans:
@@ -111,7 +118,22 @@ class ScriptedRunner:
         assert len({(page, slot) for page, slot, _ in written}) == len(written), "two rows write one slot"
         for page, slot, token in written:
             self._pages[page, slot] = token + VOCAB_SIZE * self._flavour
+        if self.sliding_window:
+            self._slide(forward.spans)
         self._wanted = [self._context(*rows[row][:2]) for row in forward.wanted]
+
+    def _slide(self, spans):
+        """A window page holds a hash of each position's whole context, and every row must find the right ones."""
+        reads = []
+        for span in (span for span in spans if span != filler(1)):
+            end = span.start + len(span.tokens)
+            context = self._pages[span.pages[: (end - 1) // PAGE_SIZE + 1]].ravel()[:end]
+            hashes = np.cumsum((context + 1) * (np.arange(end) * 7919 % 104729 + 1))
+            written = np.arange(max(span.start, span.stored), end)
+            seen, table = np.arange(max(0, span.start - self.sliding_window + 1), end), np.array(span.window_pages)
+            self.window_pages[table[written // PAGE_SIZE], written % PAGE_SIZE] = hashes[written]
+            reads.append(((table[seen // PAGE_SIZE], seen % PAGE_SIZE), hashes[seen]))
+        assert all((self.window_pages[slots] == hashes).all() for slots, hashes in reads), "a window page is stale"
 
     def _context(self, span, position):
         first = 0 if self.window is None else max(0, position - self.window)
@@ -160,11 +182,25 @@ def check_invariants(scheduler):
     assert set(memory.cache.idle) == {node for node in nodes if not readers[node.page]}
     age = {node: index for index, node in enumerate(memory.cache.idle)}
     assert all(age[child] < age[node] for node in age for child in node.children.values())
-    assert not any(sequence.pages for sequence in policy.waiting)
+    assert not any(sequence.pages or sequence.window_pages for sequence in policy.waiting)
+    if scheduler._runner.info.sliding:
+        _check_windows(memory, policy.admitted, nodes, scheduler._runner.info.sliding)
     assert policy.waiting_tokens == sum(len(sequence.tokens) for sequence in policy.waiting)
     assert set(scheduler.speculator._lookups) <= {*policy.admitted, *policy.waiting}
     assert sum(policy.count_choices()) == sum(sequence.choices for sequence in [*policy.admitted, *policy.waiting])
     assert {s for live in scheduler.requests.values() for s in live.values()} == {*policy.admitted, *policy.waiting}
+
+
+def _check_windows(memory, admitted, nodes, sliding):
+    cache, pool = memory.cache, memory.window_pool
+    readers = Counter(sequence.window_pages[number] for sequence in admitted for number in memory.held(sequence))
+    holders = readers + Counter(cache.window_pages.values())
+    assert pool.holders == [holders[page] for page in range(pool.size)]
+    assert sorted([*pool.free, *holders]) == list(range(pool.size))
+    assert cache.window_pages.keys() | cache._marked <= set(nodes)
+    idle = Counter(node for node, page in cache.window_pages.items() if not readers[page])
+    assert Counter([*cache.passed, *cache.protected]) == idle
+    assert all(len(memory.held(sequence)) <= sliding.most_held + 1 for sequence in admitted)  # one is for a draft
 
 
 class Ring:
@@ -177,10 +213,17 @@ class Ring:
         overlap=False,
         workers=None,
         weights=0,
+        window=None,
+        window_pages=0,
         **settings,
     ):
+        """With a `window` there is a sliding pool, of `window_pages` or else of the fewest that are allowed."""
         self.settings = Settings(**{"model_path": "toy", "disable_speculation": True} | settings)  # a token a step
-        self.runner = ScriptedRunner(pages, self.settings.chunked_prefill_size or 512, overlap, weights)
+        budget, sliding = self.settings.chunked_prefill_size or 512, None
+        if window:
+            fewest = Windows(window, config.context_length, 0, budget * (1 + overlap)).pool(pages, limit=0)
+            sliding = window, msgspec.structs.replace(fewest, pages=max(window_pages, fewest.most_held + 1))
+        self.runner = ScriptedRunner(pages, budget, overlap, weights, sliding)
         self.workers = LocalWorkers()
         self.now = 0.0  # the clock of the metrics
         self.scheduler = Scheduler(self.runner, self.settings, workers or self.workers, lambda: self.now)
@@ -211,6 +254,8 @@ class Ring:
         self.to_detokenizer += self.scheduler.step(self._carry(self.to_scheduler, ToScheduler, most))
         if self.checked:
             check_invariants(self.scheduler)
+        if self.runner.sliding_window and not (memory := self.scheduler.kv_manager)._copies:
+            self.runner.window_pages[memory.window_pool.free] = -1  # so that reading a freed page never goes well
 
     def step_detokenizer(self, most=None):
         self.to_manager += self.detokenizer.step(self._carry(self.to_detokenizer, ToDetokenizer, most))
@@ -235,7 +280,7 @@ class Ring:
         assert not (self.detokenizer.requests or self.manager.requests) and self.scheduler.idle
         assert not any(worker.follows for worker in self.workers.open) and not self.scheduler.grammars.followers
         assert not (self.scheduler.order.arrivals or self.scheduler.order._batches)
-        assert self.scheduler.kv_manager.available == self.runner.kv_pages
+        assert self.scheduler.kv_manager.available == self.runner.kv_pages and self.scheduler.kv_manager.usage == 0
         assert (self.manager.load.running, self.manager.load.waiting, self.manager.load.used_pages) == (0, 0, 0)
 
     async def run(self, *requests):
