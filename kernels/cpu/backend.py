@@ -22,9 +22,12 @@ from samebit.kernels.interface import (
     Attention,
     Batch,
     Draw,
+    Experts,
     Linear,
     Norm,
     QueryResults,
+    Routes,
+    Routing,
     Score,
     Span,
     TokenResults,
@@ -132,8 +135,10 @@ class CpuKernels:
     def linear(
         self, weight: Weights, bias: Weights | None = None, activation: Activation = "none", whole: int | None = None
     ) -> Linear:
-        layer = self._typed.Linear(self._context, *weight.shape, self._native.Activation[activation])
-        return cast(Linear, self._filled(layer, weight, bias))
+        return cast(Linear, self._packed(self._typed.Linear, 1, weight, bias, activation))
+
+    def experts(self, weight: Weights, bias: Weights | None, activation: Activation, whole: int, count: int) -> Experts:
+        return cast(Experts, self._packed(self._typed.Experts, count, weight, bias, activation))
 
     def vector(self, weight: Weights) -> Vector:
         return _Vector(_floats(weight))
@@ -199,6 +204,9 @@ class CpuKernels:
             raise ValueError("a run of columns is outside x")
         return np.concatenate([x[:, run.start : run.stop] for run in runs], axis=1)
 
+    def route(self, logits: Array, routing: Routing, bias: Array = None) -> Routes:
+        return cast(Routes, self._native.Routes(self._context, logits, routing, bias))
+
     def download(self, arrays: Sequence[Array]) -> Callable[[], NDArray[Any]]:
         stacked = np.stack(arrays, axis=1)
         return lambda: stacked
@@ -221,7 +229,8 @@ class CpuKernels:
         arithmetic = functools.partial(self._native.peak_arithmetic, self._context)
         return self._native.peak_reading(self._context, size), arithmetic(self._dtype == "bfloat16"), arithmetic(False)
 
-    def _filled(self, layer: Any, weight: Weights, bias: Weights | None) -> Any:
+    def _packed(self, kind: Any, count: int, weight: Weights, bias: Weights | None, activation: Activation) -> Any:
+        layer = kind(self._context, count, *weight.shape, self._native.Activation[activation])
         self.write_weight(layer, 0, weight)
         if bias is not None:
             if len(bias) != len(weight):

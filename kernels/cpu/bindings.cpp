@@ -43,9 +43,12 @@ void bind(nb::module_ m) {
   });
   bind_activations(m);
   bind_batch(m);
+  bind_routes(m);
   bind_linear<float>(m.def_submodule("float32"));
+  bind_experts<float>(m.def_submodule("float32"));
   bind_attention<float>(m.def_submodule("float32"));
   bind_linear<bfloat16>(m.def_submodule("bfloat16"));
+  bind_experts<bfloat16>(m.def_submodule("bfloat16"));
   bind_attention<bfloat16>(m.def_submodule("bfloat16"));
   bind_norm(m);
   bind_sampling(m);

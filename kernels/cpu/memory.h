@@ -1,10 +1,11 @@
-// Long-lived memory for weights and the KV pool.
+// Long-lived memory: for weights, for the KV pool, and for what a kernel holds between its passes.
 #pragma once
 
 #include <sys/mman.h>
 
 #include <memory>
 #include <new>
+#include <vector>
 
 #include "simd.h"
 
@@ -21,6 +22,17 @@ inline std::shared_ptr<char> map_zeroed(size_t bytes) {
   madvise(start, bytes, MADV_HUGEPAGE);
 #endif
   return {static_cast<char*>(start), [bytes](char* p) { munmap(p, bytes); }};
+}
+
+// Room for `size` values, which is the caller's until its thread asks again for the same `User`.
+template <class T, class User>
+T* scratch(size_t size) {
+  struct alignas(64) Line {
+    T values[64 / sizeof(T)];
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max(lines.size(), ceil_div(size * sizeof(T), sizeof(Line))));
+  return reinterpret_cast<T*>(lines.data());
 }
 
 // Cuts matrices from large slabs, since many are smaller than a huge page. A slab lives as long as any of them.

@@ -19,7 +19,7 @@ from samebit.base.generation import GenerationParams
 from samebit.config.model_config import Rope
 from samebit.kernels.cpu import golden
 from samebit.kernels.cpu.backend import CpuKernels, runnable_builds
-from samebit.kernels.interface import Activation, Draw, Score, Span
+from samebit.kernels.interface import Activation, Draw, Routing, Score, Span
 from samebit.models.rope import rope_frequencies
 from samebit.tokenizer_manager.seeds import choice_seeds
 
@@ -64,6 +64,34 @@ def linear(kernels, make):
     layer = kernels.linear(weight, make.pick(None, make.floats(len(weight), scale=0)), activation)
     y = layer(make.floats(rows, inputs, scale=0), make.pick(None, make.floats(rows, outputs, scale=0)))
     return y, layer.look_up(np.arange(outputs, dtype=np.int32))
+
+
+def routes(kernels, make):
+    groups, size, rows = make.pick(1, 1, 2, 5), make.pick(2, 3, 17), make.pick(0, 2, 11)
+    top_groups, scale = make.pick(1, groups, min(groups, 2)), make.pick(1, 2.5, 1e-40)
+    top_k, scores = make.pick(1, 2, top_groups * size), make.pick("softmax", "sigmoid")
+    routing = Routing(top_k, scores, make.pick(True, False), scale, groups, top_groups)
+    logits, bias = make.floats(11, groups * size, scale=0), make.floats(groups * size)
+    chosen = kernels.route(make.pick(logits, logits.round())[:rows], routing, make.pick(None, bias, bias.round()))
+    return chosen.experts, chosen.weights
+
+
+def experts(kernels, make):
+    count, inputs, outputs, rows = (
+        make.pick(1, 2, 5),
+        make.pick(1, 17, 33),
+        make.pick(1, 7, 33, 65),
+        make.pick(1, 4, 15),
+    )
+    top_k, activation = make.pick(1, min(count, 3)), make.pick("none", "gated_silu", *ACTIVATIONS)
+    whole, chosen = (
+        outputs * (1 + activation.startswith("gated")),
+        kernels.route(make.floats(rows, count), Routing(top_k)),
+    )
+    weight, bias = make.floats(count * whole, inputs, scale=1), make.floats(count * whole, scale=0)
+    layer = kernels.experts(weight, make.pick(None, bias), activation, whole, count)
+    x, residual = make.floats(rows * top_k, inputs, scale=0), make.pick(None, make.floats(rows, outputs, scale=0))
+    return layer.expand(x[:rows], chosen), layer.combine(x, chosen, residual)
 
 
 def norms(kernels, make):
@@ -144,7 +172,10 @@ def sampler(kernels, make):
 
 each_kernel = pytest.mark.parametrize(
     ("kernel", "dtype"),
-    [*itertools.product([linear, attention], DTYPES), *itertools.product([norms, rowwise, rope, sampler], ["float32"])],
+    [
+        *itertools.product([linear, experts, attention], DTYPES),
+        *itertools.product([routes, norms, rowwise, rope, sampler], ["float32"]),
+    ],
 )
 
 

@@ -7,7 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "../linear.h"
+#include "../matrices.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
