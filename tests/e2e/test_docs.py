@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from samebit import AsyncEngineArgs, SamplingParams, StructuredOutputsParams
@@ -44,10 +45,8 @@ def test_the_python_pages_examples_run(number):
 
 
 @pytest.mark.slow
-def test_the_grpo_example_trains_with_no_rescoring_gap():
-    command = [sys.executable, DOCS.parent / "examples/grpo.py", "--steps", "2"]
-    _, *rows = map(
-        str.split, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    )
-    assert [(version, gap) for version, _, gap, *_ in rows] == [("0", "0"), ("1", "0")]
-    assert all(0 < float(largest_trainer_gap) < 0.01 for *_, largest_trainer_gap, _ in rows)
+def test_the_grpo_example_has_a_ratio_of_1_for_every_token_before_and_after_an_update():
+    table = subprocess.check_output([sys.executable, DOCS.parent / "examples/grpo.py", "--steps", "2"], text=True)
+    steps = np.genfromtxt(table.splitlines(), names=True)
+    assert steps["largest_gap"].tolist() == [0, 0]
+    assert all(steps["equal"] == steps["tokens"]) and all(steps["tokens"] > 100)

@@ -1,0 +1,133 @@
+"""Puts the server's forward pass in the place of a transformers model's own."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from samebit.config.architectures import read_architecture
+from samebit.config.config_json import BadConfig
+from samebit.config.model_config import ModelConfig
+from samebit.config.settings import DTYPE_ALIASES
+from samebit.kernels.interface import ELEMENT_BYTES
+from samebit.training.autograd.device import open_device
+from samebit.training.forward import ForwardPass, bind
+from samebit.training.refusals import refuse_arguments, refuse_randomness
+from samebit.training.sequences import find_sequences, padded
+from samebit.weights.parameters import Layout
+
+_Policy = TypeVar("_Policy", bound=nn.Module)
+_ATTRIBUTE = "_samebit"
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """What `attach` leaves on a policy. It holds no weights, so the policy can still be copied and pickled."""
+
+    layout: Layout
+    replaced: Callable[..., Any] | None  # a forward that a wrapper had set on the policy
+
+
+@dataclass
+class PolicyOutput(CausalLMOutputWithPast):
+    """transformers' output, and on request each token's experts, as [batch, length, layers with experts, top_k]."""
+
+    routed_experts: Tensor | None = None
+
+
+def attach(policy: _Policy, dtype: str | torch.dtype) -> _Policy:
+    """Gives a transformers causal language model the forward pass of a server with this `dtype`, and returns it.
+
+    Its parameters stay as they are, in any float type. Raises ValueError for a model that samebit does not serve.
+    """
+    model, layout = _unwrapped(policy), layout_of(policy, dtype)
+    refuse_randomness(model)
+    detach(model)
+    setattr(model, _ATTRIBUTE, Attachment(layout, vars(model).get("forward")))
+    model.forward = _Method(_forward, model)
+    return policy
+
+
+def detach(policy: _Policy) -> _Policy:
+    """Gives the model its own forward pass back, and returns it."""
+    model = _unwrapped(policy)
+    if attachment := vars(model).pop(_ATTRIBUTE, None):
+        del model.forward
+        if attachment.replaced:
+            model.forward = attachment.replaced
+    return policy
+
+
+def attachment_of(policy: nn.Module) -> Attachment | None:
+    return cast(Attachment | None, vars(_unwrapped(policy)).get(_ATTRIBUTE))
+
+
+def layout_of(policy: nn.Module, dtype: str | torch.dtype) -> Layout:
+    """The tensors that a server of this policy has."""
+    model, name = _unwrapped(policy), str(dtype).removeprefix("torch.")
+    if (served := DTYPE_ALIASES.get(name, name)) not in ELEMENT_BYTES:
+        raise ValueError(f"dtype must be the server's, one of {', '.join(ELEMENT_BYTES)}, not {dtype!r}")
+    written: Any = model.config.to_dict() | {"architectures": [type(model).__name__], "quantization_config": None}
+    try:
+        config = ModelConfig(**read_architecture(written, {}), folder="", dtype=served)
+    except BadConfig as error:
+        raise ValueError(f"the policy's config {error}") from None
+    return bind(model, config, served, open_device(torch.device("cpu"), "float32"))[1]
+
+
+def _unwrapped(policy: nn.Module) -> Any:
+    """The transformers model inside DistributedDataParallel, torch.compile and the like."""
+    for module in policy.modules() if isinstance(policy, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise ValueError(f"the policy must be a transformers model, not {type(policy).__name__}")
+
+
+class _Method(functools.partial[Any]):
+    """A bound method that survives pickling. accelerate looks for `__func__` when it wraps a forward."""
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        return self.func
+
+
+@torch.compiler.disable
+def _forward(
+    policy: Any,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    labels: Tensor | None = None,
+    logits_to_keep: int | Tensor = 0,
+    output_routed_experts: bool = False,
+    **options: Any,
+) -> Any:
+    """Padding has logits of zero. `fused_head` is how `sequence_logprobs` gets in, past DDP's and FSDP's hooks."""
+    if (attachment := attachment_of(policy)) is None:
+        raise ValueError("the policy is detached, but a wrapper still holds its attached forward")
+    fused_head, return_dict = options.pop("fused_head", None), options.pop("return_dict", None)
+    refuse_arguments(options, position_ids is not None)
+    refuse_randomness(policy)
+    if input_ids is None:
+        raise ValueError("an attached policy needs input_ids")
+    config = attachment.layout.config
+    sequences = find_sequences(input_ids, attention_mask, position_ids, config)
+    forward = ForwardPass(policy, config, attachment.layout.dtype, sequences)
+    if fused_head:
+        return fused_head(forward, sequences)
+
+    rows = sequences.rows[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+    real = rows >= 0
+    if output_routed_experts:  # of every token, so the last layer can leave none out
+        logits = forward.run(None, lambda hidden: padded(forward.model.logits(hidden[rows[real]]), real))
+    else:
+        logits = forward.run(rows[real], lambda hidden: padded(forward.model.logits(hidden), real))
+    loss = None if labels is None else policy.loss_function(logits, labels, config.vocab_size, **options)
+    output = PolicyOutput(loss=loss, logits=logits, routed_experts=forward.routes() if output_routed_experts else None)
+    return output.to_tuple() if return_dict is False else output

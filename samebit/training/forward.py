@@ -1,0 +1,64 @@
+"""One forward pass of the serving model on a policy's parameters."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from samebit.config.model_config import ModelConfig
+from samebit.models import MODELS
+from samebit.models.interface import Model
+from samebit.training.autograd.attention import SequenceAttention
+from samebit.training.autograd.device import Device, open_device
+from samebit.training.autograd.kernels import AutogradKernels
+from samebit.training.parameters import PolicyParameters
+from samebit.training.sequences import Sequences, padded
+from samebit.training.wrappers import as_layer, as_policy, decoder_layers
+from samebit.weights.parameters import Layout
+
+_Result = TypeVar("_Result")
+
+
+def bind(policy: Any, config: ModelConfig, dtype: str, device: Device) -> tuple[Model, Layout]:
+    parameters = PolicyParameters(policy, config, dtype, AutogradKernels(device))
+    model = MODELS[config.architecture](config, parameters)
+    parameters.finish()
+    return model, parameters.layout
+
+
+class ForwardPass:
+    """The layers' Context. It binds the model anew, so it sees the policy as it is now."""
+
+    def __init__(self, policy: Any, config: ModelConfig, dtype: str, sequences: Sequences) -> None:
+        device = open_device(sequences.tokens.device, dtype)
+        self.model, _ = bind(policy, config, dtype, device)
+        self.attend = SequenceAttention(device, sequences.lengths, sequences.positions)
+        self._experts: dict[int, Tensor] = {}  # by layer
+        self._policy, self._sequences = policy, sequences
+        self._modules = decoder_layers(policy, config.layers)
+
+    def record(self, number: int, routes: Any) -> None:
+        self._experts[number] = routes.experts
+
+    def routes(self) -> Tensor:
+        """[batch, length, layers with experts, top_k], after a pass for all rows. Padding has zeros."""
+        if not self._experts:
+            raise ValueError("output_routed_experts needs a mixture of experts")
+        real = self._sequences.rows >= 0
+        return padded(torch.stack([*self._experts.values()], dim=1)[self._sequences.rows[real]], real)
+
+    def run(self, wanted: Tensor | None, head: Callable[[Tensor], _Result]) -> _Result:
+        """What `head` makes of the last layer's output, for the wanted rows or for all."""
+
+        def compute(tokens: Tensor) -> _Result:
+            x, last = self.model.embed(tokens, self._sequences.positions), self.model.layers[-1]
+            for module, layer in zip(self._modules, self.model.layers, strict=True):
+                x = as_layer(
+                    module, functools.partial(layer, context=self, wanted=wanted if layer is last else None), x
+                )
+            return head(x)
+
+        with torch.cuda.device_of(self._sequences.tokens):  # Triton launches on the current device
+            return as_policy(self._policy, self._modules, compute, self._sequences.tokens)

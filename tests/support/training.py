@@ -1,0 +1,77 @@
+"""Rollouts from a real scheduler, and the ways in which trainers batch them."""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from samebit.training import sequence_logprobs, token_logprobs
+from samebit.training.autograd import device
+
+from support.models import run
+
+
+class Rollout(NamedTuple):
+    tokens: list[int]  # of the prompt and the output
+    logprobs: list[float]  # of all but the first
+
+
+def roll_out(scheduler, prompt, temperature=1.0, max_tokens=6):
+    """The prompt's logprobs come from a prefill, and the output's from decoding."""
+    tempered = {"temperature": temperature, "logprobs_mode": "tempered", "prompt_logprobs_temperature": temperature}
+    scores, drawn = run(scheduler, prompt, max_tokens=max_tokens, **tempered)
+    return Rollout([*prompt, *(one.token for one in drawn)], [one.logprob for one in scores[1:] + drawn])
+
+
+def padded(sequences, side="right"):
+    ids = pad_sequence([torch.tensor(one) for one in sequences], True, -100, side)
+    return {"input_ids": ids.clamp(min=0), "attention_mask": (ids >= 0).long()}
+
+
+def packed(sequences):
+    positions = [position for one in sequences for position in range(len(one))]
+    ids = [token for one in sequences for token in one]
+    return {"input_ids": torch.tensor([ids]), "position_ids": torch.tensor([positions])}
+
+
+def padded_on_both_sides(sequences):
+    """Prompts and outputs are each padded by themselves, here even so that a gap is between them."""
+    prompts, outputs = padded([one[:1] for one in sequences], "left"), padded([one[1:] for one in sequences], "left")
+    batch = {key: torch.nn.functional.pad(torch.cat([prompts[key], outputs[key]], 1), (2, 3)) for key in prompts}
+    return batch | {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+
+
+def trainer_logprobs(policy, batch, temperature=1.0, fused=False):
+    """Of each sequence's tokens but its first, all in one row."""
+    batch = {key: value.to(next(policy.parameters()).device) for key, value in batch.items()}
+    ids = batch["input_ids"]
+    real = batch.get("attention_mask", torch.ones_like(ids)).bool()
+    predicted = batch.get("position_ids", real.cumsum(1) - 1)[real] > 0
+    if fused:
+        logprobs, _ = sequence_logprobs(policy, **batch, temperature=temperature)
+        return torch.nn.functional.pad(logprobs, (1, 0))[real][predicted]
+    return token_logprobs(policy(**batch).logits[real][:-1], ids[real][1:], temperature)[predicted[1:]]
+
+
+def sampled_logprobs(rollouts):
+    return [logprob for rollout in rollouts for logprob in rollout.logprobs]
+
+
+def gradient_of(policy, batch, fused=False):
+    """Of a loss in which each token has a weight of its own."""
+    policy.zero_grad()
+    logprobs = trainer_logprobs(policy, batch, 0.8, fused)
+    (logprobs * torch.arange(len(logprobs), device=logprobs.device).cos()).sum().backward()
+    return torch.cat(
+        [parameter.grad.flatten().double() for parameter in policy.parameters() if parameter.requires_grad]
+    )
+
+
+def cosine(a, b):
+    return torch.nn.functional.cosine_similarity(a, b, dim=0).item()
+
+
+def use_triton(monkeypatch):
+    """Returns the device for a policy. Without a GPU, the CPU's tensors then go to Triton's interpreter."""
+    monkeypatch.setattr(device, "_open_cpu", lambda dtype, threads: device._open_triton(torch.device("cpu"), dtype))
+    return "cuda" if torch.cuda.is_available() else "cpu"
