@@ -8,6 +8,8 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from samebit.kernels.gpu.interpreter_speed import spare_repeated_work
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
@@ -51,22 +53,4 @@ def correct_interpreter() -> None:
     # It would spend most of its time on checks for overflow whose results it then ignores.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     np.seterr(all="ignore")  # infinities and NaN are part of the arithmetic
-    _spare_repeated_work(interpreter)
-
-
-def _spare_repeated_work(interpreter: Any) -> None:
-    """It patches the whole language again for each call within a kernel, which is a third of its time."""
-    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    patched: set[str] = set()  # the modules of the functions that this launch has called
-
-    def patch_once(function: Any) -> Any:
-        if function.__module__ in patched:
-            return None  # only a launch's own call uses the result
-        patched.add(function.__module__)
-        return patch(function)
-
-    def launch_afresh(*arguments: Any, **options: Any) -> None:
-        patched.clear()
-        launch(*arguments, **options)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    spare_repeated_work(interpreter)

@@ -9,7 +9,7 @@ from samebit.kernels.gpu import UNFUSED
 from samebit.kernels.interface import PAGE_SIZE
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
-_ANGLES, _HEADS_AT_ONCE = 256, 32  # per program
+_ANGLES, _PAIRS = 256, 2048  # per program
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -86,8 +86,9 @@ def rotate_and_store(
     turned = 0 if rotations is None else rotations.shape[1]
     for first, half, angles in (0, turned // 2, rotations), (turned, (head_size - turned) // 2, None):
         if half:
-            _rotate_and_store[(ceil_div(count * (heads + kv_heads), _HEADS_AT_ONCE),)](
+            width = triton.next_power_of_2(half)
+            _rotate_and_store[(ceil_div(count * (heads + kv_heads), _PAIRS // width),)](
                 qkv, angles, slots, queries, keys, values, count, heads, kv_heads, head_size, first, half,
-                _HEADS_AT_ONCE, triton.next_power_of_2(half), num_warps=8, **UNFUSED,
+                _PAIRS // width, width, num_warps=8, **UNFUSED,
             )  # fmt: skip
     return queries

@@ -102,5 +102,5 @@ def route(logits: torch.Tensor, routing: Routing, bias: torch.Tensor | None) -> 
         routing.normalised, routing.groups, routing.top_groups, height, width, num_warps=8, **UNFUSED,
     )  # fmt: skip
     pairs, bounds = experts.new_empty(experts.numel()), experts.new_empty(size + 1)
-    _group[(len(bounds),)](experts, pairs, bounds, len(pairs), _PAIRS, num_warps=8)
+    _group[(len(bounds),)](experts, pairs, bounds, len(pairs), _PAIRS, num_warps=8, **UNFUSED)
     return Routes(experts, weights, pairs, bounds)

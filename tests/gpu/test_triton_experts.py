@@ -37,6 +37,7 @@ def test_routes_match_the_reference_where_experts_and_groups_tie_too(size, routi
 
 
 @each_routing
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_logits_that_are_not_finite_still_choose_distinct_experts(size, routing):
     logits = torch.tensor([[torch.nan], [-torch.inf], [torch.inf], [0]]).repeat(1, size)
     logits[3, -1] = torch.nan
