@@ -16,6 +16,8 @@ from samebit.text.markup.call_format import ArgumentTags
 from samebit.text.markup.values import Schema, ValueType
 
 _ANYTHING = "/(?s:.*)/"
+# For complements: llguidance sees at once that this one's is empty. For _ANYTHING's it would count up to a maxLength.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 _OF_WHOLE_OBJECTS = {"minProperties", "maxProperties", "patternProperties", "allOf", "$ref", "enum", "const"}
 _PATTERNS = {"integer": values.INTEGER, "number": values.NUMBER}
 _WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
@@ -61,8 +63,8 @@ class _Rules:
     def _value(self, schema: object) -> str | None:
         """The name of a rule for a value and the tag after it. None if no value fits."""
         value_type = ValueType(schema, self._root, self._tags.python_literals)
-        if len(value_type.alternatives) == values.MOST_ALTERNATIVES:
-            raise ValueError(f"a property has {values.MOST_ALTERNATIVES} alternatives or more")
+        if not value_type.is_whole:
+            raise ValueError("a property has too many alternatives")
         if {} in value_type.alternatives:
             forms = [self._text(_ANYTHING)]
         else:
@@ -95,7 +97,9 @@ class _Rules:
                 return None
             all_of = [f"({' | '.join(map(lark_text, texts))})"]
         else:  # and none that would be read as another type
-            all_of = [_ANYTHING, *([f"~{_regex(value_type.json_pattern)}"] if value_type.json_pattern else [])]
+            all_of = [_ANYTHING]
+            all_of += [f"~{_regex(value_type.scalars)}"] if value_type.scalars else []
+            all_of += [f"~({_regex(value_type.openings)} {_ANY_BYTES})"] if value_type.openings else []
         if "minLength" in schema or "maxLength" in schema:
             all_of.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
         if "pattern" in schema:
@@ -103,7 +107,7 @@ class _Rules:
         return self._text(" & ".join(all_of))
 
     def _text(self, definition: str) -> str:
-        with_tag = f"{_ANYTHING} {lark_text(self._tags.end_value)} {_ANYTHING}"
+        with_tag = f"{_ANY_BYTES} {lark_text(self._tags.end_value)} {_ANY_BYTES}"
         return self._terminal(f"(({definition}) & ~({with_tag})) {lark_text(self._tags.after_value)}")
 
     def _terminal(self, definition: str) -> str:

@@ -1,21 +1,32 @@
-"""Mistral's and DeepSeek's tool calls: found in the template, read whole and in pieces, and forced."""
+"""Mistral's, DeepSeek's and Granite's tool calls: found in the template, read whole and in pieces, and forced."""
 
 import json
 import re
+import typing
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from samebit.cli.flags import parse_flags
+from samebit.config.settings import Settings
 from samebit.frontend.chat_markup.parser import ReplyParser
 from samebit.frontend.chat_markup.plan import Calls, Function, ReplyPlan
 from samebit.text.markup import formats
-from samebit.text.markup.formats import DEEPSEEK_V3, DEEPSEEK_V31, MISTRAL_ARGS, MISTRAL_LIST, MISTRAL_SPACED_LIST
+from samebit.text.markup.formats import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V31,
+    GRANITE,
+    MISTRAL_ARGS,
+    MISTRAL_LIST,
+    MISTRAL_SPACED_LIST,
+)
 from samebit.tokenizer_manager.chat.habits import call_format
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 
 from support import toy_templates as toy
 from support.client import CHAT, streamed, whole
+from support.replies import allowed, calls_of, matcher_of
 from support.scripted import Ring
 from support.toy_templates import CALL, CALLS, END_CALL, END_CALLS, SEP
 from support.toy_tokenizers import END, with_special
@@ -30,6 +41,7 @@ SPACED = toy.MISTRAL_LIST.replace("[TOOL_CALLS]", "[TOOL_CALLS] ")
 WRITTEN = {
     "list": (toy.MISTRAL_LIST, MISTRAL_LIST, f"[TOOL_CALLS][{OBJECTS}]"),
     "spaced list": (SPACED, MISTRAL_SPACED_LIST, f"[TOOL_CALLS] [{OBJECTS}]"),
+    "granite": (toy.GRANITE, GRANITE, f"<|tool_call|>[{OBJECTS}]"),
     "args": (toy.MISTRAL_ARGS, MISTRAL_ARGS, f"[TOOL_CALLS]sound[ARGS]{PIER}[TOOL_CALLS]now[ARGS]{{}}"),
     "v3": (
         toy.R1,
@@ -64,6 +76,8 @@ def test_a_format_is_found_in_the_template_written_and_read(source, written, tex
     ("written", "text", "expected"),
     [
         (MISTRAL_LIST, '[TOOL_CALLS] [ {"name": "now", "id": "abcDEF123"} ]', ("", BOTH[1:])),
+        (GRANITE, f"<tool_call>[{OBJECTS}]", ("", BOTH)),
+        (formats.PHI4_MINI, f"import functools\nfunctools[{OBJECTS}]", ("import functools", BOTH)),
         (MISTRAL_LIST, WRITTEN["args"][2], ("", BOTH)),
         (MISTRAL_ARGS, f"[TOOL_CALLS][{OBJECTS}", ("", BOTH)),
         (MISTRAL_ARGS, "[TOOL_CALLS]now[CALL_ID]abcDEF123[ARGS]{}", ("", BOTH[1:])),
@@ -96,8 +110,15 @@ def test_any_reply_reads_the_same_by_characters_and_keeps_its_plain_text(fragmen
     assert content.count("§") == text.count("§") and (several or len(calls) < 2)
 
 
-def calls_of(choice):
-    return [tuple(call["function"].values()) for call in choice["message"].get("tool_calls", [])]
+def test_a_strict_tool_is_held_to_its_schema_after_either_of_granites_tags():
+    plan = ReplyPlan("none", Calls(GRANITE, [Function("sound", SCHEMA, True), Function("now")], False, True))
+    possible = [f"So {tag}[{OBJECTS}]" for tag in ("<|tool_call|>", "<tool_call>")]
+    assert allowed(matcher_of(plan), possible + [text.replace("pier", "sea") for text in possible]) == possible
+
+
+def test_a_template_that_writes_no_calls_may_show_the_model_how():
+    source = toy.GRANITE.replace("<|tool_call|>", '<tool_call>\\n{"name": NAME}')
+    assert call_format(ChatTemplate(source, {}), "auto") == formats.HERMES
 
 
 @each_format
@@ -128,3 +149,23 @@ async def test_a_model_that_says_anything_is_made_to_call(source, written, text)
                 calls = [(name, json.dumps(json.loads(arguments))) for name, arguments in calls_of(choice)]
                 assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
                 assert set(calls) <= set(BOTH) and (parallel or len(calls) == 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (("qwen3_xml", "qwen3"), ("qwen3_coder", "think")),
+        (("glm", "glm45"), ("glm45", "think")),
+        (("glm47", "glm47"), ("glm47", "think")),
+        (("openai", "openai_gptoss"), ("harmony", "harmony")),
+        (("gpt-oss", "gpt-oss"), ("harmony", "harmony")),
+    ],
+)
+def test_the_flags_take_vllms_and_sglangs_names(given, meant):
+    settings, _ = parse_flags(["--model-path", "toy", "--tool-call-parser", given[0], "--reasoning-parser", given[1]])
+    assert (settings.tool_call_parser, settings.reasoning_parser) == meant
+
+
+def test_every_format_has_its_name_in_the_flag():
+    names = typing.get_args(Settings.__annotations__["tool_call_parser"])
+    assert {*names} == {"auto", "none", *(written.parser for written in formats.CALL_FORMATS)}

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from samebit.frontend.chat_markup.parser import ReplyParser
 from samebit.frontend.chat_markup.plan import Calls, Function, ReplyPlan
 from samebit.text.markup.formats import HERMES, LLAMA3
 from samebit.tokenizer_manager.chat.habits import call_format
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 
 from support.client import CHAT, events, refusal, streamed, whole
+from support.replies import calls_of, parsed
 from support.scripted import TEMPLATE, Ring
 from support.toy_tokenizers import END, EOS, byte_level
 
@@ -44,15 +44,6 @@ either_way = pytest.mark.parametrize("ask", [whole, streamed])
 
 def plan(style=None, thought="none", several=True):
     return ReplyPlan(thought, style and Calls(style, [Function("now"), Function("tide")], False, several))
-
-
-def parsed(plan, pieces):
-    parser = ReplyParser(plan)
-    for number, piece in enumerate(pieces, start=1):
-        parser.feed(piece, last=number == len(pieces))
-    assert not parser.undecided
-    parts = parser.take()
-    return "".join(parts.reasoning), "".join(parts.content), [(call.name, call.arguments) for call in parts.calls]
 
 
 def unchanged(plan, text):
@@ -129,10 +120,6 @@ async def reply(ring, client, text, ask=whole, **body):
     ring.runner.script(1, tokens)
     [choice] = (await ask(client, CHAT, **ASKED | body))["choices"]
     return choice, choice["token_ids"] == tokens
-
-
-def calls_of(choice):
-    return [tuple(call["function"].values()) for call in choice["message"].get("tool_calls", [])]
 
 
 @pytest.mark.parametrize("steps_per_turn", [1, 7, 1000])

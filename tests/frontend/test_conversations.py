@@ -100,6 +100,32 @@ def test_results_come_from_the_user_where_there_is_no_role_for_them():
     assert prompt(toy.ALTERNATING, [*HISTORY, user("So?")]).endswith("user:Tool result: R\n\nSo?;assistant:")
 
 
+@pytest.mark.parametrize("role", ["observation", "environment"])
+def test_results_take_the_templates_own_name_for_their_role(role):
+    source = turns("{% if m.role in ('user', 'assistant', '" + role + "') %}{{ m.role }}:{{ m.content }};{% endif %}")
+    assert prompt(source, HISTORY).endswith(f";{role}:R;assistant:")
+
+
+@pytest.mark.parametrize(
+    ("source", "start"),
+    [(toy.ALTERNATING, "user:S\n\nT\n\nQ"), (toy.SYSTEM_FIRST, "S\n\nT|user:Q")],
+    ids=range(2),
+)
+def test_turns_are_joined_for_a_template_whose_roles_alternate(source, start):
+    roles = ["system", "developer", "user", "user", "assistant", "assistant", "system", "user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "STQRABUV", strict=True)]
+    assert prompt(source, messages) == start + "\n\nR;assistant:A\n\nB;user:U\n\nV;assistant:"
+    assert prompt(toy.BARE, messages).count(";") == len(messages)
+
+
+@pytest.mark.parametrize("kind", ["image", "image_url", "input_audio", "video_url", "file"])
+def test_a_template_that_wants_parts_gets_text_and_no_other_kind(kind):
+    source = turns("{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}")
+    assert prompt(source, [user("Q")]) == "Qassistant:"
+    with pytest.raises(InvalidRequest, match=f"'{kind}' is not supported"):
+        prompt(source, [user([{"type": kind, "text": "a map"}])])
+
+
 def test_tools_are_described_if_the_template_does_not_list_them():
     described = 'Tools:\n{"name": "sound"}\nTo call one, write:\n{"name": "NAME", "arguments": {...}}'
     system = {"role": "system", "content": "S"}
@@ -275,14 +301,17 @@ def with_object(one):
     return call(json.loads(one["function"]["arguments"]), one["id"])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+WITH_OTHER_TURNS = {"glm": toy.GLM45, "harmony": toy.HARMONY}
+
+
+@pytest.mark.parametrize("family", FAMILIES | WITH_OTHER_TURNS)
 def test_any_history_renders_whole(family):
-    draw = random.Random(family)
+    draw, source = random.Random(family), (FAMILIES | WITH_OTHER_TURNS)[family]
     for _ in range(25):
         history = random_history(draw)
-        text = prompt(FAMILIES[family], [as_some_client_writes(m, draw) for m in history], tools=TOOLS)
+        text = prompt(source, [as_some_client_writes(m, draw) for m in history], tools=TOOLS)
         words = re.findall(r"w\d+é", json.dumps(history, ensure_ascii=False))
-        order = sorted if family == "one call" else list  # there each result moves up to its call
+        order = sorted if family in ("one call", "harmony") else list  # there each result moves up to its call
         assert order(re.findall(r"w\d+é", text)) == order(words) and "sound" in text.partition(words[0])[0]
 
 

@@ -28,6 +28,12 @@ ALTERNATING = turns(
     before="",
 )
 
+# Like Gemma 3's and Mixtral's: the same, after a system message at the start.
+SYSTEM_FIRST = (
+    "{% if messages[0].role == 'system' %}{{ messages[0].content }}|{% set messages = messages[1:] %}{% endif %}"
+    + ALTERNATING
+)
+
 # Like Qwen3's: the thoughts since the last question are kept, and the last turn has one even if it is empty.
 THINKING = turns(
     "{{ m.role }}:{% set inline, tag, text = m.content.rpartition('</think>') %}"
@@ -91,6 +97,69 @@ V31 = turns(
     after="{{ 'assistant:' + ('<think>' if thinking else '</think>') if add_generation_prompt }}",
 )  # fmt: skip
 
+
+def _each_argument(body):
+    return "{% for key, value in f.arguments.items() %}" + body + "{% endfor %}"
+
+
+# Like Qwen3-Coder's: each argument between tags, and Python's words for what is no list or object.
+QWEN_XML = turns(
+    "{{ m.role }}:{{ m.content | trim }}{{ '\\n\\n' if m.content and m.tool_calls }}"
+    + each_call(
+        "{{ '\\n' if not loop.first }}{{ '<tool_call>\\n<function=' + f.name + '>\\n' }}"
+        + _each_argument(
+            "{% set text = value | tojson if value is iterable and value is not string else value %}"
+            "{{ '<parameter=' ~ key ~ '>\\n' ~ text ~ '\\n</parameter>\\n' }}"
+        )
+        + "{{ '</function>\\n</tool_call>' }}"
+    )
+    + ";"
+)
+
+
+def _glm(gap):
+    """GLM-4.5 has a newline between all parts, even ahead of the thought, and GLM-4.7 has none."""
+    return turns(
+        "{{ m.role }}:{% if m.role == 'assistant' %}{{ gap }}<think>{{ m.reasoning_content }}</think>"
+        "{{ gap if m.content }}{% endif %}{{ m.content | trim }}"
+        + each_call(
+            "{{ gap }}<tool_call>{{ f.name + gap }}"
+            + _each_argument(
+                "<arg_key>{{ key }}</arg_key>{{ gap }}"
+                "<arg_value>{{ value if value is string else value | tojson }}</arg_value>{{ gap }}"
+            )
+            + "</tool_call>"
+        )
+        + ";",
+        before=_TOOLS + "{% set gap = '" + gap + "' %}",
+    )
+
+
+GLM45, GLM47 = _glm("\\n"), _glm("")
+
+# Like Granite 3's: it writes no calls, and only tells the model how to.
+GRANITE = turns("{{ m.role + ':' + m.content }};", before=_TOOLS + "{{ 'Use <|tool_call|>.' if tools }}")
+
+# Like gpt-oss's: tools that need a description, a turn's first call alone, the text beside it taken for its thought,
+# and thoughts only until there is an answer.
+HARMONY = turns(
+    "{% set later = messages[loop.index:] | selectattr('role', '==', 'assistant') %}"
+    "{% set answered = later | rejectattr('tool_calls') | list %}"
+    "{% if '<|channel|>analysis<|message|>' in m.content or m.tool_calls and m.content and m.thinking %}"
+    "{{ raise_exception('a thought goes in thinking') }}{% endif %}"
+    "{% set thought = not answered and (m.thinking or m.content) if m.tool_calls else loop.last and m.thinking %}"
+    "{% if thought %}<|start|>assistant<|channel|>analysis<|message|>{{ thought }}<|end|>{% endif %}"
+    "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}<|start|>assistant to=functions.{{ f.name }}"
+    "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
+    "{% elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if loop.last else '<|end|>' }}"
+    "{% elif loop.first or m.role in ('user', 'tool') %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>"
+    "{% endif %}",
+    before="<|start|>developer<|message|>{{ reasoning_effort or 'medium' }}"
+    "{% for tool in tools or [] %}({{ tool.function.name + tool.function.description }}){% endfor %}<|end|>",
+    after="{{ '<|start|>assistant' if add_generation_prompt }}",
+)
+
 FAMILIES = {
     "bare": BARE,
     "alternating": ALTERNATING,
@@ -100,4 +169,6 @@ FAMILIES = {
     "mistral args": MISTRAL_ARGS,
     "r1": R1,
     "v3.1": V31,
+    "qwen xml": QWEN_XML,
+    "granite": GRANITE,
 }

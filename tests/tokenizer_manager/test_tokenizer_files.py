@@ -73,6 +73,14 @@ def test_tokens_that_only_the_config_adds_are_kept(tmp_path):
     assert served.eos_token_id == turn == tokenizers.Tokenizer.from_str(served.json).token_to_id("<turn>")
 
 
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_counts_if_the_tokenizer_has_none(tmp_path, name):
+    toy_tokenizers.byte_level().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / name).write_text(json.dumps({"chat_template": "Sea"}))
+    assert load_tokenizer(write(tmp_path, "gemma3")).chat_template.source() == "Sea"
+    assert load_tokenizer(write(tmp_path, "gemma3", chat_template="Salt")).chat_template.source() == "Salt"
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2"])
 def test_a_folder_without_a_tokenizer_names_the_flag(tmp_path, model_type):
     with pytest.raises(FatalError, match="--tokenizer-path"):

@@ -2,7 +2,8 @@
 
 from samebit.frontend.chat_markup.plan import Calls, ReplyPlan, Thought
 from samebit.protocol.grammar import lark_text
-from samebit.text.markup.call_format import Pieces, Slot
+from samebit.text.markup.call_format import CallFormat, Pieces, Slot
+from samebit.text.markup.formats import read_with
 from samebit.text.markup.think import END_THINK, THINK
 
 _ANYTHING = "/(?s:.*)/"
@@ -20,16 +21,28 @@ def rules(plan: ReplyPlan, has_answer: bool) -> list[str]:
     return [*start, *_free_body(calls, plan.thought), *_call_rules(calls)]
 
 
+def _formats(calls: Calls) -> list[CallFormat]:
+    """One for each tag that the parser takes for the start of a call."""
+    by_tag = {calls.format.tag: calls.format}
+    for written in read_with(calls.format):
+        by_tag.setdefault(written.tag, written)
+    return [*by_tag.values()]
+
+
 def _call_rules(calls: Calls) -> list[str]:
-    """`opened` is what follows the tag: all the calls if the format has an opening, and otherwise one."""
-    written = calls.format
-    tag, separator = _literals(written.tag), _literals(written.separator)
-    if written.opening:
-        more = f"({separator} call)*" if calls.several else ""
-        opened = f"{_literals(*written.opening[1:])} call {more} {_literals(written.closing)}"
-        return [f"calls: {tag} opened", f"opened: {opened}", f"call: {_call(written.call, calls)}"]
-    more = f"({separator} {tag} opened)*" if calls.several else ""
-    return [f"calls: {tag} opened {more}", f"opened: {_call(written.call[bool(tag) :], calls)}"]
+    """`opened0` is what follows the first format's tag: all the calls if it has an opening, and otherwise one."""
+    formats = _formats(calls)
+    begun = " | ".join(f"{_literals(written.tag)} opened{i}" for i, written in enumerate(formats))
+    more = f"({_literals(calls.format.separator)} begun)*" if calls.several and not calls.format.opening else ""
+    rules = [f"calls: begun {more}", f"begun: {begun}"]
+    for i, written in enumerate(formats):
+        if written.opening:
+            more = f"({_literals(written.separator)} call{i})*" if calls.several else ""
+            opened = f"{_literals(*written.opening[1:])} call{i} {more} {_literals(written.closing)}"
+            rules += [f"opened{i}: {opened}", f"call{i}: {_call(written.call, calls)}"]
+        else:
+            rules.append(f"opened{i}: {_call(written.call[bool(written.tag) :], calls)}")
+    return rules
 
 
 def _call(pieces: Pieces, calls: Calls) -> str:
@@ -56,8 +69,10 @@ def _free_body(calls: Calls, thought: Thought) -> list[str]:
     unless_thought = f" & ~({lark_text(THINK)} {_ANYTHING})" if thought == "optional" else ""
     if not calls.format.tag:
         return ["body: calls | TEXT", rf"TEXT: /\s*[^{{\s](?s:.*)/{unless_thought}"]
+    tags = dict(enumerate(written.tag for written in _formats(calls)))
+    led = " | ".join(f"lead{i} opened{i}" for i in tags)
     return [
-        "body: (lead opened)* TEXT" if calls.several else "body: lead opened | TEXT",
-        f"lead[lazy]: TEXT {lark_text(calls.format.tag)}",
+        f"body: ({led})* TEXT" if calls.several else f"body: {led} | TEXT",
+        *(f"lead{i}[lazy]: TEXT {lark_text(tag)}" for i, tag in tags.items()),
         f"TEXT: {_ANYTHING}{unless_thought}",
     ]

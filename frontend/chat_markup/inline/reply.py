@@ -45,9 +45,9 @@ class InlineReply:
             self._reader.take(1)
 
     def _tagged_calls(self, calls: Calls, finder: CallReader) -> Reading[None]:
-        """Anywhere in the content. A grammar watches for the model's own tag alone, so then no other begins a call."""
+        """Anywhere in the content."""
         reader, formats = self._reader, read_with(calls.format)
-        tags = [calls.format.tag] if calls.strict else [*dict.fromkeys(written.tag for written in formats)]
+        tags = [*dict.fromkeys(written.tag for written in formats)]
         while calls.several or not self._out.call_count:
             if (begun := (yield from reader.copy_until(tags, self._out.content))) is None:
                 return

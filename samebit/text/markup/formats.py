@@ -61,7 +61,7 @@ DEEPSEEK_V31 = replace(
     separator="",
 )
 GRANITE = replace(MISTRAL_LIST, parser="granite", sign=None, hint=r"<\|tool_call\|>", opening=("<|tool_call|>", "["))
-_GRANITE_WITHOUT_BARS = replace(GRANITE, hint=None, opening=("<tool_call>", "["))  # as Granite 3.1 may write it
+_GRANITE_WITHOUT_BARS = replace(GRANITE, hint=None, opening=("<tool_call>", "["))  # as Granite 3.1 writes it
 PHI4_MINI = replace(MISTRAL_LIST, parser="phi4_mini_json", sign=None, opening=("functools", "["))
 QWEN_XML = CallFormat(
     parser="qwen3_coder",
@@ -72,7 +72,7 @@ QWEN_XML = CallFormat(
         key="<parameter=", end_key=">", end_value="</parameter>", padding="\n", gap="\n", python_literals=True
     ),
 )
-# Only ever read. Qwen3-Coder is apt to forget the first tag.
+# Qwen3-Coder is apt to forget the first tag.
 _QWEN_XML_UNOPENED = replace(QWEN_XML, sign=None, call=("<function=", *QWEN_XML.call[2:]))
 _GLM_TAGS = ArgumentTags(key="<arg_key>", end_key="</arg_key>", value="<arg_value>", end_value="</arg_value>")
 GLM45 = CallFormat(
