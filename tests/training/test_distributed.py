@@ -19,6 +19,7 @@ from support.training import packed, padded, roll_out, trainer_logprobs
 
 SEQUENCES = [[(5 * length + at**2) % 200 + 1 for at in range(length)] for length in (21, 9, 34, 2)]
 STEPS = 3
+pytestmark = pytest.mark.slow
 
 
 def sharded(policy, *inner, **options):
