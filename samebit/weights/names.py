@@ -17,6 +17,11 @@ _NO_WEIGHT = re.compile(
 _EXTRA_HEAD = re.compile(r"((?!lm_head\.)[^.]*_heads?|score|classifier)\.")
 _TOWER = re.compile(r"((vision|audio|video|image)_\w+|visual|embed_(vision|audio)|\w+_projector|connector)(\.|$)")
 _ADAPTER = re.compile(r"lora_|ia3_|prompt_encoder")
+_QUANTIZED = re.compile(
+    r"\.(qweight|qzeros|scales|g_idx|SCB|weight_(packed|shape|zero_point|format)|(weight|input|activation)_\w*scale\w*)$"
+    r"|\.weight\.\w*(absmax|quant_map|quant_state)|_proj_(blocks|scales|scale_inv)$"
+)
+WHAT_IS_WIDENED = "only block FP8 and MXFP4 are widened, from a checkpoint whose quantization_config says so"
 
 
 def plain_name(stored_name: str) -> str | None:
@@ -40,6 +45,8 @@ def advice_on(stored_name: str) -> str:
     """For an error about a tensor that the model does not have. It is empty unless the name shows the cause."""
     if _ADAPTER.search(stored_name):
         return "; it is an adapter's, so merge the adapter into the weights, and leave its tensors out"
+    if _QUANTIZED.search(stored_name):
+        return f"; it belongs to a quantized tensor, and {WHAT_IS_WIDENED}"
     return "; it is FSDP's flat parameter, so gather the full state dict" if "flat_param" in stored_name else ""
 
 

@@ -17,6 +17,10 @@ _FUSED = re.compile(r"(?P<experts>.*\.experts)\.(?P<projections>gate_up|down)_pr
 class BadShape(ValueError):
     """A fused tensor that does not split into the model's experts."""
 
+    def __init__(self, stored_name: str, reason: str) -> None:
+        super().__init__(f"{stored_name} {reason}")
+        self.reason = reason
+
 
 @dataclass(frozen=True)
 class Spellings:
@@ -49,8 +53,9 @@ class Spellings:
         kind, dimensions = ("bias", 2) if fused["bias"] else ("weight", 3)
         if tensor.ndim != dimensions or len(tensor) != self.experts:
             raise BadShape(
-                f"{stored_name} has shape {list(tensor.shape)}, "
-                f"but it must have {dimensions} dimensions, the first for all {self.experts} experts"
+                stored_name,
+                f"has shape {list(tensor.shape)}, "
+                f"but it must have {dimensions} dimensions, the first for all {self.experts} experts",
             )
         if self.transposed and kind == "weight":
             tensor = tensor.swapaxes(1, 2)
@@ -68,3 +73,8 @@ class Spellings:
     def _gate_and_up(self, stack: Any) -> list[Any]:
         half = stack.shape[1] // 2
         return [stack[:, 0::2], stack[:, 1::2]] if self.interleaved else [stack[:, :half], stack[:, half:]]
+
+
+def has_shape(stored: Shape, name: str, view: Shape) -> str:
+    """For an error about one of a stored tensor's views."""
+    return f"has shape {list(stored)}" + ("" if view == stored else f", which gives {name} the shape {list(view)}")

@@ -15,7 +15,6 @@ from samebit.base.errors import InvalidRequest
 from samebit.kernels.interface import Weights
 from samebit.protocol.messages import State
 from samebit.scheduler.updates.staging import Staging
-from samebit.weights.names import plain_name
 from samebit.weights.parameters import Layout
 
 _log = logging.getLogger(__name__)
@@ -69,7 +68,7 @@ class Buckets:
         return "The buckets that follow take effect at /end_weight_update."
 
     def add(self, named: list[tuple[str, Weights]], version: str | None) -> str:
-        names = _plain(name for name, _ in named)
+        names = self._names(name for name, _ in named)
         if names <= self._may_trail.keys():
             return self._check_trailing(named)
         update = self._update_with(names, version)
@@ -94,7 +93,7 @@ class Buckets:
 
     def lose(self, announced: Iterable[str], version: str | None) -> None:
         """A bucket did not arrive."""
-        if not (names := _plain(announced)) <= self._may_trail.keys():
+        if not (names := self._names(announced)) <= self._may_trail.keys():
             self._update_with(names, version)
             self.fail()
 
@@ -174,9 +173,9 @@ class Buckets:
         self._update = _Update(Staging(self._layout), within_pause=self._served.state.paused is not None)
 
     def _check_trailing(self, named: list[tuple[str, Weights]]) -> str:
-        for name, tensor in named:
-            if (plain := plain_name(name)) and self._may_trail.pop(plain, None) != _checksum(tensor):
-                raise InvalidRequest(f"{name} differs from the tensor that it is tied to, which now serves for both")
+        for given, tensor in named:
+            if (name := self._layout.spellings.name(given)) and self._may_trail.pop(name, None) != _checksum(tensor):
+                raise InvalidRequest(f"{given} differs from the tensor that it is tied to, which now serves for both")
         return "The bucket has nothing new."
 
     def _apply(self, update: _Update, suffix: str = "") -> str:
@@ -185,9 +184,8 @@ class Buckets:
     def _progress(self, update: _Update) -> str:
         return f"{len(update.staging.tensors)} of {len(self._layout.shapes)} tensors"
 
-
-def _plain(names: Iterable[str]) -> set[str]:
-    return set(filter(None, map(plain_name, names)))
+    def _names(self, given: Iterable[str]) -> set[str]:
+        return set(filter(None, map(self._layout.spellings.name, given)))
 
 
 def _checksum(tensor: Weights) -> int:

@@ -11,29 +11,31 @@ from samebit.config.settings import Settings
 from samebit.scheduler.updates.staging import Staging
 from samebit.weights.checkpoint import FolderCheckpoint
 from samebit.weights.parameters import Layout
+from samebit.weights.quantization import Quantization
 
 
 def read_checkpoint(model_path: str, layout: Layout) -> Staging:
     try:
         folder = find_model(model_path, needs_weights=True, revision=layout.config.revisions.get(model_path))
-        if (folder / "config.json").exists():
-            _check_same_model(folder, layout.config)
+        config = _same_model(folder, layout.config) if (folder / "config.json").exists() else layout.config
         fetch_weights(model_path, folder)
     except (OSError, ValueError, RuntimeError) as error:  # pathlib has each of these for some path that makes no sense
         raise InvalidRequest(str(error)) from None
     staging = Staging(layout)
-    with contextlib.closing(FolderCheckpoint(folder)) as checkpoint:
+    quantization = Quantization(config.quantization_config, layout.config.dtype)
+    with contextlib.closing(FolderCheckpoint(folder, layout.spellings, quantization)) as checkpoint:
         for name, shape in layout.shapes.items():
-            spellings = [name, *(alias for alias, meant in layout.aliases.items() if meant == name)]
-            stored = [spelling for spelling in spellings if spelling in checkpoint] or [name]
-            staging.add((spelling, checkpoint.take(spelling, *shape)) for spelling in stored)
+            names = [name, *(alias for alias, meant in layout.aliases.items() if meant == name)]
+            for present in [one for one in names if one in checkpoint] or [name]:
+                tensor = checkpoint.take(present, *shape)
+                staging.put(checkpoint.stored_names[present], present, tensor)
         checkpoint.finish()
     staging.hasher.hashes()  # here, where no step has to wait for them
     return staging
 
 
-def _check_same_model(folder: Path, served: ModelConfig) -> None:
-    """Tensors of the right shapes are not enough: with another RoPE, say, they are another model."""
+def _same_model(folder: Path, served: ModelConfig) -> ModelConfig:
+    """The folder's config. Tensors of the right shapes are not enough: with another RoPE, they are another model."""
     other = read_model_config(folder, Settings(model_path=str(folder), json_model_override_args=served.overrides))
     theirs = logit_config(other)
     for name, value in logit_config(served).items():
@@ -42,3 +44,4 @@ def _check_same_model(folder: Path, served: ModelConfig) -> None:
                 f"{folder / 'config.json'} describes another model: its {name} is {getattr(other, name)}, "
                 f"and the server's is {getattr(served, name)}"
             )
+    return other

@@ -8,8 +8,9 @@ from samebit.base.errors import InvalidRequest
 from samebit.kernels.interface import Weights
 from samebit.weights.digest import Hasher
 from samebit.weights.formats import FLOATS
-from samebit.weights.names import advice_on, plain_name
+from samebit.weights.names import advice_on
 from samebit.weights.parameters import Layout
+from samebit.weights.spellings import BadShape, Shape, has_shape
 
 _FLOATS = tuple(FLOATS.values())
 _LARGEST = {"bfloat16": (2 - 2**-7) * 2.0**127, "float16": 65504, "float32": (2 - 2**-23) * 2.0**127}
@@ -30,33 +31,47 @@ class Staging:
         return [name for name in self._layout.shapes if name not in self.tensors]
 
     def add(self, named: Iterable[tuple[str, Weights]]) -> None:
+        """Tensors as a trainer has them."""
         for given, tensor in named:
-            if (plain := plain_name(given)) is None:
-                continue
-            name = self._layout.aliases.get(plain, plain)
-            self._check(given, name, tensor)
-            if name in self.tensors and not np.array_equal(self.tensors[name], tensor):
-                raise InvalidRequest(f"{given} differs from another tensor of this update, and both stand for {name}")
-            self.tensors[name] = tensor
-            self.hasher.add(name, tensor)
-            self.names.add(plain)
+            try:
+                views = self._layout.spellings.views(given, tensor)
+            except BadShape as error:
+                raise InvalidRequest(str(error)) from None
+            for name, view in views.items():
+                self._check_form(given, tensor.shape, name, view)
+                self.put(given, name, np.ascontiguousarray(view))
 
-    def _check(self, given: str, name: str, tensor: Weights) -> None:
-        if (shape := self._layout.shapes.get(name)) is None:
-            advice = advice_on(given) or "; use the names of its Hugging Face checkpoint"
-            raise InvalidRequest(f"the model has no tensor {given[:200]}{advice}")
-        if tensor.shape != shape:
-            raise InvalidRequest(f"{given} has shape {list(tensor.shape)}, but the model's has {list(shape)}")
-        if tensor.dtype.name not in _FLOATS:
-            raise InvalidRequest(f"{given} is {tensor.dtype.name}; weights must be one of {', '.join(_FLOATS)}")
+    def put(self, given: str, name: str, tensor: Weights) -> None:
+        """A tensor that fits the layout under this name. It came as `given`, or as part of that."""
+        own = self._layout.aliases.get(name, name)
         if not _largest_magnitude(tensor) <= _LARGEST[self._layout.dtype]:
             raise InvalidRequest(f"{given} holds a NaN, an infinity or a value too large for {self._layout.dtype}")
+        if own in self.tensors and not np.array_equal(self.tensors[own], tensor):
+            raise InvalidRequest(f"{given} differs from another tensor of this update, and both stand for {own}")
+        self.tensors[own] = tensor
+        self.hasher.add(own, tensor)
+        self.names.add(name)
+
+    def _check_form(self, given: str, given_shape: Shape, name: str, view: Weights) -> None:
+        if (shape := self._layout.shapes.get(self._layout.aliases.get(name, name))) is None:
+            advice = advice_on(given) or "; use the names of its Hugging Face checkpoint"
+            raise InvalidRequest(f"the model has no tensor {given[:200]}{advice}")
+        if view.dtype.name not in _FLOATS:
+            raise _no_float(given, view.dtype.name)
+        if view.shape != shape:
+            raise InvalidRequest(
+                f"{given} {has_shape(given_shape, name, view.shape)}, but the model's has {list(shape)}"
+            )
 
 
 def numpy_dtype(name: str, of: str) -> "np.dtype[np.generic]":
     if name not in _DTYPES:
-        raise InvalidRequest(f"{of[:200]} is {name[:40]}; weights must be one of {', '.join(_FLOATS)}")
+        raise _no_float(of[:200], name[:40])
     return np.dtype(name)
+
+
+def _no_float(name: str, dtype: str) -> InvalidRequest:
+    return InvalidRequest(f"{name} is {dtype}; weights must be one of {', '.join(_FLOATS)}, and not quantized")
 
 
 def _largest_magnitude(tensor: Weights) -> float:

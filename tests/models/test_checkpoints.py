@@ -17,7 +17,6 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from samebit.base.errors import FatalError
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
-from samebit.llm.weights import update
 from samebit.protocol.commands import UpdateFromDisk
 
 from support.folders import TOKENS, as_pickles, edit_json, edit_tensors, scores
@@ -33,6 +32,7 @@ from support.models import (
     tiny_mistral,
     trained,
 )
+from support.updates import send
 
 VALUE_HEAD = {"v_head.summary.weight": torch.ones(1, 72), "v_head.summary.bias": torch.ones(1)}
 WRAPPED = {
@@ -45,6 +45,8 @@ WRAPPED = {
         "lm_head", "lm_head.modules_to_save.default"
     ),
     "value head": lambda name: f"pretrained_model.{name}",
+    "multimodal, in transformers 4": lambda name: f"language_model.{name}",
+    "multimodal, in transformers 5": lambda name: name.replace("model.", "model.language_model."),
     "all at once": lambda name: f"module._orig_mod.pretrained_model.base_model.model.{name}",
 }
 
@@ -72,12 +74,6 @@ def stale(clean, tmp_path):
 
 def served(scheduler):
     return run(scheduler, TOKENS, prompt_logprobs=3)[0]
-
-
-def send(scheduler, tensors):
-    with update(tensors, None, print) as buckets:
-        [done] = [carry_out(scheduler, bucket) for bucket in buckets]
-    return done
 
 
 def unpicklers():
@@ -111,6 +107,14 @@ def test_extra_heads_are_named_and_left_out(folder, expected, stale, caplog, ext
     assert scores(folder) == expected
     assert carry_out(stale, UpdateFromDisk(str(folder))).ok and served(stale) == expected
     assert [message.partition("does not use: ")[2] for message in caplog.messages] == [", ".join(sorted(extra))] * 2
+
+
+def test_towers_and_projectors_are_left_out(folder, expected, stale):
+    parts = "vision_tower.vision_model.embeddings", "model.multi_modal_projector", "visual.norm", "model.embed_audio"
+    towers = {f"{part}.weight": torch.ones(3) for part in parts} | {"model.image_newline": torch.ones(3)}
+    edit_tensors(folder, lambda tensors: tensors | towers)
+    assert scores(folder) == expected
+    assert send(stale, safetensors.torch.load_file(folder / FILE)).ok and served(stale) == expected
 
 
 def test_an_update_leaves_out_a_value_head_and_says_so_once(clean, expected, stale, caplog):
