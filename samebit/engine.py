@@ -9,10 +9,11 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from samebit.base.errors import FatalError, RingBroken, Unavailable
-from samebit.config.model_config import ModelConfig, read_model_config
+from samebit.config.model_config import ModelConfig
 from samebit.config.model_files import fetch_weights, find_model, is_folder, require_config
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.backend import choose_build
+from samebit.models.config import read_model_config
 from samebit.multihost.tcp_link import TcpLink
 from samebit.processes.supervisor import Supervisor, until_one_fails
 from samebit.protocol.fingerprint import Fingerprint

@@ -71,3 +71,9 @@ def typed(values: dict[str, Any], kind: type[_Keys]) -> _Keys:
         if isinstance(values.get(key), str) and not isinstance(value, str):
             _log.warning("the model's config has %s in quotes, which is read as %s", key, value)
     return keys
+
+
+def off_default(struct: msgspec.Struct) -> dict[str, Any]:
+    """Its fields, but for those that are at their defaults."""
+    values = msgspec.structs.asdict(struct)
+    return {one.name: values[one.name] for one in msgspec.structs.fields(struct) if values[one.name] != one.default}

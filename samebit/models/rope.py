@@ -14,8 +14,12 @@ _EXACT = decimal.Context(prec=40)  # for powers and logarithms, since those of l
 def rope_frequencies(rope: Rope, head_size: int) -> tuple[Weights, float]:
     """Radians per position for each pair of dimensions, and a factor for the cosines and sines."""
     # In float32, as in training: at far positions, a frequency's last bit moves the angle visibly.
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
-    plain = 1 / np.array([_power(rope.rope_theta, exponent) for exponent in exponents.tolist()], np.float32)
+    size = rope.dimensions(head_size)
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
+    powers = np.array([_power(rope.rope_theta, exponent) for exponent in exponents.tolist()], np.float32)
+    if rope.rope_type == "longrope":
+        return 1 / (np.array(rope.short_factor, np.float32) * powers), _longrope_scale(rope)
+    plain = 1 / powers
     # Each scaling slows a frequency down by `factor` to some degree between 0 and 1.
     slowed, scale = np.zeros_like(plain), 1.0
     if rope.rope_type == "linear":
@@ -25,7 +29,7 @@ def rope_frequencies(rope: Rope, head_size: int) -> tuple[Weights, float]:
         turns = np.float32(rope.original_max_position_embeddings) * plain / math.tau
         slowed = 1 - _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
     elif rope.rope_type == "yarn":
-        slowed, scale = _yarn_ramp(rope, head_size), _yarn_scale(rope) * rope.attn_factor
+        slowed, scale = _yarn_ramp(rope, size), _yarn_scale(rope) * rope.attn_factor
     return plain * (1 - slowed) + plain / rope.factor * slowed, scale
 
 
@@ -61,3 +65,9 @@ def _yarn_scale(rope: Rope) -> float:
     if rope.mscale and rope.mscale_all_dim:
         return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
     return 1 + growth
+
+
+def _longrope_scale(rope: Rope) -> float:
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    return math.sqrt(1 + _log(max(rope.factor, 1)) / _log(max(rope.original_max_position_embeddings, 2)))

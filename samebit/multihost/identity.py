@@ -17,7 +17,7 @@ Identity = dict[str, str]
 # Each of these is read by one role alone.
 _MAY_DIFFER = {"folder", "dtype", "sampling_defaults", "chat_template", "tokenizer_folder"}
 # These are compared by what they come to, however they are spelled.
-_MAY_DIFFER |= {"overrides", "revisions", "class_name"}
+_MAY_DIFFER |= {"overrides", "revisions", "class_name", "family_keys", "details"}
 
 
 def identity_of(settings: Settings, config: ModelConfig) -> Identity:
@@ -25,7 +25,7 @@ def identity_of(settings: Settings, config: ModelConfig) -> Identity:
     wire = zlib.crc32(msgspec.json.encode([*map(schema_of, INCOMING.values())]))
     model = {
         f"model's {name}": msgspec.json.encode(value).decode()
-        for name, value in msgspec.structs.asdict(config).items()
+        for name, value in (msgspec.structs.asdict(config) | config.details).items()
         if name not in _MAY_DIFFER
     }
     version = f"{importlib.metadata.version('samebit')}+{wire:08x}"

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from samebit.kernels.interface import Array, Linear
+from samebit.kernels.interface import Array, Experts, Linear, Routes
 from samebit.parallel.ranks import Ranks
 
 _PATIENCE = datetime.timedelta(days=1)  # the watchdog keeps the time
@@ -42,6 +42,9 @@ class DistributedRanks(Ranks):
     def joined(self, own: Linear, shares: Sequence[range]) -> Linear:
         return _JoinedLinear(own, shares, self)
 
+    def joined_experts(self, own: Experts, shares: Sequence[range]) -> Experts:
+        return _JoinedExperts(own, shares, self)
+
     def broadcast(self, array: Array) -> None:
         dist.broadcast(torch.as_tensor(array), 0)
 
@@ -69,10 +72,7 @@ class _JoinedLinear:
         self._ranks = ranks
 
     def __call__(self, x: Array, residual: Array | None = None) -> Array:
-        if residual is not None:
-            columns = residual[:, self._share.start : self._share.stop]
-            residual = np.ascontiguousarray(columns) if isinstance(columns, np.ndarray) else columns.contiguous()
-        return self._ranks.gather(self._own(x, residual), self._shares)
+        return self._ranks.gather(self._own(x, _columns(residual, self._share)), self._shares)
 
     def look_up(self, ids: Array) -> Array:
         """Each rank offers a row for every id, and the owner's is taken. A sum with zeros could lose a zero's sign."""
@@ -81,6 +81,27 @@ class _JoinedLinear:
         for share, other in zip(self._shares[1:], others, strict=True):
             rows = _library(rows).where((ids >= share.start)[:, None], other, rows)
         return rows
+
+
+class _JoinedExperts:
+    def __init__(self, own: Experts, shares: Sequence[range], ranks: DistributedRanks) -> None:
+        self._own = own
+        self._shares = shares
+        self._ranks = ranks
+
+    def expand(self, x: Array, routes: Routes) -> Array:
+        return self._ranks.gather(self._own.expand(x, routes), self._shares)
+
+    def combine(self, x: Array, routes: Routes, residual: Array | None = None) -> Array:
+        own = self._own.combine(x, routes, _columns(residual, self._shares[self._ranks.rank]))
+        return self._ranks.gather(own, self._shares)
+
+
+def _columns(array: Array | None, share: range) -> Array | None:
+    if array is None:
+        return None
+    columns = array[:, share.start : share.stop]
+    return np.ascontiguousarray(columns) if isinstance(columns, np.ndarray) else columns.contiguous()
 
 
 def _library(array: Array) -> ModuleType:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from samebit.kernels.interface import Array, Linear
+from samebit.kernels.interface import Array, Experts, Linear
 
 
 class Ranks:
@@ -17,6 +17,10 @@ class Ranks:
 
     def joined(self, own: Linear, shares: Sequence[range]) -> Linear:
         """The whole layer, of which each rank has made some outputs."""
+        return own
+
+    def joined_experts(self, own: Experts, shares: Sequence[range]) -> Experts:
+        """The same, where each rank has made some outputs of every expert."""
         return own
 
     def broadcast(self, array: Array) -> None:

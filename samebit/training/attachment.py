@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from samebit.config.architectures import read_architecture
 from samebit.config.config_json import BadConfig
-from samebit.config.model_config import ModelConfig
 from samebit.config.settings import DTYPE_ALIASES
 from samebit.kernels.interface import ELEMENT_BYTES
+from samebit.models.config import model_config_of
 from samebit.training.autograd.device import open_device
 from samebit.training.forward import ForwardPass, bind
 from samebit.training.refusals import refuse_arguments, refuse_randomness
@@ -74,7 +73,7 @@ def layout_of(policy: nn.Module, dtype: str | torch.dtype) -> Layout:
         raise ValueError(f"dtype must be the server's, one of {', '.join(ELEMENT_BYTES)}, not {dtype!r}")
     written: Any = model.config.to_dict() | {"architectures": [type(model).__name__], "quantization_config": None}
     try:
-        config = ModelConfig(**read_architecture(written, {}), folder="", dtype=served)
+        config = model_config_of(written, served)
     except BadConfig as error:
         raise ValueError(f"the policy's config {error}") from None
     return bind(model, config, served, open_device(torch.device("cpu"), "float32"))[1]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samebit.config.model_config import ModelConfig
-from samebit.models import MODELS
+from samebit.models import build_model
 from samebit.models.interface import Model
 from samebit.training.autograd.attention import SequenceAttention
 from samebit.training.autograd.device import Device, open_device
@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 
 def bind(policy: Any, config: ModelConfig, dtype: str, device: Device) -> tuple[Model, Layout]:
     parameters = PolicyParameters(policy, config, dtype, AutogradKernels(device))
-    model = MODELS[config.architecture](config, parameters)
+    model = build_model(config, parameters)
     parameters.finish()
     return model, parameters.layout
 

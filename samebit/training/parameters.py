@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from samebit.config.model_config import ModelConfig
+from samebit.models import spellings_of
 from samebit.parallel.ranks import Ranks
 from samebit.training.autograd.matrix import Parts
 from samebit.weights.names import advice_on, is_beside_the_model
@@ -30,7 +31,7 @@ class PolicyParameters(Parameters):
     """Finds each layer's tensors in a policy. It reads none, so they may be sharded or on the meta device."""
 
     def __init__(self, policy: nn.Module, config: ModelConfig, dtype: str, kernels: Any) -> None:
-        super().__init__(config, dtype, kernels, Ranks())
+        super().__init__(config, dtype, kernels, Ranks(), spellings_of(config))
         self._found = {
             name: (home, shape)
             for home in _homes(policy)

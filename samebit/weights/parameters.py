@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from samebit.config.model_config import ModelConfig
-from samebit.kernels.interface import Activation, Array, Kernels, Linear, Norm, Vector
+from samebit.kernels.interface import Activation, Array, Experts, Kernels, Linear, Norm, Vector
 from samebit.parallel.ranks import Ranks
 from samebit.parallel.shares import even_shares, head_shares, scaled, shifted
 from samebit.weights.spellings import Spellings
@@ -69,8 +70,8 @@ class Layout:
 class Parameters(ABC):
     """Makes a model's layers. A subclass says where their values come from: a checkpoint, or a trainer's policy."""
 
-    def __init__(self, config: ModelConfig, dtype: str, kernels: Kernels, ranks: Ranks) -> None:
-        self.layout = Layout(config, dtype)
+    def __init__(self, config: ModelConfig, dtype: str, kernels: Kernels, ranks: Ranks, spellings: Spellings) -> None:
+        self.layout = Layout(config, dtype, spellings=spellings)
         self.kernels = kernels
         self.heads = head_shares(config.heads, config.kv_heads, ranks.size)
         self.attention_layers: list[AttentionLayer] = []
@@ -98,35 +99,93 @@ class Parameters(ABC):
         transposed: bool = False,
     ) -> Linear:
         """Projections of the same input, by name and number of outputs, as one matrix."""
-        halves = 2 if activation.startswith("gated") else 1
-        outputs = even_shares(width := sum(parts.values()) // halves, self._ranks.size)
-        shares = [[shifted(own, half * width) for half in range(halves)] for own in outputs]
-        return self._ranks.joined(self._linear(parts, inputs, biased, activation, transposed, shares), outputs)
+        outputs, own_rows = self._split(sum(parts.values()), activation)
+        weights, biases = _sources(parts, inputs, biased, transposed)
+        return self._ranks.joined(self._linear(weights, biases, sum(parts.values()), activation, own_rows), outputs)
 
-    def qkv(self, parts: Mapping[str, int], biased: bool, transposed: bool = False) -> Linear:
-        """Like `linear`, but its result is for attention alone, and has just this rank's heads."""
-        shares = [[scaled(run, self._config.head_size) for run in runs] for runs in self._qkv_heads()]
-        return self._linear(parts, self._config.hidden_size, biased, "none", transposed, shares)
+    def replicated(self, name: str, outputs: int, biased: bool, activation: Activation = "none") -> Linear:
+        """A small projection of the hidden state, such as a router, which each rank has whole."""
+        return self._linear(*_sources({name: outputs}, self._config.hidden_size, biased), outputs, activation)
+
+    def experts(
+        self, prefix: str, parts: Mapping[str, int], inputs: int, biased: bool, activation: Activation = "none"
+    ) -> Experts:
+        """Like `linear`, for each expert. Their tensors are named `prefix.number.part`."""
+        count, whole = self._config.experts, sum(parts.values())
+        outputs, own_rows = self._split(whole, activation)
+        shares = [[shifted(run, expert * whole) for expert in range(count) for run in runs] for runs in own_rows]
+        named = {f"{prefix}.{expert}.{part}": size for expert in range(count) for part, size in parts.items()}
+
+        def make(weight: Any, bias: Any) -> Experts:
+            return self.kernels.experts(weight, bias, activation, whole, count)
+
+        return self._ranks.joined_experts(self._layer(make, *_sources(named, inputs, biased), shares), outputs)
+
+    def qkv(
+        self,
+        parts: Mapping[str, int],
+        biased: bool,
+        transposed: bool = False,
+        orders: Mapping[str, list[int]] | None = None,
+    ) -> Linear:
+        """Like `linear`, but its result is for attention alone, and has just this rank's heads.
+
+        A part that is in `orders` has its stored rows taken in that order.
+        """
+        weights, biases = _sources(parts, self._config.hidden_size, biased, transposed, orders)
+        return self._linear(weights, biases, sum(parts.values()), "none", self._qkv_columns())
+
+    def normalised_qkv(
+        self, parts: Mapping[str, int], biased: bool, of_queries: str, of_keys: str
+    ) -> Callable[[Array], Array]:
+        """Like `qkv`, with one norm over all queries and one over all keys. So the ranks first gather them."""
+        queries, keys = (heads * self._config.head_size for heads in (self._config.heads, self._config.kv_heads))
+        whole, own = self.linear(parts, self._config.hidden_size, biased), self._qkv_columns()[self._ranks.rank]
+        query_norm = self._rms_norm([Source(f"{of_queries}.weight", (queries,))], for_matmul=False)
+        key_norm = self._rms_norm([Source(f"{of_keys}.weight", (keys,))], for_matmul=False, first=queries)
+
+        def qkv(x: Array) -> Array:
+            normalised = key_norm(query_norm(whole(x)))
+            return normalised if self._ranks.size == 1 else self.kernels.columns(normalised, own)
+
+        return qkv
 
     def attention(
-        self, scale: float, rope: Callable[[Array], Array] | None = None, window: int | None = None
+        self,
+        scale: float,
+        rope: Callable[[Array], Array] | None = None,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: str | None = None,
     ) -> AttentionLayer:
-        sizes = self._config.heads, self._config.kv_heads, self._config.head_size
-        self.attention_layers.append(AttentionLayer(len(self.attention_layers), *sizes, scale, rope, window))
+        """`sinks` is the name of their tensor."""
+        number, config = len(self.attention_layers), self._config
+        vector = self.vector(sinks, config.heads, [[own.queries] for own in self.heads]) if sinks else None
+        sizes = config.heads, config.kv_heads, config.head_size
+        self.attention_layers.append(AttentionLayer(number, *sizes, scale, rope, window, soft_cap, vector))
         return self.attention_layers[-1]
 
-    def rms_norm(self, name: str) -> Norm:
-        return self._rms_norm([Source(f"{name}.weight", (self._config.hidden_size,))])
+    def vector(self, name: str, size: int, shares: Shares = ()) -> Vector:
+        return self._layer(lambda weight, _: self.kernels.vector(weight), [Source(name, (size,))], [], shares)
+
+    def scale(self, factor: float) -> Callable[[Array], Array]:
+        return lambda x: self.kernels.scale(x, factor)
+
+    def rms_norm(self, name: str, for_matmul: bool = True, arrange: Callable[[Any], Any] = as_stored) -> Norm:
+        return self._rms_norm([Source(f"{name}.weight", (self._config.hidden_size,), arrange)], for_matmul)
 
     def layer_norm(self, name: str) -> Norm:
         weights, biases = ([Source(f"{name}.{kind}", (self._config.hidden_size,))] for kind in ("weight", "bias"))
-        return self._layer(lambda *values: self.kernels.layer_norm(*values, self._config.norm_epsilon), weights, biases)
+        epsilon = self._config.norm_epsilon
+        return self._layer(lambda weight, bias: self.kernels.layer_norm(weight, bias, epsilon), weights, biases)
 
-    def head_norm(self, of_queries: str, of_keys: str) -> Norm:
+    def head_norm(self, of_queries: str, of_keys: str, arrange: Callable[[Any], Any] = as_stored) -> Norm:
         """For what `qkv` gives. All queries have one weight, and all keys another."""
         counts = {of_queries: self._config.heads, of_keys: self._config.kv_heads}
-        weights = [Source(f"{name}.weight", (self._config.head_size,), repeats=heads) for name, heads in counts.items()]
-        return self._rms_norm(weights, self._qkv_heads())
+        weights = [
+            Source(f"{name}.weight", (self._config.head_size,), arrange, heads) for name, heads in counts.items()
+        ]
+        return self._rms_norm(weights, for_matmul=False, shares=self._qkv_heads())
 
     def embedding_and_head(self, embedding: str) -> tuple[Linear, Linear]:
         source = Source(f"{embedding}.weight", (self._config.vocab_size, self._config.hidden_size))
@@ -135,24 +194,19 @@ class Parameters(ABC):
         self.layout.aliases[HEAD] = source.name
         return (layer := self._table(source)), layer
 
+    def _split(self, rows: int, activation: Activation) -> tuple[list[range], Shares]:
+        """Each rank's outputs of a matrix, and the rows that they need: with a gate, those of both halves."""
+        halves = 2 if activation.startswith("gated") else 1
+        outputs = even_shares(width := rows // halves, self._ranks.size)
+        return outputs, [[shifted(own, half * width) for half in range(halves)] for own in outputs]
+
     def _linear(
-        self,
-        parts: Mapping[str, int],
-        inputs: int,
-        biased: bool,
-        activation: Activation,
-        transposed: bool,
-        shares: Shares,
+        self, weights: list[Source], biases: list[Source], whole: int, activation: Activation, shares: Shares = ()
     ) -> Linear:
-        weights = [
-            Source(f"{name}.weight", (inputs, size), transpose)
-            if transposed
-            else Source(f"{name}.weight", (size, inputs))
-            for name, size in parts.items()
-        ]
-        biases = [Source(f"{name}.bias", (size,)) for name, size in parts.items() if biased]
-        whole = sum(parts.values())
-        return self._layer(lambda *values: self.kernels.linear(*values, activation, whole), weights, biases, shares)
+        def make(weight: Any, bias: Any) -> Linear:
+            return self.kernels.linear(weight, bias, activation, whole)
+
+        return self._layer(make, weights, biases, shares)
 
     def _table(self, source: Source) -> Linear:
         rows = even_shares(whole := source.shape[0], self._ranks.size)
@@ -160,9 +214,11 @@ class Parameters(ABC):
         layer = self._layer(lambda weight, _: self.kernels.linear(weight, whole=whole), [source], [], shares)
         return self._ranks.joined(layer, rows)
 
-    def _rms_norm(self, weights: list[Source], shares: Shares = ()) -> Norm:
-        epsilon = self._config.norm_epsilon
-        return self._layer(lambda weight, _: self.kernels.rms_norm(weight, epsilon), weights, [], shares)
+    def _rms_norm(self, weights: list[Source], for_matmul: bool, first: int = 0, shares: Shares = ()) -> Norm:
+        def make(weight: Any, _: None) -> Norm:
+            return self.kernels.rms_norm(weight, self._config.norm_epsilon, first, for_matmul)
+
+        return self._layer(make, weights, [], shares)
 
     def _layer(
         self, make: Callable[[Any, Any], Made], weights: list[Source], biases: list[Source], shares: Shares = ()
@@ -176,3 +232,23 @@ class Parameters(ABC):
     def _qkv_heads(self) -> Shares:
         keys, values = self._config.heads, self._config.heads + self._config.kv_heads
         return [[own.queries, shifted(own.kv, keys), shifted(own.kv, values)] for own in self.heads]
+
+    def _qkv_columns(self) -> Shares:
+        return [[scaled(run, self._config.head_size) for run in runs] for runs in self._qkv_heads()]
+
+
+def _sources(
+    parts: Mapping[str, int],
+    inputs: int,
+    biased: bool,
+    transposed: bool = False,
+    orders: Mapping[str, list[int]] | None = None,
+) -> tuple[list[Source], list[Source]]:
+    """The weights of some projections, and their biases."""
+    weights, biases = [], []
+    for name, size in parts.items():
+        arrange: Callable[[Any], Any] = itemgetter(orders[name]) if orders and name in orders else as_stored
+        stored = ((inputs, size), transpose) if transposed else ((size, inputs), arrange)
+        weights.append(Source(f"{name}.weight", *stored))
+        biases.append(Source(f"{name}.bias", (size,), arrange))
+    return weights, biases if biased else []

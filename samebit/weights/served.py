@@ -1,5 +1,6 @@
 """A rank's layers, made from a checkpoint. It remembers where each tensor went, so that it can be replaced there."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from samebit.parallel.shares import shifted
 from samebit.weights.checkpoint import Checkpoint
 from samebit.weights.digest import Hasher
 from samebit.weights.parameters import HEAD, Parameters, Shares, Source
+from samebit.weights.spellings import Spellings
 
 _WRITTEN_AT_ONCE = 1 << 24  # elements, which bounds the memory that converting them takes
 
@@ -34,8 +36,16 @@ class _Cut:
 class ServedParameters(Parameters):
     """Reads each layer's tensors, cuts this rank's part, and can replace it."""
 
-    def __init__(self, config: ModelConfig, dtype: str, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> None:
-        super().__init__(config, dtype, kernels, ranks)
+    def __init__(
+        self,
+        config: ModelConfig,
+        dtype: str,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        ranks: Ranks,
+        spellings: Spellings,
+    ) -> None:
+        super().__init__(config, dtype, kernels, ranks, spellings)
         self.hasher = Hasher(dtype)  # of the checkpoint's tensors, whole
         self._checkpoint = checkpoint
         self._read_ahead: dict[str, Weights] = {}
@@ -47,7 +57,8 @@ class ServedParameters(Parameters):
         return self._cuts[name](_arranged(self._cuts[name].source, tensor), rank)
 
     def write(self, name: str, part: Weights, heartbeat: Callable[[], None]) -> None:
-        (write, layer), step = self._places[name], max(1, _WRITTEN_AT_ONCE // part[0].size)
+        """The part may be empty, where ranks share out a layer of several tensors."""
+        (write, layer), step = self._places[name], max(1, _WRITTEN_AT_ONCE // math.prod(part.shape[1:]))
         for row in range(0, len(part), step):
             write(layer, self._cuts[name].first + row, part[row : row + step])
             heartbeat()
@@ -104,5 +115,6 @@ def _arranged(source: Source, tensor: Weights) -> Weights:
 
 def _among(rows: range, runs: list[range]) -> NDArray[np.intp]:
     """The places in `rows` of those that are in the runs."""
-    overlaps = [np.arange(max(run.start, rows.start), min(run.stop, rows.stop)) for run in runs]
-    return np.concatenate(overlaps) - rows.start
+    near = [run for run in runs if run.start < rows.stop and run.stop > rows.start]  # experts have hundreds of runs
+    overlaps = [np.arange(max(run.start, rows.start), min(run.stop, rows.stop)) for run in near]
+    return np.concatenate([np.arange(0), *overlaps]) - rows.start

@@ -4,9 +4,7 @@ import importlib.resources
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
 
-import msgspec
 from blake3 import blake3
 
 from samebit.base.errors import FatalError
@@ -44,7 +42,7 @@ def check_ranks_agree(own: Fingerprint, ranks: Ranks) -> None:
 
 
 def config_digest(config: ModelConfig) -> str:
-    written = json.dumps(_without_defaults(ModelConfig, logit_config(config)), sort_keys=True)
+    written = json.dumps(logit_config(config), sort_keys=True)
     return blake3(written.encode()).hexdigest()[:CONFIG_DIGITS]
 
 
@@ -57,18 +55,6 @@ def device_kind(device: Device) -> str:
 
     software = f"triton{triton.__version__}", f"torch{torch.__version__}", f"kernels{_gpu_source_digest()}"
     return "+".join(re.sub(r"[^A-Za-z0-9.]+", "_", part) for part in (device.card or "interpreter", *software))
-
-
-def _without_defaults(kind: type[msgspec.Struct], values: dict[str, Any]) -> dict[str, Any]:
-    """So a field that a later release adds leaves the digests of today's models as they are."""
-    defaults = {field.name: field.default for field in msgspec.structs.fields(kind)}
-    return {
-        name: _without_defaults(type(value), msgspec.structs.asdict(value))
-        if isinstance(value, msgspec.Struct)
-        else value
-        for name, value in values.items()
-        if value != defaults[name]
-    }
 
 
 def _gpu_source_digest() -> str:

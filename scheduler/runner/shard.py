@@ -8,7 +8,7 @@ from typing import NamedTuple
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.interface import Array, Batch, Kernels, Span, Weights
-from samebit.models import MODELS
+from samebit.models import build_model, spellings_of
 from samebit.models.interface import Model
 from samebit.parallel.ranks import Ranks
 from samebit.scheduler.devices import Device
@@ -117,8 +117,8 @@ def load_model(
     config: ModelConfig, settings: Settings, dtype: str, kernels: Kernels, ranks: Ranks
 ) -> tuple[Model, ServedParameters]:
     with contextlib.closing(_open_checkpoint(config, settings, dtype, ranks.rank)) as checkpoint:
-        parameters = ServedParameters(config, dtype, checkpoint, kernels, ranks)
-        model = MODELS[config.architecture](config, parameters)
+        parameters = ServedParameters(config, dtype, checkpoint, kernels, ranks, spellings_of(config))
+        model = build_model(config, parameters)
         checkpoint.finish()
     return model, parameters
 

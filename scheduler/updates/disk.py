@@ -5,9 +5,10 @@ from pathlib import Path
 
 from samebit.base.errors import InvalidRequest
 from samebit.config.logit_config import logit_config
-from samebit.config.model_config import ModelConfig, read_model_config
+from samebit.config.model_config import ModelConfig
 from samebit.config.model_files import fetch_weights, find_model
 from samebit.config.settings import Settings
+from samebit.models.config import read_model_config
 from samebit.scheduler.updates.staging import Staging
 from samebit.weights.checkpoint import FolderCheckpoint
 from samebit.weights.parameters import Layout
@@ -37,11 +38,11 @@ def read_checkpoint(model_path: str, layout: Layout) -> Staging:
 def _same_model(folder: Path, served: ModelConfig) -> ModelConfig:
     """The folder's config. Tensors of the right shapes are not enough: with another RoPE, they are another model."""
     other = read_model_config(folder, Settings(model_path=str(folder), json_model_override_args=served.overrides))
-    theirs = logit_config(other)
-    for name, value in logit_config(served).items():
-        if theirs[name] != value:
+    ours, theirs = logit_config(served), logit_config(other)
+    for name in ours | theirs:
+        if theirs.get(name) != ours.get(name):
             raise InvalidRequest(
-                f"{folder / 'config.json'} describes another model: its {name} is {getattr(other, name)}, "
-                f"and the server's is {getattr(served, name)}"
+                f"{folder / 'config.json'} describes another model: its {name} is {theirs.get(name, 'the default')}, "
+                f"and the server's is {ours.get(name, 'the default')}"
             )
     return other

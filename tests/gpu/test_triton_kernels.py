@@ -9,10 +9,10 @@ from shapes import SHAPES, matrices, write_shape
 
 from samebit.base.generation import GenerationParams
 from samebit.base.integers import ceil_div
-from samebit.config.model_config import read_model_config
 from samebit.config.settings import Settings
 from samebit.kernels.gpu.batch import SEGMENT
 from samebit.kernels.interface import PAGE_SIZE, Draw, Score, Span
+from samebit.models.config import read_model_config
 
 from support import reference
 from support.gpu import DEVICE, DTYPES, ROUNDING, assert_close, bits, exact_in_any_dtype, triton_kernels

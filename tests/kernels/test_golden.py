@@ -11,35 +11,24 @@ import numpy as np
 import pytest
 
 from samebit.base.generation import GenerationParams
-from samebit.config.model_config import read_model_config
 from samebit.config.model_files import fetch_weights, find_model
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.backend import runnable_builds
 from samebit.kernels.cpu.golden import digest, noise, numbers
 from samebit.kernels.interface import ARITHMETIC
-from samebit.models import MODELS
+from samebit.models.config import read_model_config
 from samebit.protocol.messages import Generate, Prefilled, Sampled
 from samebit.scheduler.devices.cpu import Cpu
 from samebit.scheduler.runner.runner import ModelRunner
 from samebit.scheduler.scheduler import Scheduler
 
 from support.arithmetic import ReferenceKernels
+from support.families import TINY, tiny_config
 from support.float_mode import hostile_float_mode
 
 GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())[f"arithmetic {ARITHMETIC}"]
 BUILDS = runnable_builds()
 each_dtype = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-
-SIZES = {"vocab_size": 700, "num_hidden_layers": 2, "hidden_size": 50, "intermediate_size": 77, "head_dim": 20}
-SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256}
-STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
-TINY = {
-    "llama": SIZES | {"rope_scaling": STRETCHED | {"rope_type": "llama3"}, "attention_bias": True, "mlp_bias": True},
-    "mistral": SIZES | {"rope_scaling": STRETCHED | {"rope_type": "linear"}, "sliding_window": 11},
-    "qwen2": SIZES | {"rope_theta": 1e6, "tie_word_embeddings": True},
-    "qwen3": SIZES | {"rope_scaling": STRETCHED | {"rope_type": "yarn"}},
-    "gpt2": {"vocab_size": 700, "n_layer": 2, "n_embd": 54, "n_head": 3, "n_positions": 256},
-}
 
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.2}
 REQUESTS = [  # the length of the prompt, and the parameters
@@ -90,13 +79,14 @@ def tiny_weights(runner):
 
 
 def open_tiny(folder, family, build, dtype):
-    (folder / "config.json").write_text(json.dumps({"model_type": family} | TINY[family]))
+    uneven = {"hidden_size": 50} if "head_dim" in TINY[family] else {}  # which transformers would refuse
+    (folder / "config.json").write_text(json.dumps(tiny_config(family, **uneven)))
     return open_runner(folder, build, dtype=dtype, threads=2, load_format="dummy")
 
 
 @each_dtype
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the reference's, of masked logits
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", TINY)
 @pytest.mark.parametrize("build", [*BUILDS, pytest.param("reference", marks=pytest.mark.slow)])
 def test_a_tiny_model_gives_the_golden_bits(tmp_path, build, family, dtype):
     runner, settings = open_tiny(tmp_path, family, build, dtype)

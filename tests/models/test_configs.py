@@ -9,9 +9,10 @@ import pytest
 import transformers
 
 from samebit.base.errors import FatalError
-from samebit.config.architectures import read_architecture
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
+from samebit.models import family_of
+from samebit.models.config import model_config_of
 from samebit.multihost.identity import difference, identity_of
 from samebit.protocol.commands import UpdateFromDisk
 
@@ -54,7 +55,7 @@ def test_a_pasted_or_overriding_block_keeps_the_models_theta(clean, folder):
 def test_a_block_pasted_above_its_null_counts(folder):
     text = (folder / "config.json").read_text().strip()[1:-1]
     (folder / "config.json").write_text(f'{{"rope_scaling": {json.dumps(YARN)}, {text}, "rope_scaling": null}}')
-    assert config_of(folder).rope.factor == 4
+    assert family_of(config_of(folder)).rope.factor == 4
     (folder / "config.json").write_text(f'{{"max_position_embeddings": 1024, {text}}}')
     with pytest.raises(FatalError, match="sets max_position_embeddings twice, to 1024 and to 256"):
         config_of(folder)
@@ -70,7 +71,7 @@ def test_an_override_wins_over_every_home_in_the_file(folder, key):
         ({"rope_parameters": PLAIN}, ("default", 1e6, 1, 32)),
         ({"rope_theta": 700}, ("llama3", 700, 8, 32)),
     ]:
-        rope = config_of(folder, overrides).rope
+        rope = family_of(config_of(folder, overrides)).rope
         assert (rope.rope_type, rope.rope_theta, rope.factor, getattr(rope, ORIGINAL)) == expected
     assert config_of(folder, {"torch_dtype": "bfloat16"}).dtype == "bfloat16"
 
@@ -116,7 +117,8 @@ REFUSED = [
     ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
     ({"residual_multiplier": 0.22}, "residual_multiplier"),
     ({"rope_interleaved": True}, "rope_interleaved"),
-    ({"model_type": "granite"}, "model_type: the architecture granite"),
+    ({"model_type": "falcon"}, "model_type: the architecture falcon"),
+    ({"model_type": "granite"}, "architectures to LlamaForCausalLM and model_type to granite"),
     ({"model_type": "qwen3"}, "architectures to LlamaForCausalLM and model_type to qwen3"),
     ({"tie_word_embeddings": "no"}, "tie_word_embeddings"),
     ({"eos_token_id": "</s>"}, "eos_token_id"),
@@ -250,4 +252,4 @@ def test_any_spelling_of_a_folder_is_the_model_that_transformers_loads(tmp_path,
 def test_a_leftover_that_transformers_ignores_is_named_in_a_warning(extra, key, caplog):
     sizes = ["vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size"]
     clean = {"model_type": "llama", "num_attention_heads": 2} | dict.fromkeys(sizes, 8)
-    assert read_architecture(clean | extra, {}) == read_architecture(clean, {}) and key in caplog.text
+    assert model_config_of(clean | extra) == model_config_of(clean) and key in caplog.text

@@ -173,7 +173,7 @@ def test_sliding_windows_as_configs_spell_them(tmp_path, make, written, windows)
         name: value for name, value in json.loads(path.read_text()).items() if not re.search("window|layer_types", name)
     }
     path.write_text(json.dumps(others | written))
-    assert prepare_model(Settings(model_path=str(tmp_path))).windows == windows
+    assert tuple(prepare_model(Settings(model_path=str(tmp_path))).details.get("windows", ())) == windows
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

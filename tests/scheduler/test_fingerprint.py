@@ -166,7 +166,8 @@ def test_the_config_counts_as_far_as_it_decides_logits(folder, overrides, change
 
 def test_a_configs_digest_stays_from_release_to_release():
     rope = Rope(rope_type="yarn", original_max_position_embeddings=64, factor=2.0)
-    assert config_digest(replace(CONFIG, architecture="llama", rope=rope, windows=(4, None))) == "0006d169e5194a6c"
+    details = {"rope": rope.details(), "windows": [4, None]}
+    assert config_digest(replace(CONFIG, architecture="llama", details=details)) == "0006d169e5194a6c"
 
 
 @pytest.mark.parametrize("stored", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])

@@ -3,8 +3,6 @@
 import asyncio
 import os
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -19,22 +17,21 @@ from samebit.base.errors import FatalError
 from samebit.base.generation import GenerationParams
 from samebit.config.settings import Settings
 from samebit.engine import prepare_model
-from samebit.parallel import distributed
 from samebit.parallel.shares import head_shares
 from samebit.protocol.messages import Failed, Generate
 from samebit.scheduler.devices.cpu import Cpu
 from samebit.scheduler.runner import shard
 from samebit.scheduler.runner.rank_sync import OutOfStep
-from samebit.scheduler.runner.runner import ModelRunner
 from samebit.scheduler.runner.shard import NoRoom
-from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.updates.staging import Staging
 from samebit.weights.checkpoint import FolderCheckpoint
 from samebit.weights.names import plain_name
 
 from support.client import PROBES, answers, ending, until_metric, whole
+from support.families import tiny_model
 from support.link import linked
-from support.models import FILE, PASSAGE, SMOL, load, run, save, tiny_gpt2, tiny_llama, tiny_qwen2, tiny_qwen3, trained
+from support.models import FILE, PASSAGE, SMOL, load, run, save, tiny_llama, tiny_qwen2, tiny_qwen3, trained
+from support.ranks import on_ranks
 from support.requests import tokens
 from support.server import children_of, launch, watching
 from support.toy_tokenizers import VOCAB_SIZE
@@ -51,46 +48,6 @@ def test_each_query_has_one_rank_which_has_its_keys_in_whole_groups(kv_heads, gr
         assert own_group and [query // group for query in queries] == [head for head in kv for _ in range(own_group)]
 
 
-class ThreadRanks(distributed.DistributedRanks):
-    """Threads in place of processes, which would take seconds each to import torch."""
-
-    local = threading.local()
-
-    def __init__(self, rank, barrier, offers):
-        self.rank, self.size, self._barrier, self._offers = rank, barrier.parties, barrier, offers
-        self.local.ranks = self
-
-    def everyones(self, own):
-        self._offers[self.rank] = own
-        self._barrier.wait(60)
-        offers = list(self._offers)
-        self._barrier.wait(60)
-        return offers
-
-    def least(self, value):
-        return min(self.everyones(value))
-
-
-@pytest.fixture
-def on_ranks(monkeypatch):
-    def all_gather(into, own):
-        torch.cat(ThreadRanks.local.ranks.everyones(own), out=into)
-
-    def on_each(size, folder, work, **settings):
-        settings = Settings(model_path=str(folder), **{"max_total_tokens": 256, "threads": 1} | settings)
-        config, barrier, offers = prepare_model(settings), threading.Barrier(size), [None] * size
-
-        def on_one(rank):
-            runner = ModelRunner(config, settings, Cpu(settings, config), ThreadRanks(rank, barrier, offers))
-            return work(Scheduler(runner, settings), runner, rank)
-
-        with ThreadPoolExecutor(size) as threads:
-            return list(threads.map(on_one, range(size)))
-
-    monkeypatch.setattr(distributed, "_all_gather", all_gather)
-    return on_each
-
-
 def rollout(scheduler):
     at_the_cuts = [VOCAB_SIZE * part // 6 + side for part in range(1, 6) for side in (-1, 0)]  # of the embedding
     return run(scheduler, [*tokens(30), *at_the_cuts], max_tokens=5, prompt_logprobs=3, logprobs=3)
@@ -99,14 +56,14 @@ def rollout(scheduler):
 @pytest.mark.parametrize(
     ("make", "sizes"),
     [
-        (lambda: tiny_llama(attention_bias=True, mlp_bias=True), [2, 3, 6]),
-        (lambda: tiny_qwen2(tie_word_embeddings=True), [2, 5]),
-        (tiny_qwen3, [2, 3]),
-        (tiny_gpt2, [2, 3]),
+        (lambda: tiny_llama(attention_bias=True, mlp_bias=True), [3, 6]),
+        (lambda: tiny_qwen2(tie_word_embeddings=True), [5]),
+        (tiny_qwen3, [3]),
+        (lambda: tiny_model("olmo2"), [5]),
     ],
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_each_architecture_before_and_after_an_update(tmp_path, on_ranks, make, sizes, dtype):
+def test_more_ranks_than_kv_heads_before_and_after_an_update(tmp_path, make, sizes, dtype):
     old = save(make(), tmp_path / "old")
     new = trained(old, tmp_path / "new", seed=1)
     tensors = {plain_name(name): tensor for name, tensor in load_file(new / FILE).items()}
@@ -124,7 +81,7 @@ def test_each_architecture_before_and_after_an_update(tmp_path, on_ranks, make, 
         assert on_ranks(size, old, work, dtype=dtype, chunked_prefill_size=16) == [expected] * size
 
 
-def test_ranks_that_read_different_weights_do_not_serve(tmp_path, on_ranks, monkeypatch):
+def test_ranks_that_read_different_weights_do_not_serve(tmp_path, monkeypatch):
     old = save(tiny_llama(), tmp_path / "old")
     folders = [old, trained(old, tmp_path / "new", seed=1)]
     monkeypatch.setattr(shard, "_open_checkpoint", lambda *arguments: FolderCheckpoint(folders[arguments[-1]]))
@@ -132,7 +89,7 @@ def test_ranks_that_read_different_weights_do_not_serve(tmp_path, on_ranks, monk
         on_ranks(2, old, None)
 
 
-def test_a_rank_holds_only_its_share_and_the_fullest_sizes_the_pool(tmp_path, on_ranks, monkeypatch):
+def test_a_rank_holds_only_its_share_and_the_fullest_sizes_the_pool(tmp_path, monkeypatch):
     folder = save(tiny_llama(num_key_value_heads=3), tmp_path)
     monkeypatch.setattr(Cpu, "kv_bytes", lambda *_: (640 * 160, 10**9))
 
@@ -147,7 +104,7 @@ def test_a_rank_holds_only_its_share_and_the_fullest_sizes_the_pool(tmp_path, on
     assert on_ranks(2, folder, work, max_total_tokens=None) == [(320, 10, 0.5), (640, 10, 0.5)]
 
 
-def test_a_pool_that_fits_on_just_some_ranks_is_refused_on_all(tmp_path, on_ranks):
+def test_a_pool_that_fits_on_just_some_ranks_is_refused_on_all(tmp_path):
     def no_room(*pages):
         raise MemoryError
 

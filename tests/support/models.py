@@ -42,7 +42,7 @@ PASSAGE = (
 def tiny_llama(family="llama", **overrides):
     sizes = {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 6, "num_key_value_heads": 2}
     options = sizes | {"head_dim": 20, "num_hidden_layers": 2, "max_position_embeddings": 256, "eos_token_id": EOS}
-    return _randomised(transformers.AutoConfig.for_model(family, **{"vocab_size": VOCAB_SIZE} | options | overrides))
+    return randomised(transformers.AutoConfig.for_model(family, **{"vocab_size": VOCAB_SIZE} | options | overrides))
 
 
 # Each of these has the head size and the group ratio of the model that it names.
@@ -67,17 +67,23 @@ def _heads(heads, kv_heads, head_size):
 
 def tiny_gpt2(**overrides):
     options = {"n_embd": 36, "n_head": 3, "n_layer": 2, "n_positions": 256, "bos_token_id": EOS, "eos_token_id": EOS}
-    return _randomised(transformers.GPT2Config(vocab_size=VOCAB_SIZE, **options | overrides))
+    return randomised(transformers.GPT2Config(vocab_size=VOCAB_SIZE, **options | overrides))
 
 
-def _randomised(config):
+def randomised(config, kind=transformers.AutoModelForCausalLM, **options):
     """Large weights, biases and norm scales, so that a mistake in any of them shows in the logprobs."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = kind.from_config(config, **options).eval()
     with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.15 * torch.randn_like(parameter)
+        for tensor in stored_tensors(model).values():
+            tensor += 0.15 * torch.randn_like(tensor)
     return model
+
+
+def stored_tensors(model):
+    """Its parameters, and the buffers that a checkpoint has too."""
+    stored = model.state_dict()
+    return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
 def save(model, folder, **options):

@@ -1,0 +1,178 @@
+"""Every family's tiny random checkpoint, through all that samebit promises. The table is in support/families.py.
+
+The golden digests are in tests/kernels/test_golden.py, and tests/gpu compiles the Triton kernels for the same table.
+"""
+
+import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+
+from samebit.base.generation import GenerationParams
+from samebit.config.logit_config import logit_config
+from samebit.models import FAMILIES
+from samebit.models.config import model_config_of
+from samebit.protocol.commands import Tensor, UpdateFromDisk, UpdateFromTensors
+from samebit.protocol.messages import Generate, Prefilled, Sampled
+from samebit.training import attach
+
+from support.families import TINY, tiny_config, tiny_model
+from support.models import BUILDS, carry_out, errors, load, reference_logprobs, run, save, stored_tensors
+from support.ranks import on_ranks
+from support.requests import tokens
+from support.training import cosine, gradient_of, padded, roll_out, sampled_logprobs, trainer_logprobs
+
+each_dtype = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+
+PROMPT = tokens(40)  # longer than the windows, and than two pages
+SAMPLED = {"max_tokens": 14, "prompt_logprobs": 2, "logprobs": 2}
+REQUESTS = [
+    (PROMPT, SAMPLED),
+    (PROMPT[:35] + tokens(3, seed=1), SAMPLED | {"prompt_logprobs": None}),  # which can start from the cache
+    (tokens(13, seed=2), SAMPLED | {"temperature": 0}),
+    ((7,) * 9, SAMPLED | {"logit_bias": ((7, 50.0),)}),  # whose drafts are right
+]
+
+
+class Checkpoint(NamedTuple):
+    family: str
+    model: torch.nn.Module
+    folder: Path
+
+
+@pytest.fixture(scope="module", params=TINY)
+def tiny(request, tmp_path_factory):
+    model = tiny_model(request.param)
+    return Checkpoint(request.param, model, save(model, tmp_path_factory.mktemp(request.param)))
+
+
+def answers(scheduler, requests):
+    """The results for each request's prompt and output, when they come together. Also how many tokens were cached."""
+    sent = [Generate(n, (prompt,), GenerationParams(**params), (0,)) for n, (prompt, params) in enumerate(requests)]
+    messages, results, cached = scheduler.step(sent), [[] for _ in sent], 0
+    while not scheduler.idle:
+        messages += scheduler.step([])
+    for message in messages:
+        if isinstance(message, Prefilled):
+            results[message.request] += message.scores
+            cached += message.cached_tokens
+        elif isinstance(message, Sampled):
+            results[message.request].append(message.result)
+    return results, cached
+
+
+def rollout(scheduler):
+    prompt, output = run(scheduler, PROMPT, **SAMPLED | {"max_tokens": 3})
+    return prompt + output, scheduler.control.state.system_fingerprint
+
+
+def test_every_family_has_a_row():
+    assert TINY.keys() == FAMILIES.keys()
+
+
+def test_reading_a_config_imports_neither_torch_nor_transformers():
+    script = "import sys, samebit.models.config; assert not {'torch', 'transformers', 'triton'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-P", "-c", script], check=True)
+
+
+def test_float32_matches_transformers(tiny):
+    scored = tokens(150)
+    results, _ = run(load(tiny.folder, dtype="float32"), scored, prompt_logprobs=3)
+    assert errors(results, reference_logprobs(tiny.model, scored)).max() < 1e-3
+
+
+def test_the_defaults_are_those_of_transformers(tiny):
+    """Of a config that has only the keys which are required, and enough layers for any pattern."""
+    required = {"vocab_size": 700, "num_hidden_layers": 13, "hidden_size": 512, "num_attention_heads": 32}
+    required |= {"n_positions": 99} if "n_positions" in TINY[tiny.family] else {"intermediate_size": 50}
+    for written in tiny_config(tiny.family), {"model_type": tiny.family} | required:
+        filled = json.loads(type(tiny.model.config).from_dict(copy.deepcopy(written)).to_json_string(use_diff=False))
+        ours, theirs = model_config_of(written), model_config_of(filled)
+        assert logit_config(ours) == logit_config(theirs)
+        assert (ours.tied_embeddings, ours.max_positions) == (theirs.tied_embeddings, theirs.max_positions)
+
+
+@each_dtype
+def test_no_schedule_thread_count_or_instruction_set_changes_a_bit(tiny, dtype):
+    plain = load(tiny.folder, dtype=dtype, threads=1, disable_radix_cache=True, disable_speculation=True)
+    alone = [answers(plain, [request])[0][0] for request in REQUESTS]
+    assert [*map(len, alone)] == [40 + 14, 14, 13 + 14, 9 + 14]
+    for build in BUILDS:
+        busy = load(tiny.folder, dtype=dtype, threads=2, kernels=build, chunked_prefill_size=17, max_total_tokens=96)
+        with mock.patch.object(shard := busy._runner.shard, "prepare", wraps=shard.prepare) as prepare:
+            results, cached = answers(busy, REQUESTS)
+        steps = [call.args[0] for call in prepare.call_args_list]
+        assert results == alone
+        assert (busy._runner.info.kernels, busy._runner.info.threads) == (build, 2)
+        assert max(map(len, steps)) > 1 and len(steps[0][0].tokens) < len(PROMPT), "it batched, and cut the prompt"
+        assert cached > 0 and busy.policy.preemptions > 0 and busy.speculator.accepted > 0
+
+
+@each_dtype
+def test_rescoring_gives_the_rollouts_bits(tiny, dtype):
+    scheduler = load(tiny.folder, dtype=dtype, disable_radix_cache=True)
+    [results], _ = answers(scheduler, REQUESTS[:1])
+    assert run(scheduler, [result.token for result in results], prompt_logprobs=2)[0] == results
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    """Every tensor has changed."""
+    model = copy.deepcopy(tiny.model)
+    for tensor in stored_tensors(model).values():
+        tensor.detach().add_(0.02 * torch.randn_like(tensor))
+    return Checkpoint(tiny.family, model, save(model, tmp_path_factory.mktemp("trained")))
+
+
+def update_to(model):
+    """Under the names and in the shapes that the module has, which need not be those on disk."""
+    named = stored_tensors(model).items()
+    sent = (Tensor(name, "float32", tuple(one.shape), one.detach().numpy().tobytes()) for name, one in named)
+    return UpdateFromTensors("", tuple(sent))
+
+
+@each_dtype
+def test_an_update_gives_a_fresh_starts_bits_on_one_rank_and_on_two(tiny, trained, dtype):
+    old, new = (rollout(load(one.folder, dtype=dtype)) for one in (tiny, trained))
+    assert old[0] != new[0] and old[1] != new[1]
+
+    def work(scheduler, runner, _):
+        seen = [runner.info.tp_size, rollout(scheduler)]
+        for update in update_to(trained.model), UpdateFromDisk(str(tiny.folder)):
+            assert (done := carry_out(scheduler, update)).ok, done.message
+            seen.append(rollout(scheduler))
+        return seen
+
+    for size in 1, 2:
+        assert on_ranks(size, tiny.folder, work, dtype=dtype) == [[size, old, new, old]] * size
+
+
+@each_dtype
+def test_a_trainer_has_the_servers_logprobs_and_transformers_gradient(tiny, dtype):
+    policy, server = copy.deepcopy(tiny.model), load(tiny.folder, dtype=dtype)
+    batch = padded([PROMPT, PROMPT[9:20]])
+    theirs = gradient_of(policy, batch)
+    assert cosine(gradient_of(attach(policy, dtype), batch), theirs) > (0.9999 if dtype == "float32" else 0.995)
+    seen = []
+    for _ in range(2):
+        rollouts = [roll_out(server, prompt, 0.7, max_tokens=3) for prompt in (PROMPT, PROMPT[9:20])]
+        seen.append(trainer_logprobs(policy, padded([one.tokens for one in rollouts], "left"), 0.7).tolist())
+        assert seen[-1] == sampled_logprobs(rollouts)
+        torch.optim.SGD(policy.parameters(), 1e-3).step()
+        assert carry_out(server, update_to(policy)).ok
+    assert seen[0][:9] != seen[1][:9]
+
+
+@pytest.mark.triton
+def test_the_triton_kernels_match_transformers(tiny):
+    """At its start, a server on them checks by itself that batches and chunks change no bit."""
+    scored = PROMPT[:14]
+    small = {"context_length": 16, "max_running_requests": 1, "chunked_prefill_size": 16, "max_total_tokens": 64}
+    results, _ = run(load(tiny.folder, kernels="triton", dtype="float32", **small), scored, prompt_logprobs=3)
+    assert errors(results, reference_logprobs(tiny.model, scored)).max() < 1e-3
