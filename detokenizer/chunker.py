@@ -8,7 +8,7 @@ from samebit.base.generation import FinishReason, GenerationParams
 from samebit.detokenizer.stop_strings import Match, StopMatcher
 from samebit.detokenizer.thought import HarmonyTracker, ThinkTracker, ThoughtTracker
 from samebit.protocol.fingerprint import weights_digest_in
-from samebit.protocol.messages import Chunk, Sampled
+from samebit.protocol.messages import Chunk, Sampled, joined_routes
 from samebit.protocol.weight_versions import VersionRange, joined
 from samebit.text.vocabulary import Vocabulary
 
@@ -119,6 +119,7 @@ class Chunker:
             weight_version=tokens[-1].weight_version,
             weight_versions=joined(map(_range_of, tokens)),
             fingerprint=self._fingerprint,
+            routes=joined_routes(tokens),
         )
 
 

@@ -39,6 +39,7 @@ from samebit.scheduler.control import Control
 from samebit.scheduler.grammar.compiler import CompiledGrammar, GrammarCompiler
 from samebit.scheduler.grammar.interface import Refusal, Workers
 from samebit.scheduler.grammar.workers import WorkerProcesses
+from samebit.scheduler.kv_cache.route_store import RouteStore
 from samebit.scheduler.runner.interface import Runner
 from samebit.scheduler.sampling.sampler import SamplingRules
 
@@ -60,6 +61,7 @@ class Scheduler:
     ) -> None:
         pages, sliding, caching = runner.info.kv_pages, runner.info.sliding, not settings.disable_radix_cache
         self.kv_manager = SlidingKVManager(pages, caching, sliding) if sliding else KVManager(pages, caching)
+        self._routes = RouteStore(pages, runner.info.routes) if runner.info.routes else None
         self.policy = BatchPolicy(self.kv_manager, settings.max_running_requests, runner.info.prefill_budget)
         self.admitted = self.policy.admitted
         self.order = PriorityOrder(settings.max_running_requests)
@@ -108,6 +110,9 @@ class Scheduler:
             return None
         drafts = self.speculator.drafts(plan)
         step = Step(self.kv_manager.take_copies())
+        for source, target, sliding in step.forward.copies:
+            if self._routes and not sliding:
+                self._routes.copy_page(source, target)
         for sequence, tokens in plan.items():
             if sequence.first_ran is None:
                 sequence.first_ran = self._clock()
@@ -117,6 +122,8 @@ class Scheduler:
     def apply_results(
         self, sequence: Sequence, entry: StepEntry, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
     ) -> None:
+        if self._routes and entry.routes is not None:
+            self._routes.write(sequence.pages, sequence.computed, entry.routes)
         self._apply(sequence, entry.tokens, scores, draws)
         self._apply_draft(sequence, entry.draft, along_draft)
 
@@ -197,6 +204,7 @@ class Scheduler:
         self.kv_manager.advance(sequence, tokens)
         if sequence.uncomputed:
             return
+        last = sequence.computed - 1
         if sequence.in_prompt:
             assert sequence.first_ran is not None
             self._outbox.append(
@@ -210,28 +218,35 @@ class Scheduler:
                     weight_version=self.control.state.weight_version,
                     fingerprint=self.control.state.system_fingerprint,
                     seconds=self._clock() - sequence.first_ran,
+                    routes=self._routes_of(sequence, 0, last),
                 )
             )
             sequence.scores = []  # or recomputing it under other weights would put them in the cache
+        routes = self._routes_of(sequence, last, last + 1)
         # The siblings go first, since the sequence's own token may end it and free the pages that they share.
         if len(draws) > 1:
-            self._fork(sequence, draws[1:])
-        if not draws or not self._append(sequence, draws[0]):
+            self._fork(sequence, draws[1:], routes)
+        if not draws or not self._append(sequence, draws[0], routes):
             self._end(sequence)
 
-    def _fork(self, sequence: Sequence, draws: list[TokenResult]) -> None:
+    def _routes_of(self, sequence: Sequence, start: int, end: int) -> bytes | None:
+        if not (self._routes and sequence.request.params.return_routed_experts):
+            return None
+        return self._routes.read(sequence.pages, max(start, sequence.first_routed), end)
+
+    def _fork(self, sequence: Sequence, draws: list[TokenResult], routes: bytes | None) -> None:
         for sibling, draw in zip(sequence.siblings(len(draws), self.order), draws, strict=True):
-            if self._append(sibling, draw):
+            if self._append(sibling, draw, routes):
                 self._register(sibling)
                 self.policy.fork(sequence, sibling)
 
-    def _append(self, sequence: Sequence, result: TokenResult) -> bool:
+    def _append(self, sequence: Sequence, result: TokenResult, routes: bytes | None) -> bool:
         """Returns whether the choice goes on."""
         position = len(sequence.sampler.output)
         sequence.tokens.append(result.token)
         finish_reason = sequence.sampler.accept(result.token)
         state = self.control.state
-        origin = state.weight_version, sequence.stale_kv, state.system_fingerprint
+        origin = state.weight_version, sequence.stale_kv, state.system_fingerprint, routes
         self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, result, finish_reason, *origin))
         return finish_reason is None
 

@@ -12,14 +12,16 @@ from samebit.base.generation import GenerationParams
 from samebit.config.limits import Limits
 from samebit.config.model_config import ModelConfig
 from samebit.protocol.grammar import Grammar, param_of
-from samebit.protocol.messages import Generate
+from samebit.protocol.messages import Generate, RouteFormat
 from samebit.tokenizer_manager.long_text import TooManyTokens
 from samebit.tokenizer_manager.request import Request, check_token_ids, checked_params
+from samebit.tokenizer_manager.route_log import RouteLog
 from samebit.tokenizer_manager.seeds import choice_seeds
 from samebit.tokenizer_manager.stream import Choice
 from samebit.tokenizer_manager.tokenizer import Prompt, Tokenizer
 
 RESPONSE_ENTRIES = "the number of tokens and alternatives in the response, with each choice's prompt,"
+_ROUTE_ENTRIES = 8  # one position's routed experts take about as much room in a response
 _QUICK_SIZE = 4096  # characters or ids; less than this is prepared sooner than a thread is woken
 
 
@@ -33,11 +35,14 @@ class Admitted:
 
 def prompt_entries(params: GenerationParams, tokens: int) -> int:
     scored = 0 if params.prompt_logprobs is None else max(0, tokens - params.prompt_logprobs_start)
-    return tokens + scored * ((params.prompt_logprobs or 0) + len(params.listed_tokens))
+    start = params.routed_experts_prompt_start
+    routed = max(0, tokens - start) if params.return_routed_experts and start >= 0 else 0
+    return tokens + scored * ((params.prompt_logprobs or 0) + len(params.listed_tokens)) + routed * _ROUTE_ENTRIES
 
 
 def output_entries(params: GenerationParams, tokens: int) -> int:
-    return tokens * (1 + (params.logprobs or 0) + len(params.listed_tokens))
+    routes = _ROUTE_ENTRIES if params.return_routed_experts else 0
+    return tokens * (1 + (params.logprobs or 0) + len(params.listed_tokens) + routes)
 
 
 def is_quick(requests: Sequence[Request]) -> bool:
@@ -53,7 +58,15 @@ def is_quick(requests: Sequence[Request]) -> bool:
 class Admission:
     """Checks and tokenizes requests for one model."""
 
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, max_length: int, limits: Limits) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        max_length: int,
+        limits: Limits,
+        routes: RouteFormat | None = None,
+    ) -> None:
+        self._routes = routes
         self._limits = limits
         self._config = config
         self._tokenizer = tokenizer
@@ -67,6 +80,7 @@ class Admission:
         for request in requests:
             params = checked_params(request, self._config.vocab_size, self._limits)
             prompts = [self._prompt(source, request) for source in request.prompts]
+            params = self._with_routes(params, min(len(prompt.tokens) for prompt in prompts))
             if one_response:
                 # The rest of the context is seldom used up, so that is counted as it comes.
                 each = (prompt_entries(params, len(prompt.tokens)) for prompt in prompts)
@@ -75,8 +89,11 @@ class Admission:
             params = self._fitted(params, [len(prompt.tokens) for prompt in prompts])
             end_tokens = tuple(sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos)}))
             grammar = self._grammar(request.grammar, end_tokens) if request.grammar else None
+            form = self._routes if params.return_routed_experts else None
             choices = [
-                Choice(prompt, seed, params) for prompt in prompts for seed in choice_seeds(params.seed, params.n)
+                Choice(prompt, seed, params, RouteLog(form) if form else None)
+                for prompt in prompts
+                for seed in choice_seeds(params.seed, params.n)
             ]
             message = Generate(
                 request=-1,
@@ -131,6 +148,18 @@ class Admission:
                 f"logprob_start_len of {start} is past the prompt's {min(lengths)} tokens", "logprob_start_len"
             )
         return replace(params, max_tokens=self._max_length - max(lengths)) if params.max_tokens is None else params
+
+    def _with_routes(self, params: GenerationParams, shortest: int) -> GenerationParams:
+        """An offset alone asks for nothing: some clients send it to every server."""
+        asked, start = params.return_routed_experts, params.routed_experts_prompt_start
+        if asked and not self._routes:
+            cure = "start the server with --enable-return-routed-experts"
+            raise InvalidRequest(f"return_routed_experts is not available: {cure}", "return_routed_experts")
+        wanted = self._routes is not None and asked is not False
+        if wanted and not -1 <= start <= shortest:
+            name = "routed_experts_prompt_start"
+            raise InvalidRequest(f"{name} must be from -1 to the prompt's {shortest} tokens, not {start}", name)
+        return replace(params, return_routed_experts=wanted, routed_experts_prompt_start=start if wanted else 0)
 
     def _grammar(self, grammar: Grammar, end_tokens: tuple[int, ...]) -> str:
         """The scheduler's workers check the rest."""

@@ -80,7 +80,7 @@ class TokenizerManager:
         self.commands = Commands(ready.state, send)
         self._limits = settings
         self._meter = meter
-        self._admission = Admission(config, tokenizer, self.max_length, settings)
+        self._admission = Admission(config, tokenizer, self.max_length, settings, info.routes)
         self._aborts_meanwhile: dict[object, list[Container[str | None] | None]] = {}  # per admission in a thread
         self._verdicts: dict[OutputStream, dict[int, asyncio.Future[RequestError | None]]] = {}  # on their grammars
         self._workers = ThreadPoolExecutor()

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from samebit.base.errors import RequestError
 from samebit.base.generation import FinishReason, GenerationParams, TokenResult
-from samebit.protocol.messages import Chunk, Generate, Prefilled, State
+from samebit.protocol.messages import Chunk, Generate, Prefilled, State, joined_routes
 from samebit.protocol.weight_versions import joined
+from samebit.tokenizer_manager.route_log import RouteLog
 from samebit.tokenizer_manager.tokenizer import Prompt
 
 # In a thinned stream, a choice past its first tokens waits until it has grown by a share, but not for long.
@@ -25,6 +26,7 @@ class Choice:
     prompt: Prompt
     seed: int
     params: GenerationParams
+    routes: RouteLog | None = None  # if they were asked for. They are whole once its last chunk has come
     prefilled: bool = False  # true before the choice's first chunk, and then the next four are set
     scores: tuple[TokenResult, ...] = ()  # of the prompt
     cached_tokens: int = 0
@@ -57,6 +59,7 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
         weight_version=last.weight_version,
         weight_versions=joined(itertools.chain.from_iterable(chunk.weight_versions for chunk in chunks)),
         fingerprint=last.fingerprint,
+        routes=joined_routes(chunks),
     )
 
 
@@ -94,6 +97,8 @@ class OutputStream:
         for choice in self.choices[first : first + prefilled.choices]:
             choice.prefilled, choice.scores, choice.cached_tokens = True, prefilled.scores, prefilled.cached_tokens
             choice.weight_version, choice.fingerprint = prefilled.weight_version, prefilled.fingerprint
+            if choice.routes:
+                choice.routes.add(prefilled.routes)
         self.prompt_tokens += len(self.choices[first].prompt.tokens)
         self.cached_tokens += prefilled.cached_tokens
 
@@ -108,6 +113,8 @@ class OutputStream:
             )
         choice.received, choice.finish_reason = chunk.end, chunk.finish_reason
         choice.weight_version, choice.fingerprint = chunk.weight_version, chunk.fingerprint
+        if choice.routes:
+            choice.routes.add(chunk.routes)
         self._unfinished -= choice.finished
         self._backlog.setdefault(chunk.choice, []).append(chunk)
         self._changed.set()

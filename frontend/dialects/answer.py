@@ -10,12 +10,14 @@ from samebit.base.errors import InvalidRequest
 from samebit.base.generation import TokenResult
 from samebit.frontend.dialects.logprobs import ranked
 from samebit.frontend.dialects.provenance import provenance
+from samebit.frontend.dialects.routed_experts import as_int32, as_npy
 from samebit.frontend.transport.responses import (
     Json,
     encode_each,
     floored,
     framed,
     frames,
+    off_loop_if,
     rendered,
     send_events,
     send_json,
@@ -44,8 +46,10 @@ class Answer(abc.ABC):
     A streamed event's choice and a whole response's choice are the same rendering of a chunk.
     """
 
-    def __init__(self, stream: OutputStream, head: Json) -> None:
+    def __init__(self, stream: OutputStream, head: Json, sglext: bool = False) -> None:
+        """`sglext` is where SGLang puts the first choice's routed experts."""
         self.stream = stream
+        self._sglext_routes = stream.choices[0].routes if sglext else None
         self._head = head
         self._fingerprints: set[str | None] = set()  # of the chunks so far
 
@@ -78,6 +82,8 @@ class Answer(abc.ABC):
 
         async for batch in framed(self.stream, events_of):
             yield batch
+        if self._sglext_routes:
+            yield await off_loop_if(True, lambda: frames([self._head | {"choices": []} | self._sglext()]))
         if options.include_usage:
             yield frames([self._head | {"choices": [], "usage": self._total_usage()}])
 
@@ -90,7 +96,11 @@ class Answer(abc.ABC):
             "seed": choice.seed,
             "token_bounds": (chunk.start, chunk.end),
             **provenance(chunk, choice.params),
+            **({"routed_experts": as_npy(choice.routes)} if choice.routes and chunk.finish_reason else {}),
         }
+
+    def _sglext(self) -> Json:
+        return {"sglext": {"routed_experts": as_int32(self._sglext_routes)}} if self._sglext_routes else {}
 
     def _sign(self, chunks: list[Chunk]) -> None:
         """An event's fingerprint holds for those before it too, since clients that join a stream keep the last one."""
@@ -100,7 +110,7 @@ class Answer(abc.ABC):
     def _whole(self, chunks: list[Chunk]) -> Json:
         self._sign(chunks)
         choices = encode_each(map(self.choice, chunks))
-        return self._head | {"choices": choices, "usage": self._total_usage()} | self.prompt_fields()
+        return self._head | {"choices": choices, "usage": self._total_usage()} | self.prompt_fields() | self._sglext()
 
     def _total_usage(self) -> Json:
         return _usage(self.stream.prompt_tokens, self.stream.cached_tokens, self.stream.completion_tokens)

@@ -55,6 +55,8 @@ class OpenAIBody(SamplingFields, kw_only=True):
     request_id: str | None = None
     rid: str | None = None
     no_stop_trim: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = 0
     response_format: _ResponseFormat | None = None
     # SGLang's spellings of structured output, and vLLM's older ones.
     json_schema: str | dict[str, Any] | None = None
@@ -72,6 +74,13 @@ class OpenAIBody(SamplingFields, kw_only=True):
         self.stream_options.check(self.stream)
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of is not supported; ask for n choices with logprobs and pick one", "best_of")
+
+    def routing(self) -> Json:
+        """The params for routed experts, between vLLM's spelling and SGLang's."""
+        starts = {self.routed_experts_prompt_start, self.routed_experts_start_len} - {0}
+        if len(starts) > 1:
+            raise InvalidRequest("the routed experts have two different starts; set one", "routed_experts_start_len")
+        return {"return_routed_experts": self.return_routed_experts or None, "routed_experts_prompt_start": sum(starts)}
 
     def output_format(self) -> Format | None:
         return only_format(

@@ -51,6 +51,7 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     prompt_logprobs_temperature: float = 1.0
     logprobs_mode: WrittenLogprobsMode | None = None
     stop_in_reasoning: bool = True
+    routed_experts_prompt_start: int = 0
 
 
 _IN_PARAMS = set(SamplingFields.__struct_fields__) - {"bad_words", "structured_outputs"}  # those go in the Request
@@ -68,6 +69,7 @@ def to_params(fields: SamplingFields, **own: Any) -> GenerationParams:
         "logit_bias": tuple((fields.logit_bias or {}).items()),
         "allowed_token_ids": None if fields.allowed_token_ids is None else tuple(fields.allowed_token_ids),
         "logprobs_mode": logprobs_mode(fields.logprobs_mode or "raw"),
+        "return_routed_experts": None,  # in vLLM the server's flag alone decides
     }
     return GenerationParams(**{name: getattr(fields, name) for name in _IN_PARAMS} | translated | own)
 

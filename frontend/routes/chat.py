@@ -59,6 +59,7 @@ def _params(body: ChatBody, **decoding: bool) -> GenerationParams:
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=_prompt_alternatives(body),
+        **body.routing(),
         **decoding,
     )
 
@@ -83,7 +84,7 @@ class _Chat(Answer):
         conversation: Conversation,
         plan: ReplyPlan,
     ) -> None:
-        super().__init__(stream, head)
+        super().__init__(stream, head, sglext=body.return_routed_experts)
         self._body = body
         self._label = body.label(context)
         self._spelling = context.manager.tokenizer.vocabulary.spelling

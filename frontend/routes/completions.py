@@ -41,7 +41,7 @@ async def complete(http: web.Request, context: RouteContext) -> web.StreamRespon
     request = to_request(
         body,
         await off_loop_if(context.is_large, lambda: as_prompts(body.prompt, "prompt", context.settings)),
-        to_params(body, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored),
+        to_params(body, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored, **body.routing()),
         grammar=grammar_for(body.output_format()),
         add_special_tokens=body.add_special_tokens,
         echo=body.echo,
@@ -55,7 +55,7 @@ async def complete(http: web.Request, context: RouteContext) -> web.StreamRespon
 
 class _Completion(Answer):
     def __init__(self, stream: OutputStream, head: Json, body: _Body, label: Label) -> None:
-        super().__init__(stream, head)
+        super().__init__(stream, head, sglext=body.return_routed_experts)
         self._body = body
         self._label = label
 

@@ -15,6 +15,7 @@ from samebit.base.nulls import without_nulls
 from samebit.config.limits import Limits
 from samebit.frontend.dialects.prompts import as_prompts, is_batch
 from samebit.frontend.dialects.provenance import provenance
+from samebit.frontend.dialects.routed_experts import as_int32
 from samebit.frontend.dialects.sampling import grammar_for, logprobs_mode, only_format, stop_strings
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import (
@@ -77,6 +78,8 @@ class _Body(msgspec.Struct, kw_only=True):
     prompt_logprobs_temperature: float = 1.0
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = 0
     stream: bool = False
 
 
@@ -172,6 +175,8 @@ def _params(sampling: _Sampling, body: _Body, scoring: dict[str, Any]) -> Genera
         "prompt_logprobs_temperature": (
             body.prompt_logprobs_temperature if (own := fields.pop("prompt_logprobs_temperature")) is None else own
         ),
+        "return_routed_experts": body.return_routed_experts,
+        "routed_experts_prompt_start": body.routed_experts_start_len,
     }
     return GenerationParams(**fields, **translated, **scoring)
 
@@ -223,6 +228,7 @@ class _Reply:
             meta["weight_versions"] = self._versions = joined(self._versions + chunk.weight_versions)
         if chunk.finish_reason:
             meta["e2e_latency"] = time.monotonic() - self._began
+            meta |= {"routed_experts": as_int32(choice.routes)} if choice.routes else {}
         if self._body.return_prompt_token_ids and (first or self._cumulative):
             frame["prompt_token_ids"] = choice.prompt.tokens
         return frame

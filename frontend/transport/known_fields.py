@@ -48,6 +48,7 @@ NEUTRAL = {
     **_fields("logprobs prompt_logprobs logprobs_mode"),
     **_fields("top_logprobs top_logprobs_num", 0),
     **_fields("logprob_start_len", -1),
+    **_fields("routed_experts_prompt_start routed_experts_start_len", 0),
     **_fields("token_ids_logprob logprob_token_ids", []),
     **_fields("stream echo return_logprob return_text_in_logprobs return_token_ids return_prompt_token_ids", False),
     **_fields("return_tokens_as_token_ids return_token_strs return_hidden_states return_routed_experts", False),

@@ -41,7 +41,8 @@ async def off_loop_if(large: bool, work: Callable[[], _Result]) -> _Result:
 
 
 def _is_large(stream: OutputStream, chunks: list[Chunk]) -> bool:
-    if any(chunk.start == 0 for chunk in chunks):  # it may carry a prompt
+    # A choice's first chunk may carry its prompt, and its last one all its routed experts.
+    if any(chunk.start == 0 or (chunk.finish_reason and stream.choices[chunk.choice].routes) for chunk in chunks):
         return stream.entries > _LARGE_ENTRIES
     firsts = ((len(chunk.results), result) for chunk in chunks for result in chunk.results[:1])
     return sum(count * (1 + len(result.alternatives) + len(result.listed)) for count, result in firsts) > _LARGE_ENTRIES

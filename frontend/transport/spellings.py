@@ -12,9 +12,10 @@ _SPELLINGS = {
     "seed": ("sampling_seed",),
     "logprobs": ("top_logprobs", "top_logprobs_num"),
     "prompt_logprobs": ("top_logprobs_num",),
+    "routed_experts_prompt_start": ("routed_experts_start_len",),
 }
 # "prompt" is mostly just the word. It is the field only at the start.
-_NAME = re.compile(r"^prompt\b|(?<![-\w])(?:max_tokens|min_tokens|seed|logprobs|prompt_logprobs)\b")
+_NAME = re.compile(rf"^prompt\b|(?<![-\w])(?:{'|'.join(name for name in _SPELLINGS if name != 'prompt')})\b")
 
 
 def spellings_in(body: dict[str, Any]) -> dict[str, str]:

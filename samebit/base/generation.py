@@ -53,3 +53,5 @@ class GenerationParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=
     prompt_logprobs_start: int = 0  # the position of the first entry, which has no logprob
     prompt_logprobs_temperature: float = 1.0
     listed_tokens: tuple[int, ...] = ()  # their logprobs go with each other logprob
+    return_routed_experts: bool | None = False  # None: if the server records them, which the tokenizer manager fills in
+    routed_experts_prompt_start: int = 0  # the first position that has a row. -1 is the prompt's last

@@ -147,6 +147,7 @@ def _dialects(parser: Parser) -> None:
     thought = "whether stop strings end a thought, unless a request says (default: they do)"
     add("--stop-in-reasoning", action=argparse.BooleanOptionalAction, help=thought)
     add("--incremental-streaming-output", action="store_true", help="/generate streams only what is new in each event")
+    add("--enable-return-routed-experts", action="store_true", help="replies have the experts that each token went to")
 
 
 def _service(parser: Parser) -> None:

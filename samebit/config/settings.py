@@ -52,6 +52,7 @@ class Settings(Limits, frozen=True, kw_only=True):
     reasoning_parser: Literal["auto", "think", "harmony", "none"] = "auto"
     stop_in_reasoning: bool = True
     incremental_streaming_output: bool = False
+    enable_return_routed_experts: bool = False
     trust_remote_code: bool = False
     max_queued_requests: int = 4096
     max_queued_bytes: int = 256 << 20

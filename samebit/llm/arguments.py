@@ -40,6 +40,7 @@ _SETTING_OF = {
             "max_total_tokens",
             "max_logprobs",
             "disable_speculation",
+            "enable_return_routed_experts",
             "trust_remote_code",
             "watchdog_timeout",
         )
@@ -113,6 +114,7 @@ class AsyncEngineArgs:
     max_total_tokens: int | None = None
     max_logprobs: int | None = None
     disable_speculation: bool = False
+    enable_return_routed_experts: bool = False
     trust_remote_code: bool = False
     watchdog_timeout: float | None = None
     weight_version: str | int = "default"

@@ -1,9 +1,11 @@
 """What a caller gets back: folds over the chunks. Each output has lists of its own, so it never changes afterwards."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
@@ -13,6 +15,9 @@ from samebit.llm.inputs import Call
 from samebit.protocol.messages import Chunk
 from samebit.protocol.weight_versions import VersionRange, joined
 from samebit.tokenizer_manager.stream import Choice
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 @dataclass(slots=True)
@@ -39,6 +44,8 @@ class CompletionOutput:
     weight_version: str = ""  # of its last token, or else of its prompt
     weight_versions: list[dict[str, Any]] = field(default_factory=list)  # as on HTTP
     system_fingerprint: str | None = None  # of all the choice's tokens so far; None if an update came between them
+    # [positions, layers, top_k], once it has finished. An array's == gives no bool, so it is left out of comparisons.
+    routed_experts: NDArray[Any] | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -115,7 +122,7 @@ class Fold:
         return output
 
     def _completion(self, index: int, log: _Log) -> CompletionOutput:
-        sampling = self._call.sampling
+        sampling, routes = self._call.sampling, self._choices[index].routes
         return CompletionOutput(
             index=index,
             text=log.text if sampling.detokenize else "",
@@ -128,6 +135,7 @@ class Fold:
             weight_version=(log.last or self._choices[index]).weight_version,
             weight_versions=msgspec.to_builtins(list(log.versions)),
             system_fingerprint=(log.last or self._choices[index]).fingerprint,
+            routed_experts=routes.array() if routes and log.last and log.last.finish_reason else None,
         )
 
     @functools.cached_property

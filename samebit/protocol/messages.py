@@ -5,6 +5,7 @@ Messages are frozen and hold only tuples, so one that waits in a queue shares no
 + prompt number * n + sample number.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -105,6 +106,14 @@ class SlidingPool(msgspec.Struct, frozen=True):
     most_held: int  # by one sequence: its window, and its chunks in flight
 
 
+class RouteFormat(msgspec.Struct, frozen=True):
+    """How one position's routed experts travel: as the bytes of an array of [layers, top_k]."""
+
+    layers: int
+    top_k: int
+    dtype: str
+
+
 class RunnerInfo(msgspec.Struct, frozen=True):
     """What the scheduler made of its settings and its machine."""
 
@@ -118,6 +127,7 @@ class RunnerInfo(msgspec.Struct, frozen=True):
     tp_size: int = 1
     card: str = ""  # the kind of GPU
     sliding: SlidingPool | None = None
+    routes: RouteFormat | None = None  # if it records them
 
 
 class Ready(_Message, frozen=True):
@@ -180,6 +190,7 @@ class Prefilled(_Message, frozen=True):
     weight_version: str
     fingerprint: str
     seconds: float = 0  # since it first ran. It is a duration, because the roles' clocks may differ
+    routes: bytes | None = None  # if they were asked for. The prompt's last position goes with the first token
 
 
 class Sampled(_Message, frozen=True):
@@ -193,6 +204,7 @@ class Sampled(_Message, frozen=True):
     weight_version: str
     stale_kv: bool = False
     fingerprint: str = ""
+    routes: bytes | None = None  # of the position before it, whose logits it was drawn from
 
 
 class Failed(_Message, frozen=True):
@@ -227,6 +239,7 @@ class Chunk(_Message, frozen=True):
     weight_versions: tuple[VersionRange, ...] = ()  # they tile [start, end)
     # Of the choice's prompt and all its tokens up to `end`. None if no one set of weights made them.
     fingerprint: str | None = None
+    routes: bytes | None = None  # those of its tokens, if they were asked for
 
     @classmethod
     def empty(
@@ -248,6 +261,11 @@ class Chunk(_Message, frozen=True):
             weight_version=weight_version,
             fingerprint=fingerprint,
         )
+
+
+def joined_routes(parts: Sequence[Sampled | Chunk]) -> bytes | None:
+    """Of consecutive tokens or chunks of one choice."""
+    return None if parts[0].routes is None else b"".join([part.routes or b"" for part in parts])
 
 
 _Session = Hello | Goodbye

@@ -92,7 +92,7 @@ class Pipeline:
         if self._pending is None:
             return
         results, self._pending = self._pending(), None
-        for sequence, entry, *own in self._steps.pop(0).split_results(*results):
+        for sequence, entry, *own in self._steps.pop(0).split_results(results):
             if sequence in self._planner.admitted:  # otherwise it ended meanwhile, or will compute the same again
                 sequence.in_flight -= entry.tokens
                 try:

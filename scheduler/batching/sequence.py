@@ -117,5 +117,11 @@ class Sequence:
         return len(self.path) * PAGE_SIZE
 
     @property
+    def first_routed(self) -> int:
+        """The first position whose routed experts it returns."""
+        start = self.request.params.routed_experts_prompt_start
+        return len(self.prompt) - 1 if start == -1 else start
+
+    @property
     def needs_scores(self) -> bool:
         return 0 < len(self.scores) < len(self.prompt)

@@ -3,11 +3,14 @@
 import time
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
 
 from samebit.kernels.interface import Score, Span, TokenResults
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.grammar.matcher import Matcher, wait_for_masks
-from samebit.scheduler.runner.interface import Forward, LogitQueries, PageCopy
+from samebit.scheduler.runner.interface import Forward, LogitQueries, PageCopy, Results
 
 
 @dataclass(slots=True)
@@ -16,11 +19,13 @@ class StepEntry:
 
     tokens: int
     draft: list[int]  # each of its tokens has one more row and one more draw
+    rows: slice  # of the forward pass
     first_row: int  # among the wanted rows: first those that score, then those that draw
     scored: range  # positions in the prompt
     drawing: bool
     scores: slice | None = None  # its places among the queries, once those are made
     draws: slice | None = None
+    routes: NDArray[Any] | None = None  # of its rows, once they have run, if they are recorded
 
 
 class Step:
@@ -57,14 +62,15 @@ class Step:
             # The logits at one position score the token at the next.
             self.forward.wanted += (self._rows + position - 1 - start for position in scored)
         drawing = end >= len(sequence.tokens) and params.max_tokens != 0
-        self.entries[sequence] = StepEntry(tokens, draft, first_row, scored, drawing)
+        rows = slice(self._rows, self._rows + len(span.tokens))
+        self.entries[sequence] = StepEntry(tokens, draft, rows, first_row, scored, drawing)
         self.forward.spans.append(span)
         if drawing and (matcher := sequence.sampler.matcher):
             self._matchers[sequence] = matcher
             matcher.ask()
         if drawing:
-            self.forward.wanted += range(self._rows + tokens - 1, self._rows + len(span.tokens))
-        self._rows += len(span.tokens)
+            self.forward.wanted += range(self._rows + tokens - 1, rows.stop)
+        self._rows = rows.stop
         sequence.in_flight += tokens
 
     def queries(self, admitted: Container[Sequence], heartbeat: Callable[[], None]) -> LogitQueries:
@@ -91,11 +97,13 @@ class Step:
         return queries
 
     def split_results(
-        self, scores: TokenResults, draws: TokenResults
+        self, results: Results
     ) -> Iterator[tuple[Sequence, StepEntry, TokenResults, TokenResults, TokenResults]]:
         """For each sequence that was queried: its scores, its draws, and the draws along its draft."""
+        scores, draws, routes = results
         for sequence, entry in self.entries.items():
             if entry.scores is not None and entry.draws is not None:
+                entry.routes = None if routes is None else routes[entry.rows]
                 along = draws[entry.draws.stop : entry.draws.stop + len(entry.draft)]
                 yield sequence, entry, scores[entry.scores], draws[entry.draws], along
 

@@ -11,8 +11,8 @@ from samebit.weights.parameters import AttentionLayer
 class PagedContext:
     """The Context of one batch, whose layers attend over the pools' pages."""
 
-    def __init__(self, batch: Batch, pools: Pools, ranks: Ranks) -> None:
-        self._batch, self._pools, self._ranks = batch, pools, ranks
+    def __init__(self, batch: Batch, pools: Pools, ranks: Ranks, routes: dict[int, Array] | None) -> None:
+        self._batch, self._pools, self._ranks, self._routes = batch, pools, ranks, routes
         self._rotations = functools.cache(lambda rope: rope and rope(batch.positions))
 
     def attend(self, layer: AttentionLayer, qkv: Array) -> Array:
@@ -23,4 +23,5 @@ class PagedContext:
         return self._ranks.gather(own, shares)
 
     def record(self, number: int, routes: Routes) -> None:
-        pass
+        if self._routes is not None:
+            self._routes[number] = routes.experts

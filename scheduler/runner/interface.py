@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
 
 from samebit.kernels.interface import Draw, Score, Span, TokenResults, Weights
 from samebit.protocol.messages import RunnerInfo
@@ -38,8 +40,16 @@ class LogitQueries:
     draws: list[Draw] = field(default_factory=list)
 
 
-Pending = Callable[[], tuple[TokenResults, TokenResults]]
-"""Waits for one result per score, and one per draw."""
+class Results(NamedTuple):
+    """What came of a forward pass: one result per score, and one per draw."""
+
+    scores: TokenResults
+    draws: TokenResults
+    routes: NDArray[Any] | None = None  # [rows, layers, top_k] for all of the spans' tokens, if they are recorded
+
+
+Pending = Callable[[], Results]
+"""Waits for them."""
 
 
 class Runner(Protocol):

@@ -3,19 +3,20 @@
 import bisect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.float_mode import in_default_float_mode
-from samebit.kernels.interface import PAGE_SIZE, Array, Draw, QueryResults, Score, TokenResults, Weights
+from samebit.kernels.interface import PAGE_SIZE, Array, Draw, QueryResults, Score, Weights
 from samebit.parallel.ranks import Ranks
 from samebit.protocol.messages import RunnerInfo, SlidingPool
 from samebit.scheduler.devices import Device
 from samebit.scheduler.runner.fingerprint import Fingerprinter, check_ranks_agree, device_kind
-from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending
+from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending, Results
 from samebit.scheduler.runner.padding import padded_sizes
 from samebit.scheduler.runner.pool_sizes import Windows, size_pools
 from samebit.scheduler.runner.rank_sync import Leader, Order
@@ -48,7 +49,10 @@ class ModelRunner:
         recorded = device.queues and not settings.disable_cuda_graph
         self.shard.open_pool(pages, window_pages, padded_sizes(most_rows) if recorded else [])
         hardware = device.kernels.name, device.dtype, device.threads, device.name
-        self.info = RunnerInfo(pages, PAGE_SIZE, *hardware, device.prefill_budget, ranks.size, device.card, sliding)
+        routes = self.shard.recorder.form if self.shard.recorder else None
+        self.info = RunnerInfo(
+            pages, PAGE_SIZE, *hardware, device.prefill_budget, ranks.size, device.card, sliding, routes
+        )
         if device.queues:
             check_exactness(self, min(config.context_length, window_pages * PAGE_SIZE), most_rows)
 
@@ -69,7 +73,7 @@ class ModelRunner:
 
     @in_default_float_mode
     def submit(self, queries: LogitQueries, forward: Forward) -> Pending:
-        shards = self._shards
+        shards, routes = self._shards, self.shard.routes
         if forward.copies:
             shards.copy_pages(forward.copies)
         # All inputs are made before any is used, so that they reach the device in one upload.
@@ -79,7 +83,7 @@ class ModelRunner:
         if prepared:
             prepared.batch.fill(results)
             shards.forward(prepared)
-        return lambda: _joined(results)
+        return lambda: _joined(results, routes)
 
     def _slices(self, queries: LogitQueries) -> Iterator[tuple[slice, Callable[[Array], QueryResults]]]:
         """Logits exist for only so many rows at once, however long a scored prompt is."""
@@ -104,6 +108,7 @@ def _within(rows: slice, queries: list[_Query]) -> list[_Query]:
     return [replace(query, row=query.row - rows.start) for query in queries[first:end]] if rows.start else queries[:end]
 
 
-def _joined(results: list[QueryResults]) -> tuple[TokenResults, TokenResults]:
+def _joined(results: list[QueryResults], routes: Callable[[], NDArray[Any]] | None) -> Results:
     parts = [part.wait() for part in results]
-    return [result for scores, _ in parts for result in scores], [result for _, draws in parts for result in draws]
+    scores, draws = ([result for part in parts for result in part[kind]] for kind in (0, 1))
+    return Results(scores, draws, routes() if routes else None)

@@ -29,7 +29,7 @@ def check_exactness(runner: Runner, most_tokens: int, most_rows: int) -> None:
         rows = [*range(sum(len(span.tokens) for span in spans))]
         runner.submit(LogitQueries(), Forward(copies, [*spans], wanted=rows[-len(last) :] + rows[: -len(last)]))
         queries = LogitQueries([Score(row, 0, 0) for row in range(len(last))], [Draw(0, _PARAMS, 0, 0)])
-        scores, draws = runner.submit(queries, Forward())()
+        scores, draws, _ = runner.submit(queries, Forward())()
         return scores + draws
 
     fillers = [filler(len(last))] * ((most_rows - len(tokens)) // len(last))

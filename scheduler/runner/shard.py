@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
@@ -17,6 +19,7 @@ from samebit.scheduler.runner.context import PagedContext
 from samebit.scheduler.runner.interface import PageCopy
 from samebit.scheduler.runner.padding import blank, pad
 from samebit.scheduler.runner.pools import Pools
+from samebit.scheduler.runner.route_recorder import RouteRecorder, route_format
 from samebit.weights.checkpoint import Checkpoint, DummyCheckpoint, FolderCheckpoint
 from samebit.weights.served import ServedParameters
 
@@ -40,6 +43,9 @@ class Shard:
     def __init__(
         self, config: ModelConfig, settings: Settings, device: Device, ranks: Ranks, heartbeat: Callable[[], None]
     ):
+        recording = settings.enable_return_routed_experts
+        self.recorder = RouteRecorder(route_format(config), device.kernels) if recording else None
+        self.routes: Callable[[], NDArray[Any]] | None = None  # waits for those of the last forward pass
         self._model, self.parameters = load_model(config, settings, device.dtype, device.kernels, ranks)
         self.heartbeat = heartbeat
         self.pools = Pools(self.parameters.attention_layers, config.context_length, device.kernels, ranks)
@@ -54,6 +60,8 @@ class Shard:
 
     def release_pool(self) -> None:
         self._replays, self._hidden = {}, None
+        if self.recorder:
+            self.recorder.clear()
         self.pools.allocate()
         self._device.give_back_memory()
 
@@ -87,6 +95,9 @@ class Shard:
         if self._ranks.size > 1 and any(span.drawn is not None for span in prepared.spans):
             self._ranks.broadcast(prepared.batch.tokens)  # rank 0 alone has drawn them
         self._hidden = prepared.compute(prepared.batch)
+        if self.recorder:
+            rows = len(prepared.batch.tokens)
+            self.routes = self.recorder.download(rows, replayed=rows in self._replays)
 
     def logits(self, first: int, end: int) -> Array:
         """Of these among the last pass's wanted rows."""
@@ -102,12 +113,14 @@ class Shard:
             raise NoRoom
 
     def _compute(self, batch: Batch) -> Array:
-        context = PagedContext(batch, self.pools, self._ranks)
+        routes = self.recorder.begin(len(batch.tokens)) if self.recorder else None
+        context = PagedContext(batch, self.pools, self._ranks, routes)
         x = self._model.embed(batch.tokens, batch.positions)
+        narrowing = None if self.recorder else self._model.layers[-1]  # or its experts would see only the wanted rows
         for layer in self._model.layers:
             self.heartbeat()
-            x = layer(x, context, batch.wanted if layer is self._model.layers[-1] else None)
-        return x
+            x = layer(x, context, batch.wanted if layer is narrowing else None)
+        return x if narrowing else x[batch.wanted]
 
     def _batch(self, spans: list[Span], wanted: list[int]) -> Batch:
         return self._device.kernels.batch(spans, wanted, list(self.pools.of_kind.values()))

@@ -21,7 +21,7 @@ from samebit import (
 from samebit.llm import background
 
 from support.client import join_ranges, until
-from support.requests import digest
+from support.requests import digest, expected_routes
 from support.scripted import Ring
 from support.toy_templates import SEP, V31
 from support.toy_tokenizers import EOS, VOCAB_SIZE, ids, sentencepiece
@@ -317,3 +317,16 @@ def test_vllms_arguments_become_settings(engine, tmp_path):
     for name, value in {"max_num_seqs": 0, "dtype": "int4", "tensor_parallel_size": 0, "quantization": "awq"}.items():
         with pytest.raises(ValueError, match=name):
             LLM("toy", **{name: value})
+
+
+async def test_a_finished_choice_has_its_routed_experts(engine):
+    engine.ring = Ring(enable_return_routed_experts=True)
+    prompt, params = list(range(20)), SamplingParams(n=2, ignore_eos=True, routed_experts_prompt_start=3)
+    with AsyncLLM.from_engine_args(AsyncEngineArgs("toy", enable_return_routed_experts=True)) as llm:
+        engine.held = True
+        first = await engine.first_output(outputs := llm.generate(prompt, params, "a"), steps=8)
+        engine.held = False
+        *_, last = [output async for output in outputs]
+    assert engine.settings.enable_return_routed_experts and first.outputs[0].routed_experts is None
+    for choice in last.outputs:
+        assert choice.routed_experts.tolist() == expected_routes(prompt + choice.token_ids, 3)

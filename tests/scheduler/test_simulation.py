@@ -16,13 +16,13 @@ from samebit.base.errors import RequestError
 from samebit.protocol.grammar import Format, Grammar
 from samebit.tokenizer_manager.stream import merge
 
-from support.requests import alone, request, tokens
+from support.requests import alone, expected_routes, request, tokens
 from support.scripted import Ring
 
 CURSED = 255  # the model raises on any step that reads this token at the start of a prompt
 
 
-def random_request(rng, label):
+def random_request(rng, label, routed):
     def prompt():
         shared = tokens(rng.choice([0, 16, 31, 32, 64]), rng.randrange(2))
         return shared + tuple(token % CURSED for token in tokens(rng.randint(1, 18), rng.randrange(3)))
@@ -45,6 +45,7 @@ def random_request(rng, label):
         prompt_logprobs=rng.choice([None, 0, 2]),
         priority=rng.choice([0, 0, 0, -1, 1]),
         label=label,
+        return_routed_experts=routed,
         **kind,
     )
 
@@ -75,6 +76,9 @@ class Reader:
                 assert got.results == solo.results[: got.end] and solo.text.startswith(got.text)
             else:
                 assert (choice.scores, got) == (own_scores, solo)
+            if choice.routes and (routes := choice.routes.array()) is not None:
+                assert routes.tolist() == expected_routes([*choice.prompt.tokens, *(r.token for r in got.results)])
+                seen.update(["routed"])
             seen.update([got.finish_reason])
 
 
@@ -88,6 +92,7 @@ async def simulate(seed, seen, windowed):
         max_running_requests=rng.choice([2, 5, 64]),
         disable_radix_cache=rng.random() < 0.2,
         disable_speculation=rng.random() < 0.3,
+        enable_return_routed_experts=(routed := seed % 2 == 1),
         **sliding,
     )
     compute, evict = ring.runner._compute, ring.scheduler.kv_manager.cache.evict
@@ -106,7 +111,7 @@ async def simulate(seed, seen, windowed):
     ring.workers.late = lambda _: delays.random() < lateness and not seen.update(["late"])
     readers = []
     for number in range(14):
-        sent, stack = random_request(rng, str(number)), contextlib.AsyncExitStack()
+        sent, stack = random_request(rng, str(number), routed and number % 4 > 0), contextlib.AsyncExitStack()
         readers.append(Reader(sent, await stack.enter_async_context(ring.manager.generate(sent)), stack))
         ring.workers.held = rng.random() < 0.3
         awake = rng.sample([ring.step_scheduler, ring.step_detokenizer, ring.step_manager], rng.choice([2, 3, 3]))
@@ -138,4 +143,4 @@ async def test_each_request_gets_its_solo_answer_or_an_error(first, windowed, ca
             raise
     assert {record.getMessage().split()[-1] for record in caplog.records} == {"ValueError"}
     assert bool(seen.pop("slid", 0)) == windowed
-    assert set(+seen) == {"stop", "length", "abort", "failed", "evicted", "preempted", "guessed", "late"}
+    assert set(+seen) == {"stop", "length", "abort", "failed", "evicted", "preempted", "guessed", "late", "routed"}

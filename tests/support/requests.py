@@ -11,7 +11,8 @@ from samebit.protocol.commands import Tensor, UpdateFromTensors
 from samebit.protocol.weight_versions import VersionRange
 from samebit.tokenizer_manager.request import Request
 
-from support.scripted import Ring, ScriptedRunner
+from support.scripted import Ring, ScriptedRunner, routes_after
+from support.toy_tokenizers import VOCAB_SIZE
 
 
 def tokens(count, seed=0):
@@ -26,6 +27,12 @@ def request(*prompts, **params):
 
 def answer(stream, chunks):
     return [choice.scores for choice in stream.choices], [replace(chunk, request=0) for chunk in chunks]
+
+
+def expected_routes(sequence, start=0, weights=0):
+    """Of a prompt and its output, whose last token has no row."""
+    stored = [token + VOCAB_SIZE * 1000 * weights for token in sequence]
+    return [routes_after(stored[: position + 1]).tolist() for position in range(start, len(sequence) - 1)]
 
 
 def weights(number):
@@ -52,7 +59,10 @@ async def command(ring, action):
 
 
 async def alone(request, version="default"):
-    ring = Ring(disable_radix_cache=True, weight_version=version, weights=0 if version == "default" else int(version))
+    own = {"weight_version": version, "weights": 0 if version == "default" else int(version)}
+    ring = Ring(
+        disable_radix_cache=True, enable_return_routed_experts=bool(request.params.return_routed_experts), **own
+    )
     [result] = await ring.run(request)
     return answer(*result)
 

@@ -19,8 +19,9 @@ from samebit.frontend.transport.auth import Auth
 from samebit.frontend.transport.load_limit import LoadLimit
 from samebit.kernels.cpu.backend import CpuKernels
 from samebit.kernels.interface import PAGE_SIZE
-from samebit.protocol.messages import Hello, RunnerInfo, ToDetokenizer, ToManager, ToScheduler
+from samebit.protocol.messages import Hello, RouteFormat, RunnerInfo, ToDetokenizer, ToManager, ToScheduler
 from samebit.scheduler.runner.fingerprint import Fingerprinter
+from samebit.scheduler.runner.interface import Results
 from samebit.scheduler.runner.padding import filler
 from samebit.scheduler.runner.pool_sizes import Windows
 from samebit.scheduler.scheduler import Scheduler
@@ -40,6 +41,7 @@ CONFIG = ModelConfig(
     layers=1, hidden_size=1, mlp_size=1, heads=1, kv_heads=1, head_size=2, norm_epsilon=0, tied_embeddings=True,
     eos_token_ids=(EOS, END),
 )  # fmt: skip
+ROUTES = RouteFormat(layers=2, top_k=2, dtype="uint16")
 NAN = "nan"
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
@@ -51,10 +53,18 @@ class ScriptedRunner:
 
     vocab_size = VOCAB_SIZE
 
-    def __init__(self, kv_pages, prefill_budget, overlaps, weights=0, sliding=None):
+    def __init__(self, kv_pages, prefill_budget, overlaps, weights=0, sliding=None, routes=None):
         self.kv_pages, self.overlaps = kv_pages, overlaps
         self.info = RunnerInfo(
-            kv_pages, PAGE_SIZE, "scripted", "float32", 1, "cpu", prefill_budget, sliding=sliding and sliding[1]
+            kv_pages,
+            PAGE_SIZE,
+            "scripted",
+            "float32",
+            1,
+            "cpu",
+            prefill_budget,
+            sliding=sliding and sliding[1],
+            routes=routes,
         )
         self.sliding_window = sliding and sliding[0]  # of a second layer, which has a sliding pool
         self.steps = []  # the number of tokens in each span of each step
@@ -68,6 +78,7 @@ class ScriptedRunner:
         self.fingerprinter = Fingerprinter(self.layout, "cpu", hashes)
         self.weights_on_host = False
         self._wanted = []  # the context of each
+        self._routes = None
         self.restore_pool()
         self._kernels = CpuKernels("auto", "float32", 1)
 
@@ -101,9 +112,10 @@ class ScriptedRunner:
             pool[target] = pool[source]
         scores = [self._kernels.score(self._logits(query), [_first_row(query)])[0] for query in queries.scores]
         draws = [self._draw(self._logits(query), _first_row(query)) for query in queries.draws]
+        results = Results(scores, draws, self._routes)
         if forward.spans:
             self._compute(forward, [result.token if result else 0 for result in draws])
-        return lambda: (scores, draws)
+        return lambda: results
 
     def _compute(self, forward, drawn):
         self.steps.append([len(span.tokens) for span in forward.spans])
@@ -120,6 +132,8 @@ class ScriptedRunner:
             self._pages[page, slot] = token + VOCAB_SIZE * self._flavour
         if self.sliding_window:
             self._slide(forward.spans)
+        if self.info.routes:
+            self._routes = np.array([routes_after(self._context(span, at)) for span, at, _ in rows])
         self._wanted = [self._context(*rows[row][:2]) for row in forward.wanted]
 
     def _slide(self, spans):
@@ -155,6 +169,11 @@ class ScriptedRunner:
         elif token is not None:
             draw = msgspec.structs.replace(draw, bias=(np.int32([token]), np.float32([1000])))
         return self._kernels.sample(logits, [draw])[0]
+
+
+def routes_after(context):
+    """The experts of its last position."""
+    return np.frombuffer(hash(tuple(context)).to_bytes(8, "little", signed=True), ROUTES.dtype).reshape(2, 2)
 
 
 @functools.lru_cache(2**14)
@@ -223,7 +242,8 @@ class Ring:
         if window:
             fewest = Windows(window, config.context_length, 0, budget * (1 + overlap)).pool(pages, limit=0)
             sliding = window, msgspec.structs.replace(fewest, pages=max(window_pages, fewest.most_held + 1))
-        self.runner = ScriptedRunner(pages, budget, overlap, weights, sliding)
+        routes = ROUTES if self.settings.enable_return_routed_experts else None
+        self.runner = ScriptedRunner(pages, budget, overlap, weights, sliding, routes)
         self.workers = LocalWorkers()
         self.now = 0.0  # the clock of the metrics
         self.scheduler = Scheduler(self.runner, self.settings, workers or self.workers, lambda: self.now)
