@@ -1,15 +1,19 @@
-"""Each instruction set's matmul and attention in SmolLM2-135M's shapes, beside what this machine can do at best."""
+"""Each instruction set's kernels, beside what this machine can do at best.
+
+Matmul and attention have SmolLM2-135M's shapes, and the experts those of Granite 3.1 1B-A400M.
+"""
 
 import argparse
 import functools
 import time
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from samebit.base.integers import ceil_div
 from samebit.kernels.cpu.backend import CpuKernels, runnable_builds
-from samebit.kernels.interface import ELEMENT_BYTES, PAGE_SIZE, Activation, Span
+from samebit.kernels.interface import ELEMENT_BYTES, PAGE_SIZE, Activation, Routing, Span
 from samebit.scheduler.devices.host import usable_cores
 
 LAYERS, HIDDEN, INNER, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE = 30, 576, 1536, 49152, 9, 3, 64
@@ -22,6 +26,7 @@ LAYER: list[tuple[int, int, Activation]] = [
 ]
 MATRICES = [*LAYER * LAYERS, (VOCABULARY, HIDDEN, "none")]
 WEIGHTS = sum(outputs * inputs for outputs, inputs, _ in MATRICES)
+EXPERT_LAYERS, EXPERTS, TOP_K, EXPERT_HIDDEN, EXPERT_INNER = 24, 32, 8, 1024, 512
 
 
 def noise(rows: int, columns: int) -> np.ndarray:
@@ -54,15 +59,46 @@ def matmul(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> None
         report(f"matmul, {rows} rows", [*calls], width * WEIGHTS, 2 * rows * WEIGHTS, limits)
 
 
+def packing(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> None:
+    """What a trainer does at every forward pass. The bytes are those read and those written."""
+    for dtype in np.float32, ml_dtypes.bfloat16:
+        weights = [noise(n, k).astype(dtype) for n, k, _ in MATRICES]
+        calls = [functools.partial(kernels.write_weight, kernels.linear(weight), 0, weight) for weight in weights]
+        report(f"packing {dtype.__name__}", [*calls], (width + weights[0].itemsize) * WEIGHTS, 0, limits)
+
+
+def experts(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> None:
+    """Routing and both products. Only the experts that have rows count as read."""
+    hidden, inner, routing = EXPERT_HIDDEN, EXPERT_INNER, Routing(TOP_K)
+    gate_up, down = 0.02 * noise(EXPERTS * 2 * inner, hidden), 0.02 * noise(EXPERTS * hidden, inner)
+    layers = [
+        (
+            kernels.experts(gate_up, None, "gated_silu", 2 * inner, EXPERTS),
+            kernels.experts(down, None, "none", hidden, EXPERTS),
+        )
+        for _ in range(EXPERT_LAYERS)
+    ]
+
+    def run(layer: int, x: np.ndarray, logits: np.ndarray) -> None:
+        routes, (first, second) = kernels.route(logits, routing), layers[layer]
+        second.combine(first.expand(x, routes), routes, x)
+
+    for rows in 1, 4, 16, 64, 256:
+        x, by_layer = noise(rows, hidden), np.split(noise(EXPERT_LAYERS * rows, EXPERTS), EXPERT_LAYERS)
+        active = sum(len(np.unique(kernels.route(logits, routing).experts)) for logits in by_layer)
+        calls = [functools.partial(run, layer, x, logits) for layer, logits in enumerate(by_layer)]
+        each, pairs = 3 * hidden * inner, EXPERT_LAYERS * rows * TOP_K
+        report(f"experts, {rows} rows", [*calls], width * each * active, 2 * each * pairs, limits)
+
+
 def attention(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> None:
     pool = kernels.attention(LAYERS, HEADS, KV_HEADS, HEAD_SIZE, 1024)
     table = np.random.default_rng(0).permutation(1024).tolist()  # as on a server that has run for a while
 
     def step(sequences: int, start: int, end: int) -> list[Callable[[], object]]:
         pages = ceil_div(end, PAGE_SIZE)
-        batch = pool.batch(
-            [Span([0] * (end - start), start, table[i * pages : (i + 1) * pages]) for i in range(sequences)]
-        )
+        spans = [Span([0] * (end - start), start, table[i * pages : (i + 1) * pages]) for i in range(sequences)]
+        batch = kernels.batch(spans, (), [pool])
         qkv = noise(sequences * (end - start), QKV)
         return [functools.partial(pool, layer, qkv, batch, HEAD_SIZE**-0.5) for layer in range(LAYERS)]
 
@@ -78,7 +114,8 @@ def attention(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> N
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    builds = runnable_builds()
+    builds, parts = runnable_builds(), {part.__name__: part for part in (matmul, packing, experts, attention)}
+    parser.add_argument("--part", choices=parts, action="append", help="default: all")
     parser.add_argument("--kernels", choices=builds, action="append", help="default: all that this CPU runs")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--threads", type=int, default=usable_cores())
@@ -90,8 +127,8 @@ def main() -> None:
         print(
             f"{build}, {arguments.threads} threads: at best {reading / 1e9:.1f} GB/s and {for_matmul / 1e9:.0f} GFLOP/s"
         )
-        matmul(kernels, width, (reading, for_matmul))
-        attention(kernels, width, (reading, for_attention))
+        for part in arguments.part or parts:
+            parts[part](kernels, width, (reading, for_attention if part == "attention" else for_matmul))
 
 
 if __name__ == "__main__":

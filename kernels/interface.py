@@ -52,7 +52,7 @@ class Span(msgspec.Struct):
     pages: Sequence[int]
     stored: int = 0  # positions below this are already in `pages`, which others may share, and are not written again
     drawn: int | None = None  # the first token only stands in for the result of this draw, which is not known yet
-    window_pages: Sequence[int] = ()  # like `pages`, for a sliding pool. Those behind the window are never read
+    window_pages: Sequence[int] = ()  # like `pages`, for a sliding pool. Behind the window, any page will do
 
 
 class Score(msgspec.Struct):
@@ -165,8 +165,6 @@ class Norm(Protocol):
 class Attention(Protocol):
     """Causal attention for some layers of one shape, together with the pool of pages for their keys and values."""
 
-    def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch: ...
-
     def __call__(
         self,
         layer: int,
@@ -237,7 +235,7 @@ class Kernels(Protocol):
         """A `sliding` one finds its pages in the spans' `window_pages`."""
 
     def batch(self, spans: list[Span], wanted: Sequence[int], pools: Sequence[Attention]) -> Batch:
-        """For any of these pools."""
+        """For any of these pools, of which there is at least one."""
 
     def activate(self, x: Array, activation: Activation) -> Array:
         """To the bits that a Linear or Experts with this activation would have made of these sums."""
@@ -254,7 +252,7 @@ class Kernels(Protocol):
         """cap * tanh(x / cap)."""
 
     def columns(self, x: Array, runs: Sequence[range]) -> Array:
-        """Side by side."""
+        """These runs of consecutive columns, side by side."""
 
     def route(self, logits: Array, routing: Routing, bias: Array | None = None) -> Routes:
         """The bias is added to the scores for choosing, and is no part of the weights."""

@@ -82,14 +82,10 @@ class _Batch:
 
 
 class _Attention:
-    def __init__(self, module: Any, native: Any, table: str) -> None:
-        self._module = module
+    def __init__(self, native: Any, table: str) -> None:
         self._native = native
         self.table = table  # the field of a span that has this pool's pages
         self.copy_page = native.copy_page
-
-    def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch:
-        return _Batch(self._module, spans, wanted, {self.table})
 
     def __call__(
         self,
@@ -168,7 +164,7 @@ class CpuKernels:
         self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int, sliding: bool = False
     ) -> Attention:
         native = self._typed.Attention(self._context, layers, heads, kv_heads, head_size, pages)
-        return _Attention(self._native, native, "window_pages" if sliding else "pages")
+        return _Attention(native, "window_pages" if sliding else "pages")
 
     def batch(self, spans: list[Span], wanted: Sequence[int], pools: Sequence[Attention]) -> Batch:
         return _Batch(self._native, spans, wanted, {cast(_Attention, pool).table for pool in pools})

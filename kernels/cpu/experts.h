@@ -1,4 +1,4 @@
-// A matrix for each expert, of which a row goes through a few (docs/arithmetic.md, 3.7).
+// A matrix for each expert, of which a row goes through a few (docs/arithmetic.md, 3.6).
 #pragma once
 
 #include "matrices.h"

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Iterable
+from typing import get_args
 
 import numpy as np
 
@@ -11,9 +12,9 @@ from samebit.base.errors import FatalError
 from samebit.base.generation import GenerationParams, TokenResult
 from samebit.kernels.cpu.backend import CpuKernels, choose_build, runnable_builds
 from samebit.kernels.cpu.float_mode import in_default_float_mode
-from samebit.kernels.interface import Draw, Kernels, Score, Span, Weights
+from samebit.kernels.interface import Activation, Draw, Kernels, Routing, Score, Span, Weights
 
-GOLDEN = {"bfloat16": "3d280a95191aaf2c", "float32": "43d6ff6359930412"}
+GOLDEN = {"bfloat16": ("3d280a95191aaf2c", "8eff7fac90268715"), "float32": ("43d6ff6359930412", "98b8d6652243e168")}
 """What `probe` gives, by dtype. The tests hold these against the reference."""
 
 
@@ -28,20 +29,37 @@ def checked_build(wanted: str, dtype: str) -> str:
 
 
 @in_default_float_mode
-def probe(kernels: Kernels) -> str:
-    """A digest of what each kernel makes of some fixed inputs."""
+def probe(kernels: Kernels) -> tuple[str, str]:
+    """Digests of what each kernel makes of some fixed inputs."""
+    return _probe_dense_layer(kernels), _probe_layer_with_experts(kernels)
+
+
+def _probe_dense_layer(kernels: Kernels) -> str:
     x, scales, offsets = noise("x", 21, 50), noise("scales", 50), noise("offsets", 50)
     x[0] *= np.float32(2.0**-130)  # denormals
     normed = kernels.rms_norm(scales, 1e-5)(x), kernels.layer_norm(scales, offsets, 1e-5)(x)
     qkv = kernels.linear(noise("qkv", 160, 50), None, "gated_silu")(normed[0])
     attention = kernels.attention(layers=1, heads=2, kv_heads=1, head_size=20, pages=2)
-    batch = attention.batch([Span([0] * len(x), start=0, pages=[1, 0])])
+    batch = kernels.batch([Span([0] * len(x), start=0, pages=[1, 0])], (), [attention])
     rotations = kernels.rope(noise("frequencies", 10), 1.0)(batch.positions)
     attended = attention(0, qkv.copy(), batch, 0.125, rotations)
     logits = kernels.linear(noise("head", 600, 40), noise("bias", 600), "gelu")(attended[-2:])
     params = GenerationParams(temperature=0.75, min_p=2.0**-12, top_p=0.875, logprobs=2, logprobs_mode="processed")
     scores, draws = kernels.query([Score(0, 7, 2)], [Draw(1, params, seed, 0) for seed in range(3)])(logits).wait()
     return digest([*normed, qkv, rotations, attended, logits, *map(numbers, scores + draws)])
+
+
+def _probe_layer_with_experts(kernels: Kernels) -> str:
+    qkv = noise("qkv", 9, 48) * np.float32(9)
+    rowwise = [kernels.soft_cap(qkv, 5), *(kernels.activate(qkv, activation) for activation in get_args(Activation))]
+    attention = kernels.attention(layers=1, heads=2, kv_heads=1, head_size=12, pages=1)
+    batch = kernels.batch([Span([0] * len(qkv), start=0, pages=[0])], (), [attention])
+    x = attention(0, qkv, batch, 0.0625, noise("rotations", 9, 6), window=5, soft_cap=3, sinks=noise("sinks", 2))
+    grouped = kernels.route(x, Routing(3, "sigmoid", groups=4, top_groups=2), noise("preferences", 24))
+    routes = kernels.route(noise("logits", 9, 3), Routing(2))
+    inner = kernels.experts(noise("up", 60, 24), noise("bias", 60), "gated_silu", 20, 3).expand(x, routes)
+    y = kernels.experts(noise("down", 72, 10), None, "none", 24, 3).combine(inner, routes, x)
+    return digest([*rowwise, x, grouped.experts, grouped.weights, y])
 
 
 def noise(name: str, *shape: int) -> Weights:

@@ -1,4 +1,4 @@
-// From a router's logits to each row's experts and their weights (docs/arithmetic.md, 3.6).
+// From a router's logits to each row's experts and their weights (docs/arithmetic.md, 3.5).
 #pragma once
 
 #include <numeric>

@@ -325,7 +325,7 @@ def attend(q, keys, values, first, cap, sinks):
     return y / total[:, None]
 
 
-def batch(spans, wanted=(), pools=()):
+def batch(spans, wanted, pools):
     return SimpleNamespace(
         spans=[span for span in spans for _ in span.tokens],
         tokens=np.int32([token for span in spans for token in span.tokens]),
@@ -340,8 +340,6 @@ class Attention:
         self.pages_of = lambda span: list(span.window_pages if sliding else span.pages)
         self.dtype, self.heads, self.kv_heads, self.head_size = dtype, heads, kv_heads, head_size
         self.pool = np.zeros((layers, pages, PAGE_SIZE, 2, heads, head_size), f32)  # with a copy for each query head
-
-    batch = staticmethod(batch)
 
     def __call__(self, layer, qkv, batch, scale, rotations=None, window=None, soft_cap=None, sinks=None):
         queries, y = [], []
