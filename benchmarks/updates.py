@@ -2,16 +2,19 @@
 
 import json
 import statistics
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
 
+import torch
 from processes import megabytes
-from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from samebit import LLM
 from samebit.cli.bench.launched import launched
 from samebit.config.model_files import find_model
+from samebit.training import send_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = ["--model-path", MODEL, "--max-total-tokens", "16384"]
@@ -32,6 +35,7 @@ def report(name: str, work: Callable[[], object]) -> None:
 
 
 def main() -> None:
+    policy = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     began = time.perf_counter()
     with launched(FLAGS) as (url, pid):
         print(f"cold start: {time.perf_counter() - began:.2f} s")
@@ -41,9 +45,12 @@ def main() -> None:
         full = megabytes(pid, "smaps_rollup", "Pss")
         post(f"{url}/release_memory_occupation")
         print(f"memory: {full:.0f} MB with a full pool, and {megabytes(pid, 'smaps_rollup', 'Pss'):.0f} MB released")
-    tensors = {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
+        with tempfile.TemporaryDirectory() as shared:
+            report("send_weights, through a folder", lambda: send_weights(policy, url, folder=shared))
+        report("send_weights, over a group, which the first call joins", lambda: send_weights(policy, url))
     with LLM(MODEL, max_total_tokens=16384) as llm:
-        report("from Python, in float32", lambda: llm.update_weights(tensors))
+        report("from Python, in float32", lambda: llm.update_weights(policy.named_parameters()))
+        report("send_weights, to an LLM", lambda: send_weights(policy, llm))
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class SharedTensors:
         import torch  # the caller has it already
 
         for piece in tensor.detach().contiguous().view(-1).split(_PIECE):
-            self._file.write(piece.to(getattr(torch, dtype)).cpu().view(torch.uint8).numpy())
+            self._file.write(np.from_dlpack(piece.to(getattr(torch, dtype)).cpu().view(torch.uint8)).data)
 
 
 def pairs_in(named_tensors: NamedTensors) -> Iterator[tuple[str, Any]]:

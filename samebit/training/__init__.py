@@ -2,5 +2,6 @@
 
 from samebit.training.attachment import attach, detach
 from samebit.training.logprobs import sequence_logprobs, token_logprobs
+from samebit.training.sync.send import send_weights
 
-__all__ = ["attach", "detach", "sequence_logprobs", "token_logprobs"]
+__all__ = ["attach", "detach", "send_weights", "sequence_logprobs", "token_logprobs"]

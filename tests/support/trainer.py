@@ -1,4 +1,4 @@
-"""A trainer's end of a torch.distributed group, in a process of its own, made as slime and AReaL make theirs."""
+"""A trainer's end of a group, made as slime and AReaL make theirs. Unlike send_weights, it can be told to misbehave."""
 
 import asyncio
 import contextlib

@@ -1,0 +1,1 @@
+"""samebit in other programs. Each needs that program, as an optional extra."""

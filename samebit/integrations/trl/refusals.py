@@ -1,0 +1,49 @@
+"""The settings of a GRPOTrainer under which it could not train on the logprobs that were sampled."""
+
+from typing import Any
+
+from accelerate.utils import is_peft_model
+
+_CUTS = "it changes the distribution that is sampled from, and the trainer's logprobs would not follow"
+_ONE_SAMPLER = "samebit does the sampling"
+_OWN_FORWARD = "the forward pass is the server's"
+
+
+def refuse_settings(trainer: Any) -> None:
+    args, fsdp = trainer.args, getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    is_set = {
+        "top_p": (args.top_p < 1, _CUTS),
+        "top_k": ((args.top_k or 0) > 0, _CUTS),
+        "min_p": (args.min_p, _CUTS),
+        "repetition_penalty": (args.repetition_penalty != 1, _CUTS),
+        "vllm_structured_outputs_regex": (args.vllm_structured_outputs_regex is not None, _CUTS),
+        "temperature": (not args.temperature > 0, "it must be above 0"),
+        **{
+            f"generation_kwargs[{name!r}]": (name != "stop", "only `stop` may be given there")
+            for name in args.generation_kwargs or ()
+        },
+        "use_vllm": (args.use_vllm, _ONE_SAMPLER),
+        "use_transformers_continuous_batching": (args.use_transformers_continuous_batching, _ONE_SAMPLER),
+        "use_liger_kernel": (args.use_liger_kernel, _OWN_FORWARD),
+        "cast_lm_head_to_fp32": (args.cast_lm_head_to_fp32, f"{_OWN_FORWARD}, whose logits are float32 already"),
+        "neftune_noise_alpha": (args.neftune_noise_alpha, _OWN_FORWARD),
+        "router_aux_loss_coef": (trainer.aux_loss_enabled, "there are no router logits for that loss, so set it to 0"),
+        "bf16_full_eval": (args.bf16_full_eval, "it rounds weights that the server keeps in float32"),
+        "fp16_full_eval": (args.fp16_full_eval, "it rounds the weights otherwise than the server"),
+        "optim": ("schedule_free" in args.optim, "a schedule-free one swaps the weights between steps"),
+        "vllm_importance_sampling_mode": (
+            args.loss_type == "vespo"
+            and args.vllm_importance_sampling_correction
+            and not args.vllm_importance_sampling_mode.startswith("token"),
+            "TRL's vespo loss needs token_truncate or token_mask",
+        ),
+        "peft_config": (is_peft_model(trainer.model), "the server takes no adapters"),
+        "tools": (trainer.tools, "run the turns in a rollout_func"),
+        "environment_factory": (trainer.environment_factories, "run the turns in a rollout_func"),
+        "processing_class": (trainer._is_vlm, "the server takes no images, so pass the tokenizer"),
+        "deepspeed": (trainer.is_deepspeed_enabled, "use DDP or FSDP2"),
+        "fsdp_version": (fsdp and fsdp.fsdp_version != 2, "use FSDP2"),
+    }
+    for name, (refused, why) in is_set.items():
+        if refused:
+            raise ValueError(f"samebit does not support this trainer's {name}: {why}")

@@ -1,0 +1,72 @@
+"""One completion for each of a batch's prompts, from an LLM or over HTTP."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, cast
+
+from samebit.llm import LLM, SamplingParams
+from samebit.training.sync.servers import Local, Refused, Remote, Server
+
+_CONNECTIONS = 256  # to all servers together, well within a process's usual limit of open files
+_FULL = 429
+
+
+class Row(NamedTuple):
+    """A prompt, and the fields of SamplingParams for it."""
+
+    prompt: list[int]
+    sampling: dict[str, Any]
+
+
+class Completion(NamedTuple):
+    """What a server made of a row."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    finish_reason: str | None
+    fingerprint: str | None
+    server: str
+
+
+def complete(rows: list[Row], servers: list[Server], group_size: int) -> list[Completion]:
+    """The servers take the groups in turn, so that one cache holds each prompt."""
+    completions: dict[int, Completion] = {}
+
+    def run(server: Server, numbers: list[int]) -> None:
+        own = [rows[number] for number in numbers]
+        made = _from_llm(server, own) if isinstance(server, Local) else [_from_url(server, row) for row in own]
+        completions.update(zip(numbers, made, strict=True))
+
+    calls: list[tuple[Server, list[int]]] = []
+    for turn, server in enumerate(servers):
+        numbers = [number for number in range(len(rows)) if number // group_size % len(servers) == turn]
+        calls += [(server, numbers)] if isinstance(server, Local) else [(server, [number]) for number in numbers]
+    with ThreadPoolExecutor(_CONNECTIONS) as threads:
+        list(threads.map(lambda call: run(*call), sorted(calls, key=lambda call: call[1])))
+    return [completions[number] for number in range(len(rows))]
+
+
+def _from_llm(server: Local, rows: list[Row]) -> list[Completion]:
+    sampling = [SamplingParams(**row.sampling) for row in rows]
+    completions = []
+    for result in cast(LLM, server.engine).generate([row.prompt for row in rows], sampling, use_tqdm=False):
+        [choice] = result.outputs
+        logprobs = [top[token].logprob for token, top in zip(choice.token_ids, choice.logprobs or [], strict=True)]
+        ending = choice.finish_reason, choice.system_fingerprint, server.name
+        completions.append(Completion(choice.token_ids, logprobs, *ending))
+    return completions
+
+
+def _from_url(server: Remote, row: Row) -> Completion:
+    while True:
+        try:
+            reply = server.post("/inference/v1/generate", None, token_ids=row.prompt, sampling_params=row.sampling)
+        except Refused as refusal:
+            if refusal.status != _FULL:
+                raise
+            time.sleep(1)
+            continue
+        [choice] = reply["choices"]
+        logprobs = [position["logprob"] for position in choice["logprobs"]["content"]]
+        ending = choice["finish_reason"], reply["system_fingerprint"], server.name
+        return Completion(choice["token_ids"], logprobs, *ending)

@@ -1,0 +1,167 @@
+"""The stock GRPOTrainer on a bfloat16 server. The gaps are those that TRL itself measures and logs."""
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from samebit import LLM, SamplingParams
+
+from support.models import load, save, tiny_gpt2, tiny_llama
+from support.server import free_ports, launch
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def job():
+    """Imported only now, since TRL is an extra."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CI", "1")  # or TRL reports each trainer to the Hub
+        patch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+        yield importlib.import_module("support.grpo_job")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save(tiny_llama(tie_word_embeddings=True), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    with LLM(model, dtype="bfloat16", threads=1, max_total_tokens=2048) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def url(model):
+    with launch(model, "--dtype", "bfloat16", "--threads", 1, "--max-total-tokens", 2048) as server:
+        yield server.url
+
+
+@pytest.fixture(scope="module")
+def trained(job, model, llm, tmp_path_factory):
+    """A trainer after its three steps, and the fingerprint that it left its LLM with."""
+    options = {"beta": 0.1, "save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 2}
+    trainer = job.use_samebit(job.trainer_for(model, tmp_path_factory.mktemp("run"), **options), llm)
+    trainer.train()
+    return trainer, llm.system_fingerprint
+
+
+def fresh(folder):
+    return load(folder, dtype="bfloat16").control.state.system_fingerprint
+
+
+def test_the_gap_is_zero_at_every_step_and_the_server_follows(job, model, trained):
+    trainer, fingerprint = trained
+    assert type(trainer) is job.GRPOTrainer and trainer.args.bf16
+    assert (job.gaps(trainer), job.gaps(trainer, "eval_")) == ([0, 0, 0], [0, 0])
+    assert job.logged(trainer, "sampling/importance_sampling_ratio/min") == [1, 1, 1]
+    first, *later = job.logged(trainer, "kl")
+    assert first == 0 and min(later) > 0
+    assert fresh(model) != fingerprint == fresh(f"{trainer.args.output_dir}/checkpoint-3")
+
+    completions = [tuple(ids) for batch in trainer.seen for ids in batch]
+    assert len(set(completions)) > 0.9 * len(completions) and len({*map(len, completions)}) > 3
+    assert all(
+        not {*ids[:-1]} & {*job.ENDS} and (len(ids) == 8 or ids[-1] in trainer.eos_token_ids) for ids in completions
+    )
+
+
+def test_without_attach_there_is_a_gap(job, model, llm, tmp_path, monkeypatch):
+    monkeypatch.setattr("samebit.integrations.trl.trainer.attach", lambda *_: None)
+    trainer = job.use_samebit(job.trainer_for(model, tmp_path, max_steps=1), llm)
+    del trainer._get_per_token_logps_and_entropies
+    trainer.train()
+    assert job.gaps(trainer)[0] > 1e-3
+
+
+def test_a_resumed_job_on_other_servers_ends_as_the_unbroken_one(job, model, llm, url, trained, tmp_path):
+    unbroken, fingerprint = trained
+    trainer = job.use_samebit(job.trainer_for(model, tmp_path, beta=0.1), [url, llm], tmp_path)
+    trainer.train(f"{unbroken.args.output_dir}/checkpoint-1")
+    assert trainer.seen[0] == unbroken.seen[1] and job.gaps(trainer) == [0, 0, 0]
+    assert (llm.system_fingerprint, llm.weight_version) == (fingerprint, "3")
+
+
+def test_chats_with_cut_completions_masked_and_used_twice(job, model, llm, tmp_path):
+    options = {"mask_truncated_completions": True, "num_iterations": 2, "per_device_train_batch_size": 1}
+    trainer = job.trainer_for(model, tmp_path, job.CHATS, **options, gradient_accumulation_steps=8, entropy_coef=0.01)
+    job.use_samebit(trainer, llm).train()
+    assert job.gaps(trainer) == [0, 0, 0] and 0 < job.logged(trainer, "completions/clipped_ratio")[0] < 1
+    assert job.logged(trainer, "clip_ratio/region_mean")[1] > 0  # the second use is off policy
+
+
+def test_a_rollout_func_finds_the_server_up_to_date(job, model, llm, tmp_path):
+    def rollout_func(prompts, trainer):
+        sampling = [
+            SamplingParams(seed=seed, temperature=0.7, logprobs=0, logprobs_mode="tempered") for seed in range(8)
+        ]
+        results = llm.generate(prompts, sampling, use_tqdm=False)
+        choices = [result.outputs[0] for result in results]
+        return {
+            "prompt_ids": [result.prompt_token_ids for result in results],
+            "completion_ids": [one.token_ids for one in choices],
+            "logprobs": [
+                [top[id].logprob for id, top in zip(one.token_ids, one.logprobs, strict=True)] for one in choices
+            ],
+        }
+
+    trainer = job.trainer_for(model, tmp_path, trainer_options={"rollout_func": rollout_func}, max_steps=2)
+    job.use_samebit(trainer, llm).train()
+    assert job.gaps(trainer) == [0, 0]
+
+
+def test_a_server_whose_weights_were_changed_is_not_sampled_from(job, model, llm, tmp_path):
+    trainer = job.use_samebit(job.trainer_for(model, tmp_path), llm)
+    assert trainer.evaluate()["eval_sampling/sampling_logp_difference/max"] == 0
+    llm.update_weights({"norm.weight": torch.ones(72)})
+    with pytest.raises(RuntimeError, match="the LLM sampled with other weights"):
+        trainer.evaluate()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"top_p": 0.9},
+        {"top_k": 5},
+        {"min_p": 0.1},
+        {"repetition_penalty": 1.1},
+        {"generation_kwargs": {"top_p": 0.9}},
+        {"cast_lm_head_to_fp32": True},
+        {"neftune_noise_alpha": 5.0},
+        {"bf16_full_eval": True},
+        {"use_liger_kernel": True},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_what_cannot_be_exact_is_refused_by_name(job, model, llm, tmp_path, setting):
+    vars((trainer := job.trainer_for(model, tmp_path)).args).update(setting)  # afterwards, since Liger is not installed
+    with pytest.raises(ValueError, match=f"trainer's {next(iter(setting))}"):
+        job.use_samebit(trainer, llm)
+
+
+def test_dropout_is_refused_unless_trl_disables_it(job, llm, tmp_path):
+    gpt2 = save(tiny_gpt2(), tmp_path / "gpt2")
+    with pytest.raises(ValueError, match="disable_dropout"):
+        job.use_samebit(job.trainer_for(gpt2, tmp_path), llm)
+    with pytest.raises(RuntimeError, match=r"the LLM .* another config"):
+        job.use_samebit(job.trainer_for(gpt2, tmp_path, disable_dropout=True), llm).train()
+
+
+def test_two_processes_draw_different_completions_with_no_gap(job, model, url, tmp_path):
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*free_ports(1)), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", job.__file__, model, tmp_path, url]
+    ranks = [subprocess.Popen(command, env=os.environ | world | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    (gaps, seen), (other_gaps, other_seen) = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
+    assert gaps == other_gaps == [0, 0, 0]
+    assert all(own != other for own, other in zip(seen, other_seen, strict=True))
