@@ -1,4 +1,4 @@
-"""One stream from a real mixture of experts, through the whole engine, beside the limit that reading its weights sets."""
+"""One stream from a real mixture of experts, through the whole engine, beside the limit that memory sets."""
 
 import statistics
 import time
@@ -37,7 +37,8 @@ def main() -> None:
     shares = sorted(rate * size / limit for rate, limit in runs)
     print(
         f"{kernels.name}: {statistics.median(rates):.1f} tokens/s, each reading {size / 1e6:.0f} MB, which is "
-        f"{statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%}) of {statistics.median(limits) / 1e9:.1f} GB/s"
+        f"{statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%}) "
+        f"of {statistics.median(limits) / 1e9:.1f} GB/s"
     )
 
 
