@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, cast
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
 import torch
 from msgspec.structs import replace
@@ -78,6 +78,6 @@ def _device(tensor: Tensor) -> torch.device:
 
 def _as_array(tensor: Tensor) -> Weights:
     """Not by `numpy()`, after which FSDP could no longer free the tensor's memory."""
-    if tensor.dtype == torch.bfloat16:
-        return _as_array(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)
-    return np.from_dlpack(tensor.cpu())
+    bits = np.from_dlpack(tensor.cpu().view(torch.uint8))
+    array: Weights = bits.view(str(tensor.dtype).removeprefix("torch."))
+    return array
