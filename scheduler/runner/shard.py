@@ -21,6 +21,7 @@ from samebit.scheduler.runner.padding import blank, pad
 from samebit.scheduler.runner.pools import Pools
 from samebit.scheduler.runner.route_recorder import RouteRecorder, route_format
 from samebit.weights.checkpoint import Checkpoint, DummyCheckpoint, FolderCheckpoint
+from samebit.weights.quantization import Quantization
 from samebit.weights.served import ServedParameters
 
 
@@ -139,4 +140,5 @@ def load_model(
 def _open_checkpoint(config: ModelConfig, settings: Settings, dtype: str, rank: int) -> Checkpoint:
     if settings.load_format == "dummy":
         return DummyCheckpoint(dtype)
-    return FolderCheckpoint(Path(config.folder), progress=rank == 0 and settings.log_format == "text", warns=rank == 0)
+    progress = rank == 0 and settings.log_format == "text"
+    return FolderCheckpoint(Path(config.folder), spellings_of(config), Quantization.of(config), progress, rank == 0)
