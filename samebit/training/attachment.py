@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from samebit.config.config_json import BadConfig
 from samebit.config.settings import DTYPE_ALIASES
@@ -17,6 +17,7 @@ from samebit.models.config import model_config_of
 from samebit.training.autograd.device import open_device
 from samebit.training.forward import ForwardPass, bind
 from samebit.training.refusals import refuse_arguments, refuse_randomness
+from samebit.training.routing import RouterOutputs
 from samebit.training.sequences import find_sequences, padded
 from samebit.weights.parameters import Layout
 
@@ -33,8 +34,8 @@ class Attachment:
 
 
 @dataclass
-class PolicyOutput(CausalLMOutputWithPast):
-    """transformers' output, and on request each token's experts, as [batch, length, layers with experts, top_k]."""
+class PolicyOutput(MoeCausalLMOutputWithPast):
+    """transformers' output, and on request each token's experts, as [batch, length, layers, top_k]."""
 
     routed_experts: Tensor | None = None
 
@@ -105,6 +106,7 @@ def _forward(
     labels: Tensor | None = None,
     logits_to_keep: int | Tensor = 0,
     output_routed_experts: bool = False,
+    output_router_logits: bool | None = None,
     **options: Any,
 ) -> Any:
     """Padding has logits of zero. `fused_head` is how `sequence_logprobs` gets in, past DDP's and FSDP's hooks."""
@@ -115,18 +117,29 @@ def _forward(
     refuse_randomness(policy)
     if input_ids is None:
         raise ValueError("an attached policy needs input_ids")
-    config = attachment.layout.config
+    config, text_config = attachment.layout.config, policy.config.get_text_config()
+    if output_router_logits is None:
+        output_router_logits = getattr(text_config, "output_router_logits", False)
+    if (output_routed_experts or output_router_logits) and not config.experts:
+        raise ValueError("the policy is not a mixture of experts, so it has no routed experts or router logits")
     sequences = find_sequences(input_ids, attention_mask, position_ids, config)
-    forward = ForwardPass(policy, config, attachment.layout.dtype, sequences)
+    routers = RouterOutputs(sequences, config.layers)
+    recorded = routers if output_routed_experts or output_router_logits else None
+    forward = ForwardPass(policy, config, attachment.layout.dtype, sequences, recorded)
     if fused_head:
-        return fused_head(forward, sequences)
+        return *fused_head(forward, sequences), *([routers.aux_loss()] if output_router_logits else [])
 
     rows = sequences.rows[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
     real = rows >= 0
-    if output_routed_experts:  # of every token, so the last layer can leave none out
-        logits = forward.run(None, lambda hidden: padded(forward.model.logits(hidden[rows[real]]), real))
-    else:
-        logits = forward.run(rows[real], lambda hidden: padded(forward.model.logits(hidden), real))
-    loss = None if labels is None else policy.loss_function(logits, labels, config.vocab_size, **options)
-    output = PolicyOutput(loss=loss, logits=logits, routed_experts=forward.routes() if output_routed_experts else None)
+    found: dict[str, Any] = {
+        "logits": forward.run(rows[real], lambda hidden: padded(forward.model.logits(hidden), real))
+    }
+    if output_routed_experts:
+        found["routed_experts"] = routers.experts()
+    if output_router_logits:
+        found |= {"router_logits": routers.logits(), "aux_loss": routers.aux_loss()}
+    if labels is not None:
+        found["loss"] = policy.loss_function(found["logits"], labels, config.vocab_size, **options)
+        found["loss"] += getattr(text_config, "router_aux_loss_coef", 0) * found.get("aux_loss", 0)
+    output = PolicyOutput(**found)
     return output.to_tuple() if return_dict is False else output

@@ -14,7 +14,8 @@ from samebit.training.autograd.attention import SequenceAttention
 from samebit.training.autograd.device import Device, open_device
 from samebit.training.autograd.kernels import AutogradKernels
 from samebit.training.parameters import PolicyParameters
-from samebit.training.sequences import Sequences, padded
+from samebit.training.routing import RouterOutputs
+from samebit.training.sequences import Sequences
 from samebit.training.wrappers import as_layer, as_policy, decoder_layers
 from samebit.weights.parameters import Layout
 
@@ -31,26 +32,21 @@ def bind(policy: Any, config: ModelConfig, dtype: str, device: Device) -> tuple[
 class ForwardPass:
     """The layers' Context. It binds the model anew, so it sees the policy as it is now."""
 
-    def __init__(self, policy: Any, config: ModelConfig, dtype: str, sequences: Sequences) -> None:
+    def __init__(
+        self, policy: Any, config: ModelConfig, dtype: str, sequences: Sequences, routers: RouterOutputs | None
+    ) -> None:
         device = open_device(sequences.tokens.device, dtype)
         self.model, _ = bind(policy, config, dtype, device)
         self.attend = SequenceAttention(device, sequences.lengths, sequences.positions)
-        self._experts: dict[int, Tensor] = {}  # by layer
-        self._policy, self._sequences = policy, sequences
+        self._policy, self._sequences, self._routers = policy, sequences, routers
         self._modules = decoder_layers(policy, config.layers)
 
     def record(self, number: int, routes: Any) -> None:
-        self._experts[number] = routes.experts
+        if self._routers:
+            self._routers.add(number, routes)
 
-    def routes(self) -> Tensor:
-        """[batch, length, layers with experts, top_k], after a pass for all rows. Padding has zeros."""
-        if not self._experts:
-            raise ValueError("output_routed_experts needs a mixture of experts")
-        real = self._sequences.rows >= 0
-        return padded(torch.stack([*self._experts.values()], dim=1)[self._sequences.rows[real]], real)
-
-    def run(self, wanted: Tensor | None, head: Callable[[Tensor], _Result]) -> _Result:
-        """What `head` makes of the last layer's output, for the wanted rows or for all."""
+    def run(self, wanted: Tensor, head: Callable[[Tensor], _Result]) -> _Result:
+        """What `head` makes of the last layer's output for the wanted rows."""
 
         def compute(tokens: Tensor) -> _Result:
             x, last = self.model.embed(tokens, self._sequences.positions), self.model.layers[-1]
@@ -58,6 +54,7 @@ class ForwardPass:
                 x = as_layer(
                     module, functools.partial(layer, context=self, wanted=wanted if layer is last else None), x
                 )
+            self._routers = None  # checkpoints hold this pass, and routes hold their graph
             return head(x)
 
         with torch.cuda.device_of(self._sequences.tokens):  # Triton launches on the current device

@@ -37,18 +37,20 @@ def sequence_logprobs(
     position_ids: Tensor | None = None,
     temperature: float = 1.0,
     logits_to_keep: int = 0,
-) -> tuple[Tensor, Tensor]:
+    output_aux_loss: bool = False,
+) -> tuple[Tensor, ...]:
     """The logprobs of input_ids[:, 1:], or of the last `logits_to_keep` ids, and the entropy at each of them.
 
     Both are 0 for padding and for a sequence's first token. Only a few hundred rows of logits exist at once.
+    `output_aux_loss` adds a third result, the load-balancing loss of a mixture of experts.
     """
     if attachment_of(policy) is None:
         raise ValueError("call attach(policy, dtype) first")
     if not 0 <= logits_to_keep < input_ids.shape[-1]:
         raise ValueError(f"logits_to_keep is {logits_to_keep}, but {input_ids.shape[-1] - 1} ids follow the first")
     head = functools.partial(_fused_head, first=-logits_to_keep or 1, temperature=_checked(temperature))
-    logprobs, entropy = policy(input_ids, attention_mask=attention_mask, position_ids=position_ids, fused_head=head)
-    return logprobs, entropy
+    options = {"attention_mask": attention_mask, "position_ids": position_ids, "output_router_logits": output_aux_loss}
+    return tuple(policy(input_ids, **options, fused_head=head))
 
 
 def _fused_head(forward: ForwardPass, sequences: Sequences, first: int, temperature: float) -> tuple[Tensor, Tensor]:

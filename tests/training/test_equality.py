@@ -5,12 +5,13 @@ import functools
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from samebit.protocol.commands import UpdateFromDisk
 from samebit.training import attach, sequence_logprobs, token_logprobs
 
-from support.models import GPT2, PASSAGE, SMOL, carry_out, load, run, save, tiny_gpt2, tiny_llama
+from support.families import tiny_config
+from support.models import GPT2, PASSAGE, SMOL, carry_out, load, randomised, run, save, tiny_gpt2, tiny_llama
 from support.training import (
     cosine,
     gradient_of,
@@ -73,6 +74,16 @@ def test_after_each_step_and_update_with_parameters_of_any_type(tmp_path, make, 
     policy = make().to(master)
     server = load(save(policy, tmp_path / "first"), dtype=dtype)
     check_steps(attach(policy, dtype), server, PROMPTS[1:3], tmp_path / "next")
+
+
+def test_a_multimodal_policy_trains_its_language_model(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=copy.deepcopy(tiny_config("gemma3_text")), vision_config=vision)
+    policy = randomised(config, AutoModelForImageTextToText)
+    server = load(save(policy, tmp_path / "first"), dtype="bfloat16")
+    check_steps(attach(policy, "bfloat16"), server, PROMPTS[1:3], tmp_path / "next", steps=1)
+    with pytest.raises(ValueError, match="pixel_values"):
+        policy(torch.tensor(PROMPTS[:1]), pixel_values=torch.zeros(1, 3, 8, 8))
 
 
 @pytest.mark.parametrize("temperature", [0, 0.3, 2])

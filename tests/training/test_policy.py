@@ -162,7 +162,7 @@ def tiny_opt():
         (lambda policy: (policy.resize_token_embeddings(999, mean_resizing=False), policy(IDS)), "attach it again"),
         (lambda policy: policy(inputs_embeds=torch.zeros(1, 2, 72)), "inputs_embeds"),
         (lambda policy: policy(IDS, output_hidden_states=True), "output_hidden_states"),
-        (lambda policy: policy(IDS, output_routed_experts=True), "needs a mixture of experts"),
+        (lambda policy: policy(IDS, output_routed_experts=True), "not a mixture of experts"),
         (lambda policy: policy(IDS, cu_seq_lens_q=torch.tensor([0, 9, 21])), "pack by position_ids"),
         (lambda policy: policy.generate(IDS, max_new_tokens=2), "use_cache=False"),
         (lambda policy: policy(IDS[0]), r"\[batch, length\]"),
