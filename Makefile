@@ -28,7 +28,7 @@ NEW_ARM := max,sve=off,pauth=off
 ARM_CHOOSES = -c "from samebit.kernels.cpu.backend import runnable_builds; assert runnable_builds() == '$(1)'.split()"
 
 .PHONY: serve test test-slow test-triton test-integration test-deploy test-older-tritons test-sanitized
-.PHONY: test-clang test-arm test-numpy
+.PHONY: test-clang test-arm test-numpy test-models
 .PHONY: test-bundle test-gpu gpu-bundle soak lint fmt check bench bench-parts bench-gpu clean
 
 serve: .venv/installed
@@ -50,7 +50,11 @@ test-bundle: .venv/installed-dev
 
 # Real models, real clients, and the further seeds of the property tests.
 test-integration: .venv/installed-clients
-	$(BIN)/pytest -m "slow and not triton" -k "not interpreter" --ignore tests/gpu --ignore tests/deploy $(FLAGS)
+	$(BIN)/pytest -m "slow and not triton and not published" -k "not interpreter" --ignore tests/gpu --ignore tests/deploy $(FLAGS)
+
+# Published weights of the newer families. They are a download of 6 GB, so CI leaves this out.
+test-models: .venv/installed-dev
+	$(BIN)/pytest -s tests/models/test_published.py $(FLAGS)
 
 test-deploy: .venv/installed-dev build/cluster
 	$(BIN)/pytest tests/deploy $(FLAGS)
@@ -121,6 +125,7 @@ bench-parts: .venv/installed-dev
 	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/updates.py
+	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/isolation.py
 
 bench-gpu: $(SET_UP)

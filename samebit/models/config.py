@@ -43,7 +43,7 @@ def model_config_of(
     fields = read_architecture(text, overrides)
     if text is not written and isinstance(classes := written.get("architectures"), list) and classes:
         fields["class_name"] = str(classes[0])
-    fields["dtype"] = _stored_dtype(text, overrides) if dtype == "auto" else dtype
+    fields["dtype"] = _stored_dtype(text, overrides, fields["quantization_config"]) if dtype == "auto" else dtype
     return ModelConfig(
         **fields,
         folder="",
@@ -88,10 +88,11 @@ def _effective_overrides(overrides: dict[str, Any], written: dict[str, Any], arc
     return {key: value for key, value in overrides.items() if key in read}
 
 
-def _stored_dtype(written: dict[str, Any], overrides: dict[str, Any]) -> Any:
+def _stored_dtype(written: dict[str, Any], overrides: dict[str, Any], quantization: dict[str, Any]) -> Any:
     """As in transformers, `dtype` wins over its older name."""
     given = ([str(config[key]) for key in _DTYPE_KEYS if config.get(key)] for config in (overrides, written))
-    spelled = next(filter(None, given), ["float32"])
+    is_mxfp4 = quantization.get("quant_method") == "mxfp4"  # such configs name no dtype, and bfloat16 holds it exactly
+    spelled = next(filter(None, given), ["bfloat16" if is_mxfp4 else "float32"])
     name, *others = (DTYPE_ALIASES.get(one, one) for one in (one.removeprefix("torch.") for one in spelled))
     if others and others != [name]:
         _log.warning("the model's config sets dtype to %s and torch_dtype to %s; the first counts", name, *others)

@@ -189,7 +189,7 @@ SCALINGS = [{}, {"rope_type": "linear", "factor": 2.0}, YARN, YARN | {"beta_fast
 SCALINGS += [{"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 64}]
 
 
-def respelled(config, choose):
+def written_otherwise(config, choose):
     """The same model, as another version of transformers or a person would write it. transformers reads each."""
     config, block = dict(config), dict(config["rope_parameters"])
     for key in "rope_theta", ORIGINAL:
@@ -223,7 +223,7 @@ def test_any_spelling_of_a_folder_is_the_model_that_transformers_loads(tmp_path,
     expected = scores(clean := save(model, tmp_path / "clean"))
 
     folder = save(model, tmp_path / "other", max_shard_size=choose(["50KB", "1GB", "1GB"]))
-    config = respelled(json.loads((clean / "config.json").read_text()), choose)
+    config = written_otherwise(json.loads((clean / "config.json").read_text()), choose)
     (folder / "config.json").write_text(json.dumps(config))
     is_whole = (folder / "model.safetensors").exists()
     if is_whole:

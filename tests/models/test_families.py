@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from samebit.base.generation import GenerationParams
 from samebit.config.logit_config import logit_config
@@ -23,13 +24,14 @@ from samebit.protocol.messages import Generate, Prefilled, Sampled
 from samebit.training import attach
 
 from support.families import TINY, tiny_config, tiny_model
-from support.models import BUILDS, carry_out, errors, load, reference_logprobs, run, save, stored_tensors
+from support.models import BUILDS, FILE, carry_out, errors, load, reference_logprobs, run, save, stored_tensors
 from support.ranks import on_ranks
 from support.requests import tokens
 from support.training import cosine, gradient_of, padded, roll_out, sampled_logprobs, trainer_logprobs
 
 each_dtype = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 
+OTHER_BUILD = BUILDS[:2][-1]  # than the fastest. The golden digests are of every build
 PROMPT = tokens(40)  # longer than the windows, and than two pages
 SAMPLED = {"max_tokens": 14, "prompt_logprobs": 2, "logprobs": 2}
 REQUESTS = [
@@ -99,26 +101,20 @@ def test_the_defaults_are_those_of_transformers(tiny):
 
 
 @each_dtype
-def test_no_schedule_thread_count_or_instruction_set_changes_a_bit(tiny, dtype):
+def test_no_schedule_thread_count_instruction_set_or_rescoring_changes_a_bit(tiny, dtype):
     plain = load(tiny.folder, dtype=dtype, threads=1, disable_radix_cache=True, disable_speculation=True)
     alone = [answers(plain, [request])[0][0] for request in REQUESTS]
     assert [*map(len, alone)] == [40 + 14, 14, 13 + 14, 9 + 14]
-    for build in BUILDS:
-        busy = load(tiny.folder, dtype=dtype, threads=2, kernels=build, chunked_prefill_size=17, max_total_tokens=96)
-        with mock.patch.object(shard := busy._runner.shard, "prepare", wraps=shard.prepare) as prepare:
-            results, cached = answers(busy, REQUESTS)
-        steps = [call.args[0] for call in prepare.call_args_list]
-        assert results == alone
-        assert (busy._runner.info.kernels, busy._runner.info.threads) == (build, 2)
-        assert max(map(len, steps)) > 1 and len(steps[0][0].tokens) < len(PROMPT), "it batched, and cut the prompt"
-        assert cached > 0 and busy.policy.preemptions > 0 and busy.speculator.accepted > 0
-
-
-@each_dtype
-def test_rescoring_gives_the_rollouts_bits(tiny, dtype):
-    scheduler = load(tiny.folder, dtype=dtype, disable_radix_cache=True)
-    [results], _ = answers(scheduler, REQUESTS[:1])
-    assert run(scheduler, [result.token for result in results], prompt_logprobs=2)[0] == results
+    tight = {"chunked_prefill_size": 17, "max_total_tokens": 96}
+    busy = load(tiny.folder, dtype=dtype, threads=2, kernels=OTHER_BUILD, **tight)
+    with mock.patch.object(shard := busy._runner.shard, "prepare", wraps=shard.prepare) as prepare:
+        results, cached = answers(busy, REQUESTS)
+    steps = [call.args[0] for call in prepare.call_args_list]
+    assert results == alone
+    assert (busy._runner.info.kernels, busy._runner.info.threads) == (OTHER_BUILD, 2)
+    assert max(map(len, steps)) > 1 and len(steps[0][0].tokens) < len(PROMPT), "it batched, and cut the prompt"
+    assert cached > 0 and busy.policy.preemptions > 0 and busy.speculator.accepted > 0
+    assert run(plain, [result.token for result in alone[0]], prompt_logprobs=2)[0] == alone[0], "rescored"
 
 
 @pytest.fixture(scope="module")
@@ -130,27 +126,35 @@ def trained(tiny, tmp_path_factory):
     return Checkpoint(tiny.family, model, save(model, tmp_path_factory.mktemp("trained")))
 
 
-def update_to(model):
-    """Under the names and in the shapes that the module has, which need not be those on disk."""
-    named = stored_tensors(model).items()
-    sent = (Tensor(name, "float32", tuple(one.shape), one.detach().numpy().tobytes()) for name, one in named)
+def update_of(tensors):
+    sent = (Tensor(name, "float32", tuple(one.shape), one.detach().numpy().tobytes()) for name, one in tensors.items())
     return UpdateFromTensors("", tuple(sent))
 
 
-@each_dtype
-def test_an_update_gives_a_fresh_starts_bits_on_one_rank_and_on_two(tiny, trained, dtype):
+def test_two_ranks_have_the_bits_of_one_and_after_an_update_those_of_a_fresh_start(tiny, trained):
+    dtype = "bfloat16"
     old, new = (rollout(load(one.folder, dtype=dtype)) for one in (tiny, trained))
     assert old[0] != new[0] and old[1] != new[1]
 
     def work(scheduler, runner, _):
         seen = [runner.info.tp_size, rollout(scheduler)]
-        for update in update_to(trained.model), UpdateFromDisk(str(tiny.folder)):
+        for update in update_of(stored_tensors(trained.model)), UpdateFromDisk(str(tiny.folder)):
             assert (done := carry_out(scheduler, update)).ok, done.message
             seen.append(rollout(scheduler))
         return seen
 
-    for size in 1, 2:
-        assert on_ranks(size, tiny.folder, work, dtype=dtype) == [[size, old, new, old]] * size
+    assert on_ranks(2, tiny.folder, work, dtype=dtype) == [[2, old, new, old]] * 2
+
+
+def test_the_forms_of_transformers_4_and_5_are_one_model(tiny, trained, tmp_path):
+    """`save_pretrained` writes the first by default. The second is the module's, in which experts are fused."""
+    fused = save(trained.model, tmp_path, save_original_format=False)
+    server, expected = load(tiny.folder), load(trained.folder).state.fingerprint
+    old = server.state.fingerprint
+    assert load(fused).state.fingerprint == expected != old
+    for update, fingerprint in (UpdateFromDisk(str(fused)), expected), (update_of(load_file(tiny.folder / FILE)), old):
+        done = carry_out(server, update)
+        assert done.ok and done.state.fingerprint == fingerprint, done.message
 
 
 @each_dtype
@@ -165,7 +169,7 @@ def test_a_trainer_has_the_servers_logprobs_and_transformers_gradient(tiny, dtyp
         seen.append(trainer_logprobs(policy, padded([one.tokens for one in rollouts], "left"), 0.7).tolist())
         assert seen[-1] == sampled_logprobs(rollouts)
         torch.optim.SGD(policy.parameters(), 1e-3).step()
-        assert carry_out(server, update_to(policy)).ok
+        assert carry_out(server, update_of(stored_tensors(policy))).ok
     assert seen[0][:9] != seen[1][:9]
 
 

@@ -98,6 +98,12 @@ def test_quantization_is_passed_on_and_is_no_part_of_the_digest():
     assert quantized.quantization_config == block and logit_config(quantized) == logit_config(plain)
 
 
+def test_mxfp4_without_a_dtype_is_served_in_bfloat16():
+    """As gpt-oss is published. float32 would take twice the memory."""
+    written = tiny_config("gpt_oss", quantization_config={"quant_method": "mxfp4"})
+    assert [model_config_of(written | named).dtype for named in ({}, {"dtype": "float32"})] == ["bfloat16", "float32"]
+
+
 def test_longrope_is_served_up_to_its_original_length(tmp_path):
     assert load(save(tiny_model("phi3"), tmp_path))._runner.layout.config.context_length == 192
     with pytest.raises(FatalError, match=r"193 is more than the model's 192 positions; .* longrope's angles"):

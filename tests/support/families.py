@@ -62,7 +62,10 @@ def tiny_config(family, **changes):
 
 
 def tiny_model(family, **changes):
-    """A transformers model with random weights, for the toy tokenizer. Its eager attention has soft caps and sinks."""
+    """A transformers model with random weights, for the toy tokenizer.
+
+    Only its eager attention has soft caps and sinks, and only its eager experts take any size.
+    """
     import transformers
 
     from support.models import randomised
@@ -70,4 +73,5 @@ def tiny_model(family, **changes):
 
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
     keys = copy.deepcopy(tiny_config(family, **tokens | changes))  # transformers writes into RoPE's blocks
-    return randomised(transformers.AutoConfig.for_model(**keys), attn_implementation="eager")
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return randomised(transformers.AutoConfig.for_model(**keys), **eager)
