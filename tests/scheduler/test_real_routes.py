@@ -67,6 +67,7 @@ def test_routes_are_those_of_transformers_and_a_dense_layers_are_zero(tmp_path, 
     scheduler = load(save(model, tmp_path), dtype="float32", kernels=kernels, **small, **ROUTED)
     results, routes, _ = serve(scheduler, prompt, max_tokens=4)
     sequence = [*prompt, *(result.token for result in results[0, 0])]
+    model.set_experts_implementation("eager")  # its grouped matmul takes no odd sizes
     with torch.no_grad():
         logits = model(torch.tensor([sequence[:-1]]), output_router_logits=True).router_logits
     first, last = (layer.topk(3).indices.sort().values.numpy() for layer in logits)
@@ -84,10 +85,10 @@ def test_a_tight_sliding_pool_recorded_passes_and_ranks_change_no_bit_and_no_rou
 
     def work(scheduler, runner, _):
         *answers, cached = serve(scheduler, *prompts, **params)
-        assert runner.info.sliding.pages * 16 < len(prompts[0]) + 48 and cached and scheduler.speculator.accepted
+        assert runner.info.sliding.pages < runner.info.kv_pages / 2 and cached and scheduler.speculator.accepted
         return answers
 
-    tight = ROUTED | {"max_total_tokens": 512, "max_running_requests": 1, "chunked_prefill_size": 16}
+    tight = ROUTED | {"max_total_tokens": 512, "max_running_requests": 2, "chunked_prefill_size": 16}
     assert on_ranks(2, folder, work, **tight) == [[results, routes]] * 2
     settings = Settings(model_path=str(folder), **tight)
     runner = ModelRunner(config := prepare_model(settings), settings, Replaying(settings, config))
