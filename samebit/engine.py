@@ -22,6 +22,7 @@ from samebit.tokenizer_manager.manager import TokenizerManager
 from samebit.tokenizer_manager.metrics import Meter
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
+from samebit.tokenizer_manager.turn_end import warn_of_endless_turns
 
 _log = logging.getLogger(__name__)
 
@@ -98,10 +99,14 @@ class Engine:
                 ring.send([Goodbye()])
 
     async def _load_tokenizer(self) -> Tokenizer:
+        def load() -> Tokenizer:
+            config = self._config
+            tokenizer = load_tokenizer(config.tokenizer_folder, config.chat_template, self._settings.trust_remote_code)
+            warn_of_endless_turns(config, tokenizer)
+            return tokenizer
+
         loader = ThreadPoolExecutor(1)  # not the loop's own, for which shutting down would have to wait
-        loading = loader.submit(
-            load_tokenizer, self._config.tokenizer_folder, self._config.chat_template, self._settings.trust_remote_code
-        )
+        loading = loader.submit(load)
         loader.shutdown(wait=False)
         return await asyncio.wrap_future(loading)
 

@@ -19,6 +19,7 @@ from samebit.tokenizer_manager.route_log import RouteLog
 from samebit.tokenizer_manager.seeds import choice_seeds
 from samebit.tokenizer_manager.stream import Choice
 from samebit.tokenizer_manager.tokenizer import Prompt, Tokenizer
+from samebit.tokenizer_manager.turn_end import eos_tokens
 
 RESPONSE_ENTRIES = "the number of tokens and alternatives in the response, with each choice's prompt,"
 _ROUTE_ENTRIES = 8  # one position's routed experts take about as much room in a response
@@ -71,8 +72,7 @@ class Admission:
         self._config = config
         self._tokenizer = tokenizer
         self._max_length = max_length
-        eos = {*config.eos_token_ids, tokenizer.eos_token_id, *tokenizer.vocabulary.turn_ends}
-        self._eos = {token for token in eos if token is not None and 0 <= token < config.vocab_size}
+        self._eos = eos_tokens(config, tokenizer)
 
     def admit(self, requests: Sequence[Request], one_response: bool) -> list[Admitted]:
         """All of them or none. Their choices are numbered through."""
