@@ -20,6 +20,7 @@ NEUTRAL = {
     **_fields("truncate_prompt_tokens add_special_tokens add_generation_prompt reasoning_effort verbosity"),
     **_fields("enable_thinking"),
     **_fields("image_data audio_data video_data", [], [[]], [None]),
+    **_fields("content_parts multi_modal_data images", [], {}),
     **_fields("tools functions documents", []),
     **_fields("chat_template_kwargs mm_processor_kwargs features", {}),
     **_fields("tool_choice function_call", "none"),

@@ -95,6 +95,8 @@ class Translator:
             sampling.seed = self._seeds.getrandbits(53)
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        if prompt.get("multi_modal_data") is not None:  # or its image would fail first, as a value of an odd type
+            raise InvalidRequest("multi_modal_data is not supported; a prompt is text or token ids")
         given = _checked_copy(without_nulls(dict(prompt)), _Prompt, "prompt")
         source = given.prompt if given.prompt_token_ids is None else given.prompt_token_ids
         if source is None:

@@ -291,6 +291,7 @@ def test_the_engines_seed_makes_a_run_repeat(engine):
         (["Sea", [VOCAB_SIZE]], None, "token id"),
         (["Sea", ""], None, "empty"),
         ([{"prompt": "Sea", "multi_modal_data": {}}], None, "multi_modal_data"),
+        ([{"prompt": "Sea", "multi_modal_data": {"image": object()}}], None, "multi_modal_data"),
         ([{}], None, "prompt_token_ids"),
         (["\ud800"], None, "prompt"),
         (["Sea"], SamplingParams(top_p=0), "top_p"),

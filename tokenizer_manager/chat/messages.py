@@ -1,6 +1,7 @@
 """A chat's messages: checked, and in one spelling whichever the client chose."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from samebit.config.limits import Limits
 Message = dict[str, Any]
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA = ("image", "audio", "video", "file")
+_UNREAD = ("function_call", "image", "images", "audio", "audios", "video", "videos")  # of a message, by any template
 
 
 class _Part(msgspec.Struct):
@@ -46,6 +48,8 @@ def plain_messages(messages: list[Any], limits: Limits) -> list[Message]:
     """Content is one string, a thought is `reasoning_content`, and a call's arguments are JSON text."""
     if not messages:
         raise InvalidRequest("messages is an empty list", "messages")
+    for message in messages:
+        _refuse_media(message)
     try:
         checked = msgspec.convert(messages, list[_Message])
     except msgspec.ValidationError as error:
@@ -61,10 +65,26 @@ def plain_messages(messages: list[Any], limits: Limits) -> list[Message]:
     return [_plain(without_nulls(dict(written)), message) for written, message in zip(messages, checked, strict=True)]
 
 
-def _plain(written: Message, message: _Message) -> Message:
-    for name in "function_call", "audio", "images":  # no template reads them
-        if written.get(name):
+def _refuse_media(message: object) -> None:
+    """Before anything else is checked, so that the error names the medium. vLLM takes a part without a type."""
+    if not isinstance(message, Mapping):
+        return
+    for name in _UNREAD:
+        if not _is_empty(message.get(name)):
             raise InvalidRequest(f"a message's {name} is not supported; send content or tool_calls", "messages")
+    parts = content if isinstance(content := message.get("content"), list | tuple) else [content]
+    for part in (part for part in parts if isinstance(part, Mapping)):
+        for kind in map(str, [part["type"]] if "type" in part else part):
+            if any(medium in kind for medium in _MEDIA):  # even if it has a text too
+                raise InvalidRequest(f"a content part of type {kind[:64]!r} is not supported, only text", "messages")
+
+
+def _is_empty(value: object) -> bool:
+    """In Python an image may be an array, which has no truth value."""
+    return not hasattr(value, "shape") and not value
+
+
+def _plain(written: Message, message: _Message) -> Message:
     parts = message.content if isinstance(message.content, list) else [message.content or message.refusal or ""]
     written["content"] = "\n".join(map(_text, parts))
     thoughts = [written.pop(key) for key in THOUGHT_KEYS if isinstance(written.get(key), str)]
@@ -79,8 +99,6 @@ def _plain(written: Message, message: _Message) -> Message:
 def _text(part: _Part | str) -> str:
     if isinstance(part, str):
         return part
-    if any(medium in part.type for medium in _MEDIA):  # even if it has a text too
-        raise InvalidRequest(f"a content part of type {part.type[:64]!r} is not supported, only text", "messages")
     text = part.refusal if part.type == "refusal" else part.text
     if text is None:
         raise InvalidRequest(
