@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from samebit.frontend.chat_markup.keyword_arguments import KeywordArguments
 from samebit.frontend.chat_markup.plan import Function
 from samebit.frontend.chat_markup.reader import SPACE, Reader, Reading
 from samebit.frontend.chat_markup.tagged_arguments import TaggedArguments
@@ -50,6 +51,10 @@ class CallReader:
                 arguments = TaggedArguments(reader, written.argument_tags, closing=str(written.call[number + 1]))
                 end = yield from arguments.read(start)
                 texts[piece] = "" if end is None else arguments.to_json(self.schemas.get(texts[Slot.NAME], {}))
+            elif piece is Slot.ARGUMENTS and written.keywords:
+                keywords = KeywordArguments(reader)
+                end = yield from keywords.read(start)
+                texts[piece] = keywords.to_json()
             else:
                 end = yield from (self.after_name if piece in (Slot.NAME, Slot.ID) else reader.after_object)(start)
                 texts[piece] = reader.text[start:end]

@@ -24,4 +24,4 @@ def _arguments(function: Function, calls: Calls) -> Format:
     schema, field = ANY_OBJECT | (own if calls.required or function.strict else {}), f"tools.{function.name[:64]}"
     if tags := calls.format.argument_tags:
         return Format("tagged", [schema, tags], field)
-    return Format("json", schema, field)
+    return Format("keywords" if calls.format.keywords else "json", schema, field)

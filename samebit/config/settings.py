@@ -10,7 +10,7 @@ Role = Literal["tokenizer-manager", "scheduler", "detokenizer"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CallParser = Literal[
     "auto", "hermes", "llama3", "mistral", "deepseekv3", "deepseekv31", "granite", "phi4_mini_json",
-    "qwen3_coder", "glm45", "glm47", "harmony", "none",
+    "qwen3_coder", "glm45", "glm47", "olmo3", "harmony", "none",
 ]  # fmt: skip
 _Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 

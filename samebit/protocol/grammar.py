@@ -12,8 +12,8 @@ DEFAULT_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 class Format(msgspec.Struct, frozen=True):
     """A set of texts. `field` is where the client described it, for errors."""
 
-    kind: Literal["json", "regex", "choice", "grammar", "tagged"]
-    source: Any  # a schema or its JSON text; a pattern; a list of strings; GBNF or Lark; a schema and ArgumentTags
+    kind: Literal["json", "regex", "choice", "grammar", "tagged", "keywords"]
+    source: Any  # a schema or its JSON text; a pattern; a list of strings; GBNF or Lark; a schema and tags; a schema
     field: str
     whitespace: str | None = DEFAULT_WHITESPACE  # a pattern for what may stand between the parts of JSON
 

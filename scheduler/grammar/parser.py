@@ -15,6 +15,7 @@ from samebit.base.errors import InvalidRequest
 from samebit.base.faults import is_panic
 from samebit.protocol.grammar import Format, Grammar, lark_text, param_of
 from samebit.scheduler.grammar.interface import Mask
+from samebit.scheduler.grammar.keyword_arguments import keyword_arguments
 from samebit.scheduler.grammar.tagged_arguments import tagged_arguments
 from samebit.text.markup.call_format import ArgumentTags
 from samebit.text.vocabulary import Vocabulary
@@ -81,7 +82,10 @@ def _definition(part: Format) -> dict[str, Any]:
             case "grammar":
                 return {"lark_grammar": any_to_lark(part.source)}
             case "tagged":
-                return {"lark_grammar": _tagged(part)}
+                schema, tags = _checked_schema(part, part.source[0]), msgspec.convert(part.source[1], ArgumentTags)
+                return {"lark_grammar": tagged_arguments(schema, tags)}
+            case "keywords":
+                return {"lark_grammar": keyword_arguments(_checked_schema(part, part.source))}
     except MemoryError:
         raise
     except Exception as error:  # the GBNF reader has no error type of its own
@@ -96,12 +100,12 @@ def _schema(part: Format) -> dict[str, Any]:
     return {"x-guidance": spacing} | schema
 
 
-def _tagged(part: Format) -> str:
-    """It refuses every schema that is refused for JSON."""
-    schema = _schema(msgspec.structs.replace(part, source=part.source[0]))
+def _checked_schema(part: Format, source: Any) -> dict[str, Any]:
+    """For arguments that are no JSON object. It refuses every schema that is refused for one."""
+    schema = _schema(msgspec.structs.replace(part, source=source))
     if error := LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]})):
         raise ValueError(error)
-    return tagged_arguments(schema, msgspec.convert(part.source[1], ArgumentTags))
+    return schema
 
 
 def _invalid(field: str, error: str) -> InvalidRequest:

@@ -11,6 +11,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from samebit.protocol.grammar import lark_text
+from samebit.scheduler.grammar.argument_schema import ArgumentSchema
 from samebit.text.markup import values
 from samebit.text.markup.call_format import ArgumentTags
 from samebit.text.markup.values import Schema, ValueType
@@ -18,7 +19,6 @@ from samebit.text.markup.values import Schema, ValueType
 _ANYTHING = "/(?s:.*)/"
 # For complements: llguidance sees at once that this one's is empty. For _ANYTHING's it would count up to a maxLength.
 _ANY_BYTES = r"(~/[^\s\S]/)"
-_OF_WHOLE_OBJECTS = {"minProperties", "maxProperties", "patternProperties", "allOf", "$ref", "enum", "const"}
 _PATTERNS = {"integer": values.INTEGER, "number": values.NUMBER}
 _WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
@@ -30,16 +30,13 @@ def tagged_arguments(schema: Schema, tags: ArgumentTags) -> str:
 
 class _Rules:
     def __init__(self, root: Schema, tags: ArgumentTags) -> None:
-        self._root = root
+        self._schema = ArgumentSchema(root)
         self._tags = tags
         self._terminals: dict[str, str] = {}  # their names, by definition
         self._rules: list[str] = []
 
     def text(self) -> str:
-        tags, whole = self._tags, self._the_object()
-        required, others = whole.get("required", []), whole.get("additionalProperties", True)
-        properties = whole.get("properties", {})
-        properties = properties | {key: others for key in required if key not in properties}
+        tags, properties, required = self._tags, self._schema.properties, self._schema.required
         start = []
         for key, schema in properties.items():
             if tags.end_key in key or "\n" in key:
@@ -48,21 +45,15 @@ class _Rules:
                 start.append(f"({lark_text(tags.key + key + tags.after_key)} {value})" + "?" * (key not in required))
             elif key in required:
                 raise ValueError(f"no value of {key[:64]!r} can stand between this model's tags")
-        if value := self._value(others):
+        if value := self._value(self._schema.others):
             name = r"/[^<>\n]+/" + (f" & ~({' | '.join(map(lark_text, properties))})" if properties else "")
             start.append(f"({self._terminal(f'{lark_text(tags.key)} ({name}) {lark_text(tags.after_key)}')} {value})*")
         terminals = (f"{name}: {definition}" for definition, name in self._terminals.items())
         return "\n".join([f"start: {' '.join(start) or lark_text('')}", *self._rules, *terminals])
 
-    def _the_object(self) -> Schema:
-        whole, *more = ValueType(self._root, self._root).alternatives
-        for keyword in ["anyOf or oneOf"] if more else sorted(_OF_WHOLE_OBJECTS.intersection(whole)):
-            raise ValueError(f"this model writes its arguments one by one, so {keyword} cannot apply to all of them")
-        return whole
-
     def _value(self, schema: object) -> str | None:
         """The name of a rule for a value and the tag after it. None if no value fits."""
-        value_type = ValueType(schema, self._root, self._tags.python_literals)
+        value_type = ValueType(schema, self._schema.root, self._tags.python_literals)
         if not value_type.is_whole:
             raise ValueError("a property has too many alternatives")
         if {} in value_type.alternatives:
@@ -88,7 +79,7 @@ class _Rules:
             return self._text(" | ".join(map(lark_text, words)))
         if name in _PATTERNS and len(schema) == 1:
             return self._text(_regex(_PATTERNS[name]))
-        return f"{self._json(schema)} {lark_text(self._tags.after_value)}"
+        return f"{self._schema.json_rule(schema)} {lark_text(self._tags.after_value)}"
 
     def _string(self, schema: Schema, value_type: ValueType) -> str | None:
         if (listed := values.listed(schema)) is not None:
@@ -112,13 +103,6 @@ class _Rules:
 
     def _terminal(self, definition: str) -> str:
         return self._terminals.setdefault(definition, f"TEXT{len(self._terminals)}")
-
-    def _json(self, schema: Schema) -> str:
-        """The whole schema goes with a part that refers to it."""
-        own = schema | {"x-guidance": self._root["x-guidance"]}
-        if '"$ref"' in json.dumps(schema):
-            own["$defs"] = {"whole": {key: value for key, value in self._root.items() if key != "$id"}}
-        return "%json " + json.dumps(own).replace('"$ref": "#', '"$ref": "#/$defs/whole')
 
 
 def _regex(pattern: str) -> str:

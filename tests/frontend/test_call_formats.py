@@ -1,4 +1,4 @@
-"""Mistral's, DeepSeek's and Granite's tool calls: found in the template, read whole and in pieces, and forced."""
+"""Mistral's, DeepSeek's, Granite's and OLMo's tool calls: found in the template, read whole and in pieces, forced."""
 
 import json
 import re
@@ -42,6 +42,7 @@ WRITTEN = {
     "list": (toy.MISTRAL_LIST, MISTRAL_LIST, f"[TOOL_CALLS][{OBJECTS}]"),
     "spaced list": (SPACED, MISTRAL_SPACED_LIST, f"[TOOL_CALLS] [{OBJECTS}]"),
     "granite": (toy.GRANITE, GRANITE, f"<|tool_call|>[{OBJECTS}]"),
+    "olmo": (toy.OLMO3, formats.OLMO3, '<function_calls>sound(at="pier")\nnow()</function_calls>'),
     "args": (toy.MISTRAL_ARGS, MISTRAL_ARGS, f"[TOOL_CALLS]sound[ARGS]{PIER}[TOOL_CALLS]now[ARGS]{{}}"),
     "v3": (
         toy.R1,
@@ -102,7 +103,11 @@ def test_variants_are_read_and_what_is_no_call_stays_text(written, text, expecte
 FRAGMENTS = [*sorted(formats.TAGS), *(text for *_, text in WRITTEN.values()), "now", *'[]{}",\n §']
 
 
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=8), st.sampled_from([MISTRAL_LIST, DEEPSEEK_V3]), st.booleans())
+@given(
+    st.lists(st.sampled_from(FRAGMENTS), max_size=8),
+    st.sampled_from([MISTRAL_LIST, DEEPSEEK_V3, formats.OLMO3]),
+    st.booleans(),
+)
 def test_any_reply_reads_the_same_by_characters_and_keeps_its_plain_text(fragments, written, several):
     text = "".join(fragments)
     content, calls = parsed(written, [text], several)

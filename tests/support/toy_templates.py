@@ -137,6 +137,16 @@ def _glm(gap):
 
 GLM45, GLM47 = _glm("\\n"), _glm("")
 
+# Like OLMo 3's: calls in Python's syntax, with JSON values.
+OLMO3 = turns(
+    "{{ m.role }}:{{ m.content }}{% if m.tool_calls %}<function_calls>"
+    + each_call(
+        "{{ f.name }}({% for key, value in f.arguments.items() %}{{ key }}={{ value | tojson }}"
+        "{{ ', ' if not loop.last }}{% endfor %}){{ '\\n' if not loop.last }}"
+    )
+    + "</function_calls>{% endif %};"
+)
+
 # Like Granite 3's: it writes no calls, and only tells the model how to.
 GRANITE = turns("{{ m.role + ':' + m.content }};", before=_TOOLS + "{{ 'Use <|tool_call|>.' if tools }}")
 
@@ -171,4 +181,5 @@ FAMILIES = {
     "v3.1": V31,
     "qwen xml": QWEN_XML,
     "granite": GRANITE,
+    "olmo3": OLMO3,
 }

@@ -13,11 +13,12 @@ class Slot(enum.Enum):
 
     NAME = enum.auto()
     ID = enum.auto()  # read and dropped, since a call gets an id of our own
-    ARGUMENTS = enum.auto()  # a JSON object, unless the format has `argument_tags`
+    ARGUMENTS = enum.auto()  # a JSON object, unless the format has `argument_tags` or `keywords`
     OBJECT = enum.auto()  # {"name": NAME, `arguments_key`: ARGUMENTS}
 
 
 Pieces = tuple[str | Slot, ...]
+KEYWORD = r"[A-Za-z0-9_$@.:-]+"  # a pattern for the key of a keyword argument
 
 
 class ArgumentTags(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,11 +42,8 @@ class ArgumentTags(msgspec.Struct, frozen=True, kw_only=True):
 
     def write(self, arguments: str) -> str:
         """`arguments` is JSON text."""
-        try:
-            values = msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
-        except msgspec.DecodeError:  # no object, so there are no keys to tag
+        if (texts := _members(arguments)) is None:
             return arguments
-        texts = {key: bytes(value).decode() for key, value in values.items()}
         return "".join(
             self.key + key + self.after_key + (json.loads(text) if text.startswith('"') else text) + self.after_value
             for key, text in texts.items()
@@ -68,6 +66,7 @@ class CallFormat:
     closing: str = ""
     arguments_key: str = "arguments"
     argument_tags: ArgumentTags | None = None
+    keywords: bool = False  # whether the arguments are `(key=value, ...)`, with JSON values
     preamble: tuple[str, str] | None = None  # what goes before and after a turn's text, if calls follow it
     one_a_turn: bool = False
 
@@ -86,7 +85,7 @@ class CallFormat:
 
     @property
     def example(self) -> str:
-        return self.write([("NAME", '{"KEY": "VALUE"}' if self.argument_tags else "{...}")])
+        return self.write([("NAME", '{"KEY": "VALUE"}' if self.argument_tags or self.keywords else "{...}")])
 
     def write(self, calls: Sequence[tuple[str, str]]) -> str:
         """Each call is a name and the JSON text of its arguments."""
@@ -94,6 +93,20 @@ class CallFormat:
 
     def _write_one(self, name: str, arguments: str) -> str:
         whole = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": {arguments}}}'
-        alone = self.argument_tags.write(arguments) if self.argument_tags else arguments
-        slots = {Slot.NAME: name, Slot.ARGUMENTS: alone, Slot.OBJECT: whole}
+        slots = {Slot.NAME: name, Slot.ARGUMENTS: self._write_arguments(arguments), Slot.OBJECT: whole}
         return "".join(piece if isinstance(piece, str) else slots[piece] for piece in self.call)
+
+    def _write_arguments(self, arguments: str) -> str:
+        if self.keywords:
+            texts = _members(arguments)
+            return f"({arguments if texts is None else ', '.join(map('='.join, texts.items()))})"
+        return self.argument_tags.write(arguments) if self.argument_tags else arguments
+
+
+def _members(arguments: str) -> dict[str, str] | None:
+    """The JSON text of each value. None if it is no object, and so has no keys."""
+    try:
+        values = msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except msgspec.DecodeError:
+        return None
+    return {key: bytes(value).decode() for key, value in values.items()}

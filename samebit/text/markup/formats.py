@@ -88,6 +88,15 @@ GLM47 = CallFormat(
     call=("<tool_call>", Slot.NAME, Slot.ARGUMENTS, "</tool_call>"),
     argument_tags=_GLM_TAGS,
 )
+OLMO3 = CallFormat(
+    parser="olmo3",
+    sign=r"<function_calls>probe\(",
+    opening=("<function_calls>",),
+    call=(Slot.NAME, Slot.ARGUMENTS),
+    separator="\n",
+    closing="</function_calls>",
+    keywords=True,
+)
 # As its templates write a call. A reply has headers of many forms, and a reader and a grammar of its own.
 HARMONY = CallFormat(
     parser="harmony",
@@ -112,6 +121,7 @@ CALL_FORMATS = (
     _QWEN_XML_UNOPENED,
     GLM45,
     GLM47,
+    OLMO3,
     HARMONY,
 )
 """Where several fit a template or a flag, the first counts."""
