@@ -77,17 +77,11 @@ def routes(kernels, make):
 
 
 def experts(kernels, make):
-    count, inputs, outputs, rows = (
-        make.pick(1, 2, 5),
-        make.pick(1, 17, 33),
-        make.pick(1, 7, 33, 65),
-        make.pick(1, 4, 15),
-    )
-    top_k, activation = make.pick(1, min(count, 3)), make.pick("none", "gated_silu", *ACTIVATIONS)
-    whole, chosen = (
-        outputs * (1 + activation.startswith("gated")),
-        kernels.route(make.floats(rows, count), Routing(top_k)),
-    )
+    count, inputs, outputs = make.pick(1, 2, 5), make.pick(1, 17, 33), make.pick(1, 7, 33, 65)
+    rows, top_k = make.pick(1, 4, 15), make.pick(1, min(count, 3))
+    activation = make.pick("none", "gated_silu", *ACTIVATIONS)
+    whole = outputs * (1 + activation.startswith("gated"))
+    chosen = kernels.route(make.floats(rows, count), Routing(top_k))
     weight, bias = make.floats(count * whole, inputs, scale=1), make.floats(count * whole, scale=0)
     layer = kernels.experts(weight, make.pick(None, bias), activation, whole, count)
     x, residual = make.floats(rows * top_k, inputs, scale=0), make.pick(None, make.floats(rows, outputs, scale=0))
@@ -130,10 +124,8 @@ def attention(kernels, make):
     cap, sinks = make.pick(None, None, 0.7, 50), make.pick(None, make.floats(kv_heads * group, scale=1))
     for rows in make.pick(1, 8, 19), make.pick(1, 2, 17), 1:
         span = Span([0] * rows, start, [], window_pages=[2, 0, 1]) if sliding else Span([0] * rows, start, [2, 0, 1])
-        batch, rotations = (
-            kernels.batch([span], (), [pool]),
-            make.floats(rows, make.pick(size, size, size // 4 * 2 or 2)),
-        )
+        batch = kernels.batch([span], (), [pool])
+        rotations = make.floats(rows, make.pick(size, size, size // 4 * 2 or 2))
         q, k = make.floats(rows, kv_heads * group * size, scale=1), make.floats(rows, kv_heads * size)
         qkv = np.concatenate([q, k, make.floats(rows, kv_heads * size, scale=0)], axis=1)
         results.append(pool(0, qkv, batch, 0.3, make.pick(None, rotations), window, cap, sinks))
@@ -267,12 +259,15 @@ def test_the_specifications_functions_are_accurate():
         {"rope_type": "yarn", "factor": 5.0, "truncate": False, "mscale": 0.7, "mscale_all_dim": 1.1},
         {"rope_type": "yarn", "factor": 5.0, "attention_factor": 1.2},
         {"rope_type": "yarn", "factor": 5.0, "attn_factor": 0.9},
+        {"rope_type": "longrope", "factor": 32.0},
+        {"rope_type": "longrope", "factor": 32.0, "attention_factor": 1.2},
     ],
     ids=str,
 )
 def test_ropes_frequencies_are_the_references(scaling):
     for theta, size, length in (1e4, 20, 8192), (5e5, 128, 8192), (1e6, 80, 8192), (5e5, 128, 131072):
-        config = Rope(rope_theta=theta, original_max_position_embeddings=length, **scaling)
+        factors = tuple(1.03**pair for pair in range(size // 2))
+        config = Rope(rope_theta=theta, original_max_position_embeddings=length, short_factor=factors, **scaling)
         (found, scale), (expected, expected_scale) = (
             rope_frequencies(config, size),
             arithmetic.frequencies(config, size),

@@ -106,12 +106,8 @@ def test_a_pair_has_the_bits_of_a_linear_layer_with_its_experts_matrix(build, dt
 @each_build
 @each_dtype
 def test_rows_written_across_experts_give_the_bits_of_a_layer_made_with_them(build, dtype):
-    kernels, x, weight, bias = (
-        CpuKernels(build, dtype, 2),
-        torch.randn(2, 33).numpy(),
-        torch.randn(126, 33),
-        torch.randn(126),
-    )
+    kernels, x = CpuKernels(build, dtype, 2), torch.randn(2, 33).numpy()
+    weight, bias = torch.randn(126, 33), torch.randn(126)
     layer, routes = kernels.experts(weight, bias, "gated_silu", 42, 3), kernels.route(x[:, :3].copy(), Routing(3))
     weight[30:101] += 1
     bias[30:101] += 1

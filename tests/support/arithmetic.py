@@ -279,8 +279,10 @@ def frequencies(rope, size):
 
     def frequency(i):
         exponent = Decimal(float(f32(2 * i) / f32(size)))
-        p = f32(1) / f32(float(digits.exp(digits.multiply(digits.ln(Decimal(rope.rope_theta)), exponent))))
-        s = f32(rope.rope_type == "linear")
+        power = f32(float(digits.exp(digits.multiply(digits.ln(Decimal(rope.rope_theta)), exponent))))
+        if rope.rope_type == "longrope":
+            return f32(1) / (f32(rope.short_factor[i]) * power)
+        p, s = f32(1) / power, f32(rope.rope_type == "linear")
         if rope.rope_type == "llama3":
             s = f32(1) - ramp(f32(length) * p / f32(tau), rope.low_freq_factor, rope.high_freq_factor)
         elif rope.rope_type == "yarn":
@@ -293,6 +295,8 @@ def frequencies(rope, size):
     if rope.rope_type == "yarn":
         scale = (1 + g * rope.mscale) / (1 + g * rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else 1 + g
         scale = scale * rope.attn_factor if rope.attention_factor is None else rope.attention_factor
+    elif rope.rope_type == "longrope":
+        scale = rope.attention_factor or math.sqrt(1 + exact_ln(max(rope.factor, 1)) / exact_ln(max(length, 2)))
     return np.array([frequency(i) for i in range(size // 2)]), scale
 
 
