@@ -16,7 +16,7 @@ import pytest
 
 from samebit.base.errors import FatalError
 from samebit.base.generation import GenerationParams
-from samebit.config.model_config import Rope
+from samebit.config.rope_config import Rope
 from samebit.kernels.cpu import golden
 from samebit.kernels.cpu.backend import CpuKernels, runnable_builds
 from samebit.kernels.interface import Activation, Draw, Routing, Score, Span
