@@ -5,16 +5,16 @@ from typing import Any
 
 from samebit.base.errors import FatalError
 from samebit.config.model_files import PROCESSOR_FILES, read_json, without_byte_order_marks
+from samebit.models import tokenizer_class_of
 from samebit.tokenizer_manager.chat_template import ChatTemplate
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 
-# What transformers' classes assume where tokenizer_config.json is silent, as GPT-2's is.
+# What transformers' tokenizer classes assume where tokenizer_config.json is silent, as GPT-2's is.
 _SPECIAL_TOKENS = {
     "gpt2": dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>"),
     "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "qwen2": dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>"),
 }
-_FAMILY_OF = {"mistral": "llama", "ministral": "llama", "qwen3": "qwen2"}
 _NO_FILES = "it has no tokenizer.json or tokenizer.model; give the base model's as --tokenizer-path"
 
 
@@ -28,23 +28,23 @@ def auto_tokenizer(folder: str, trust_remote_code: bool) -> Any:
 
     model, own = (_json_if_any(Path(folder, name)) for name in ("config.json", "tokenizer_config.json"))
     model_type, class_name = str(model.get("model_type")), own.get("tokenizer_class") or ""
-    family = class_name.lower().partition("tokenizer")[0] or _FAMILY_OF.get(model_type, model_type)
+    kind = (class_name or tokenizer_class_of(model_type)).lower().partition("tokenizer")[0]
     runs_own_code = "auto_map" in own and (trust_remote_code or not hasattr(transformers, class_name))
     with without_byte_order_marks(Path(folder)) as readable:
         if not runs_own_code and (readable / "tokenizer.json").exists():
-            return _with_special_tokens(transformers.TokenizersBackend.from_pretrained(readable), family)
-        if not runs_own_code and family == "llama":
+            return _with_special_tokens(transformers.TokenizersBackend.from_pretrained(readable), kind)
+        if not runs_own_code and kind == "llama":
             # `legacy` puts a space after each special token. Where it is unset, transformers does so for Mistral.
             return transformers.LlamaTokenizer.from_pretrained(
                 readable, legacy=own.get("legacy", model_type != "llama")
             )
         # A blank config, since transformers reads config.json more strictly, and without the overrides.
-        config = transformers.AutoConfig.for_model(family) if family in _SPECIAL_TOKENS else None
+        config = transformers.AutoConfig.for_model(kind) if kind in _SPECIAL_TOKENS else None
         return transformers.AutoTokenizer.from_pretrained(readable, config=config, trust_remote_code=trust_remote_code)
 
 
-def _with_special_tokens(tokenizer: Any, family: str) -> Any:
-    for name, token in _SPECIAL_TOKENS.get(family, {}).items():
+def _with_special_tokens(tokenizer: Any, kind: str) -> Any:
+    for name, token in _SPECIAL_TOKENS.get(kind, {}).items():
         if name not in tokenizer.init_kwargs and tokenizer.backend_tokenizer.token_to_id(token) is not None:
             tokenizer.add_special_tokens({name: token})
     return tokenizer

@@ -8,7 +8,7 @@ import sys
 import typing
 from collections.abc import Sequence
 
-from samebit.cli.foreign_flags import add_foreign_flags, log_notes, refuse_unknown, respelled, take_foreign_flags
+from samebit.cli.foreign_flags import add_foreign_flags, log_notes, refuse_unknown, normalise_argv, take_foreign_flags
 from samebit.cli.parsing import Parser, number, whole_number
 from samebit.config.config_json import BadConfig, parse_object
 from samebit.config.keys import Key, Keys
@@ -44,7 +44,7 @@ def parse_flags(argv: Sequence[str] | None) -> tuple[Settings, Keys]:
         add_group(parser)
     defaults = Settings(model_path="")
     parser.set_defaults(**{name: getattr(defaults, name) for name in defaults.__struct_fields__})
-    parsed, unknown = parser.parse_known_args(respelled(sys.argv[1:] if argv is None else argv))
+    parsed, unknown = parser.parse_known_args(normalise_argv(sys.argv[1:] if argv is None else argv))
     if unknown:
         refuse_unknown(parser, unknown)
     values = vars(parsed)

@@ -16,7 +16,7 @@ from samebit.processes.log import log_to_stderr
 _SHORT = {"-tp": "--tp-size", "-dp": "--dp-size", "-pp": "--pp-size", "-q": "--quantization"}
 
 
-def respelled(argv: Sequence[str]) -> list[str]:
+def normalise_argv(argv: Sequence[str]) -> list[str]:
     """vLLM takes the model as the first word, underscores in a flag, and some flags with one dash."""
     words = list(argv) if not argv or argv[0].startswith("-") else ["--model-path", *argv]
     parts = (word.partition("=") for word in words)

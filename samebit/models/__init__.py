@@ -55,6 +55,12 @@ FAMILIES: dict[str, type[Family]] = {
 """By transformers' `model_type`."""
 
 
+def tokenizer_class_of(model_type: str) -> str:
+    """Empty if it is not known."""
+    named = (family for name, family in FAMILIES.items() if model_type in (name, *family.other_names))
+    return next(named, Family).tokenizer_class
+
+
 def family_of(config: ModelConfig) -> Family:
     return msgspec.convert(config.family_keys, FAMILIES[config.architecture])
 

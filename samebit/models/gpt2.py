@@ -12,6 +12,7 @@ from samebit.weights.parameters import Parameters
 
 
 class Gpt2(Family, kw_only=True):
+    tokenizer_class: ClassVar = "GPT2Tokenizer"
     summed_up: ClassVar = Family.summed_up | {
         "n_positions",
         "n_layer",

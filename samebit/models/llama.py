@@ -6,6 +6,7 @@ from samebit.models.transformer import Transformer
 
 
 class Llama(Transformer, kw_only=True):
+    tokenizer_class: ClassVar = "LlamaTokenizer"
     is_plain: ClassVar = True
     wrappers: ClassVar = {"llava": False, "llava_next": False}
     wrapped_defaults: ClassVar = {

@@ -8,6 +8,7 @@ from samebit.models.transformer import Windowed
 
 class Mistral(Windowed, kw_only=True):
     other_names: ClassVar = ("ministral",)
+    tokenizer_class: ClassVar = "LlamaTokenizer"
     is_plain: ClassVar = True
     wrappers: ClassVar = {"mistral3": True}
     wrapped_defaults: ClassVar = {

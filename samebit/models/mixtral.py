@@ -18,6 +18,7 @@ _RENAMED = {
 
 
 class Mixtral(Windowed, kw_only=True):
+    tokenizer_class: ClassVar = "LlamaTokenizer"
     aliases: ClassVar = {"num_experts": "num_local_experts"}
     reads_layer_types: ClassVar = False
     rope_defaults: ClassVar = {"rope_theta": 1e6}

@@ -7,6 +7,7 @@ from samebit.models.transformer import Windowed
 
 
 class Qwen2(Windowed, kw_only=True):
+    tokenizer_class: ClassVar = "Qwen2Tokenizer"
     wrappers: ClassVar = {"llava_onevision": False, "internvl": True}
     wrapped_defaults: ClassVar = {
         "vocab_size": 151936,

@@ -1,5 +1,7 @@
 """Qwen1.5's and Qwen2's mixtures of experts, which have a shared expert behind a gate of its own."""
 
+from typing import ClassVar
+
 from samebit.config.config_json import Size
 from samebit.kernels.interface import Array, Routing
 from samebit.models.blocks import Block, Mixture, Mlp
@@ -7,6 +9,8 @@ from samebit.models.transformer import Place, Windowed
 
 
 class Qwen2Moe(Windowed, kw_only=True):
+    tokenizer_class: ClassVar = "Qwen2Tokenizer"
+
     num_key_value_heads: Size | None = 16
     max_position_embeddings: Size = 32768
     use_sliding_window: bool = False

@@ -9,6 +9,7 @@ from samebit.models.transformer import Place, Windowed
 
 
 class Qwen3Moe(Windowed, kw_only=True):
+    tokenizer_class: ClassVar = "Qwen2Tokenizer"
     aliases: ClassVar = {"num_local_experts": "num_experts"}
     reads_layer_types: ClassVar = False
 

@@ -149,9 +149,9 @@ def test_two_ranks_have_the_bits_of_one_and_after_an_update_those_of_a_fresh_sta
 def test_the_forms_of_transformers_4_and_5_are_one_model(tiny, trained, tmp_path):
     """`save_pretrained` writes the first by default. The second is the module's, in which experts are fused."""
     fused = save(trained.model, tmp_path, save_original_format=False)
-    server, expected = load(tiny.folder), load(trained.folder).state.fingerprint
-    old = server.state.fingerprint
-    assert load(fused).state.fingerprint == expected != old
+    server, expected = load(tiny.folder), load(trained.folder).control.state.fingerprint
+    old = server.control.state.fingerprint
+    assert load(fused).control.state.fingerprint == expected != old
     for update, fingerprint in (UpdateFromDisk(str(fused)), expected), (update_of(load_file(tiny.folder / FILE)), old):
         done = carry_out(server, update)
         assert done.ok and done.state.fingerprint == fingerprint, done.message
@@ -160,16 +160,18 @@ def test_the_forms_of_transformers_4_and_5_are_one_model(tiny, trained, tmp_path
 @each_dtype
 def test_a_trainer_has_the_servers_logprobs_and_transformers_gradient(tiny, dtype):
     policy, server = copy.deepcopy(tiny.model), load(tiny.folder, dtype=dtype)
+    for parameter in policy.parameters():  # or the reference is another model, whose tokens may take other experts
+        parameter.data = parameter.data.to(getattr(torch, dtype)).float()
     batch = padded([PROMPT, PROMPT[9:20]])
     theirs = gradient_of(policy, batch)
     assert cosine(gradient_of(attach(policy, dtype), batch), theirs) > (0.9999 if dtype == "float32" else 0.995)
     seen = []
     for _ in range(2):
+        assert carry_out(server, update_of(stored_tensors(policy))).ok
         rollouts = [roll_out(server, prompt, 0.7, max_tokens=3) for prompt in (PROMPT, PROMPT[9:20])]
         seen.append(trainer_logprobs(policy, padded([one.tokens for one in rollouts], "left"), 0.7).tolist())
         assert seen[-1] == sampled_logprobs(rollouts)
         torch.optim.SGD(policy.parameters(), 1e-3).step()
-        assert carry_out(server, update_of(stored_tensors(policy))).ok
     assert seen[0][:9] != seen[1][:9]
 
 

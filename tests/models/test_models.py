@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import socket
+import tracemalloc
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ from samebit.scheduler.devices import cpu
 from samebit.tokenizer_manager.chat_template import Conversation
 from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
 
+from support.families import tiny_model
 from support.folders import TOKENS, edit_json, edit_tensors, scores
 from support.models import (
+    FILE,
     errors,
     load,
     reference_logprobs,
@@ -76,6 +79,18 @@ def test_logits_are_computed_in_slices_and_only_for_rows_that_need_them(folder, 
     assert run(scheduler, TOKENS, prompt_logprobs=3)[0] == expected
     run(scheduler, TOKENS, prompt_logprobs=None, max_tokens=1)
     assert sizes == [40, 40, 40, 29, 1]
+
+
+def test_loading_holds_few_tensors_at_a_time(tmp_path):
+    """tracemalloc sees NumPy's memory, and not the kernels'. benchmarks/loading.py measures both."""
+    save(tiny_model("granitemoe", num_hidden_layers=20, intermediate_size=1000), tmp_path)
+    tracemalloc.start()
+    try:
+        load(tmp_path, max_total_tokens=64)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.3 * (tmp_path / FILE).stat().st_size
 
 
 def test_shards_follow_the_index_and_a_missing_one_fails(folder, tmp_path):

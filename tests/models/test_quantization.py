@@ -16,6 +16,7 @@ from samebit.weights.checkpoint import FolderCheckpoint
 from samebit.weights.quantization import Quantization
 from samebit.weights.spellings import Spellings
 
+from support.families import tiny_model
 from support.folders import as_pickles, edit_json, edit_tensors
 from support.models import FILE, carry_out, load, save, tiny_llama
 from support.updates import send
@@ -109,7 +110,7 @@ def quantized(plain, tmp_path_factory):
     edit_tensors(narrow, lambda tensors: tensors | stored)
     edit_json(narrow / "config.json", quantization_config=FP8)
     edit_tensors(wide, lambda old: old | {name: widened_fp8(*pair, torch.bfloat16) for name, pair in pairs.items()})
-    return narrow, load(wide).state.fingerprint
+    return narrow, load(wide).control.state.fingerprint
 
 
 @pytest.fixture
@@ -120,13 +121,30 @@ def folder(quantized, tmp_path):
 def test_fp8_has_the_fingerprint_of_the_widened_checkpoint(plain, quantized):
     narrow, expected = quantized
     scheduler = load(narrow)
-    assert scheduler.state.fingerprint == expected != carry_out(scheduler, UpdateFromDisk(str(plain))).state.fingerprint
+    assert scheduler.control.state.fingerprint == expected != carry_out(scheduler, UpdateFromDisk(str(plain))).state.fingerprint
     assert carry_out(load(plain), UpdateFromDisk(str(narrow))).state.fingerprint == expected
+
+
+def test_mxfp4_has_the_fingerprint_of_the_widened_checkpoint(tmp_path):
+    model = tiny_model("gpt_oss", hidden_size=96, intermediate_size=32).bfloat16()
+    stored = {}
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 3:
+            shape = len(tensor), tensor.shape[2], tensor.shape[1] // 32
+            blocks, scales = torch.randint(256, (*shape, 16)).byte(), torch.randint(118, 124, shape).byte()
+            tensor.copy_(mxfp4.convert_moe_packed_tensors(blocks, scales))
+            stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        else:
+            stored[name] = tensor
+    expected = load(save(model, tmp_path)).control.state.fingerprint
+    save_file(stored, tmp_path / FILE)
+    edit_json(tmp_path / "config.json", quantization_config=MXFP4, dtype=None)
+    assert load(tmp_path).control.state.fingerprint == expected
 
 
 @pytest.mark.slow
 def test_fp8_in_pickles_with_its_scales_in_other_files(folder, quantized):
-    assert load(as_pickles(folder, shards=2)).state.fingerprint == quantized[1]
+    assert load(as_pickles(folder, shards=2)).control.state.fingerprint == quantized[1]
 
 
 @pytest.mark.parametrize(

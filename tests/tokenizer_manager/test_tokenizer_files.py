@@ -44,6 +44,7 @@ def test_the_ids_are_those_of_tokenizer_json(tmp_path, make, model_type, class_n
         ("mistral", {}, ("<s>", "</s>")),
         ("llama", {"tokenizer_class": "GPT2TokenizerFast", "bos_token": None}, (None, "<|endoftext|>")),
         ("qwen3", {"eos_token": "</s>"}, (None, "</s>")),
+        ("qwen3_moe", {}, (None, "<|endoftext|>")),
         ("llama", {"tokenizer_class": "PreTrainedTokenizerFast"}, (None, None)),
     ],
 )
