@@ -149,12 +149,12 @@ def test_two_ranks_have_the_bits_of_one_and_after_an_update_those_of_a_fresh_sta
 def test_the_forms_of_transformers_4_and_5_are_one_model(tiny, trained, tmp_path):
     """`save_pretrained` writes the first by default. The second is the module's, in which experts are fused."""
     fused = save(trained.model, tmp_path, save_original_format=False)
-    server, expected = load(tiny.folder), load(trained.folder).control.state.fingerprint
-    old = server.control.state.fingerprint
-    assert load(fused).control.state.fingerprint == expected != old
+    server, expected = load(tiny.folder), load(trained.folder).control.state.system_fingerprint
+    old = server.control.state.system_fingerprint
+    assert load(fused).control.state.system_fingerprint == expected != old
     for update, fingerprint in (UpdateFromDisk(str(fused)), expected), (update_of(load_file(tiny.folder / FILE)), old):
         done = carry_out(server, update)
-        assert done.ok and done.state.fingerprint == fingerprint, done.message
+        assert done.ok and done.state.system_fingerprint == fingerprint, done.message
 
 
 @each_dtype

@@ -110,7 +110,7 @@ def quantized(plain, tmp_path_factory):
     edit_tensors(narrow, lambda tensors: tensors | stored)
     edit_json(narrow / "config.json", quantization_config=FP8)
     edit_tensors(wide, lambda old: old | {name: widened_fp8(*pair, torch.bfloat16) for name, pair in pairs.items()})
-    return narrow, load(wide).control.state.fingerprint
+    return narrow, load(wide).control.state.system_fingerprint
 
 
 @pytest.fixture
@@ -121,8 +121,8 @@ def folder(quantized, tmp_path):
 def test_fp8_has_the_fingerprint_of_the_widened_checkpoint(plain, quantized):
     narrow, expected = quantized
     scheduler = load(narrow)
-    assert scheduler.control.state.fingerprint == expected != carry_out(scheduler, UpdateFromDisk(str(plain))).state.fingerprint
-    assert carry_out(load(plain), UpdateFromDisk(str(narrow))).state.fingerprint == expected
+    assert scheduler.control.state.system_fingerprint == expected != carry_out(scheduler, UpdateFromDisk(str(plain))).state.system_fingerprint
+    assert carry_out(load(plain), UpdateFromDisk(str(narrow))).state.system_fingerprint == expected
 
 
 def test_mxfp4_has_the_fingerprint_of_the_widened_checkpoint(tmp_path):
@@ -136,15 +136,15 @@ def test_mxfp4_has_the_fingerprint_of_the_widened_checkpoint(tmp_path):
             stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         else:
             stored[name] = tensor
-    expected = load(save(model, tmp_path)).control.state.fingerprint
+    expected = load(save(model, tmp_path)).control.state.system_fingerprint
     save_file(stored, tmp_path / FILE)
     edit_json(tmp_path / "config.json", quantization_config=MXFP4, dtype=None)
-    assert load(tmp_path).control.state.fingerprint == expected
+    assert load(tmp_path).control.state.system_fingerprint == expected
 
 
 @pytest.mark.slow
 def test_fp8_in_pickles_with_its_scales_in_other_files(folder, quantized):
-    assert load(as_pickles(folder, shards=2)).control.state.fingerprint == quantized[1]
+    assert load(as_pickles(folder, shards=2)).control.state.system_fingerprint == quantized[1]
 
 
 @pytest.mark.parametrize(
