@@ -21,8 +21,9 @@ from samebit.scheduler.runner.shard import load_model
 
 PUBLISHED = ["ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMo-2-0425-1B-Instruct", "EleutherAI/pythia-160m"]
 # As many layers and experts as gpt-oss-20b has, but narrower.
-_NARROW = {"num_hidden_layers": 24, "num_local_experts": 32, "hidden_size": 512, "intermediate_size": 512}
-_NARROW |= {"moe_intermediate_size": 512, "num_attention_heads": 8, "vocab_size": 32768, "dtype": "bfloat16"}
+_NARROW: dict[str, Any] = {"dtype": "bfloat16", "vocab_size": 32768, "num_attention_heads": 8}
+_NARROW |= {"num_hidden_layers": 24, "num_local_experts": 32, "hidden_size": 512}
+_NARROW |= {"intermediate_size": 512, "moe_intermediate_size": 512}
 MADE_UP: dict[str, dict[str, Any]] = {
     "fp8": _NARROW | {"model_type": "qwen3_moe", "quantization_config": {"quant_method": "fp8"}},
     "mxfp4": _NARROW | {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
@@ -36,7 +37,8 @@ def write_quantized(method: str, folder: Path) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MADE_UP[method]))
+        config = AutoConfig.for_model(**MADE_UP[method])
+        model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     tensors = {}
     for name, shape in ((name, tensor.shape) for name, tensor in model.state_dict().items()):
         if method == "fp8" and "_proj" in name:
@@ -52,7 +54,7 @@ def write_quantized(method: str, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(MADE_UP[method]))
 
 
-def measure(model: str, dtype: str) -> str:
+def measure(model: str, dtype: Any) -> str:
     """A process has one peak, so this needs a new one."""
     settings = Settings(model_path=model, dtype=dtype, log_format="json")  # which has no progress bar
     device = Cpu(settings, config := prepare_model(settings))
@@ -70,7 +72,7 @@ def measure(model: str, dtype: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*PUBLISHED, *MADE_UP], help="names, folders, fp8 or mxfp4")
-    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--dtype", choices=["auto", "bfloat16", "float32"], default="auto")
     arguments = parser.parse_args()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh:
         for model in arguments.models:

@@ -8,7 +8,7 @@ import sys
 import typing
 from collections.abc import Sequence
 
-from samebit.cli.foreign_flags import add_foreign_flags, log_notes, refuse_unknown, normalise_argv, take_foreign_flags
+from samebit.cli.foreign_flags import add_foreign_flags, log_notes, normalise_argv, refuse_unknown, take_foreign_flags
 from samebit.cli.parsing import Parser, number, whole_number
 from samebit.config.config_json import BadConfig, parse_object
 from samebit.config.keys import Key, Keys

@@ -121,7 +121,11 @@ def folder(quantized, tmp_path):
 def test_fp8_has_the_fingerprint_of_the_widened_checkpoint(plain, quantized):
     narrow, expected = quantized
     scheduler = load(narrow)
-    assert scheduler.control.state.system_fingerprint == expected != carry_out(scheduler, UpdateFromDisk(str(plain))).state.system_fingerprint
+    assert (
+        scheduler.control.state.system_fingerprint
+        == expected
+        != carry_out(scheduler, UpdateFromDisk(str(plain))).state.system_fingerprint
+    )
     assert carry_out(load(plain), UpdateFromDisk(str(narrow))).state.system_fingerprint == expected
 
 

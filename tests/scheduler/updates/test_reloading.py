@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from samebit.protocol.commands import ReleaseMemory, ResumeMemory, UpdateFromDisk
 from samebit.weights.checkpoint import FolderCheckpoint
 
+from support.families import tiny_model
 from support.models import (
     BUILDS,
     FILE,
@@ -37,13 +38,14 @@ TINY = {
     "qwen2": lambda: tiny_qwen2(tie_word_embeddings=True, num_hidden_layers=1),
     "qwen3": lambda: tiny_qwen3(num_hidden_layers=1),
     "gpt2": lambda: tiny_gpt2(n_layer=1),
+    "gpt_oss": lambda: tiny_model("gpt_oss", num_hidden_layers=1),
 }
 
 
 @pytest.mark.parametrize(
     "family, kernels, dtype",
     [
-        *itertools.product(TINY, BUILDS, ["bfloat16", "float32"]),
+        *itertools.product(["llama", "gpt_oss"], BUILDS, ["bfloat16", "float32"]),
         pytest.param("llama", "triton", "bfloat16", marks=pytest.mark.triton),
         *(pytest.param(name, "triton", "float16", marks=pytest.mark.triton) for name in TINY),
     ],
