@@ -77,12 +77,3 @@ def dtype_to_send(name: str, tensor: Any, served: str) -> str:
     """
     own = str(tensor.dtype).removeprefix("torch.")
     return served if own == "float32" and tensor.ndim > 1 and not name.endswith("bias") else own
-
-
-@contextlib.contextmanager
-def update(named_tensors: NamedTensors, version: str | None, _: object) -> Iterator[list[UpdateFromTensors]]:
-    with contextlib.closing(SharedTensors("float32", version)) as shared:
-        for pair in pairs_in(named_tensors):
-            shared.add(*pair)
-        with shared.offered() as action:
-            yield [action]

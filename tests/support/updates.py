@@ -1,12 +1,16 @@
 """Updates to a scheduler in this process."""
 
-from samebit.llm.weights import update
+import contextlib
+
+from samebit.llm.weights import SharedTensors, pairs_in
 
 from support.models import carry_out
 
 
 def send(scheduler, tensors):
     """As `LLM.update_weights` does."""
-    with update(tensors, None, print) as buckets:
-        [done] = [carry_out(scheduler, bucket) for bucket in buckets]
-    return done
+    with contextlib.closing(SharedTensors("float32", None)) as shared:
+        for name, tensor in pairs_in(tensors):
+            shared.add(name, tensor)
+        with shared.offered() as update:
+            return carry_out(scheduler, update)

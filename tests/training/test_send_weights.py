@@ -1,11 +1,13 @@
 """send_weights, to real servers. This file is also the program of each rank of a trainer."""
 
+import copy
 import json
 import os
 import socket
 import subprocess
 import sys
 import urllib.request
+from concurrent.futures import Future
 from pathlib import Path
 
 import psutil
@@ -16,13 +18,16 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from samebit import LLM
+from samebit.llm.client import EngineClient
 from samebit.training import attach, send_weights, sequence_logprobs
 from samebit.training.sync import channels
 from samebit.training.sync.policy import Rounder
 
-from support.models import load, save, tiny_llama
+from support.families import TINY, tiny_config, tiny_model
+from support.models import carry_out, load, randomised, save
 from support.server import children_of, free_ports, launch
 
 KEY = "secret"
@@ -32,7 +37,11 @@ NONE_CHANGED = "Servers that took the new weights: none$"
 
 
 def policy_at(step, **config):
-    policy = tiny_llama(**{"tie_word_embeddings": True} | config)
+    """gpt-oss, whose fused experts are transposed and interleaved, and have stacked biases."""
+    return stepped(tiny_model("gpt_oss", tie_word_embeddings=True, **config), step)
+
+
+def stepped(policy, step):
     with torch.no_grad():
         for parameter in policy.parameters():
             parameter *= 1 + step / 50
@@ -57,6 +66,26 @@ def fresh(policy, folder, dtype="bfloat16"):
 
 def receivers(server):
     return children_of(children_of(server.process.pid)["scheduler"], r"\.(receiver \d)")
+
+
+class InProcess(EngineClient):
+    """A real scheduler without the processes around it, which would take seconds for each family."""
+
+    system_fingerprint = property(lambda self: self.scheduler.control.state.system_fingerprint)
+    weight_version = property(lambda self: self.scheduler.control.state.weight_version)
+
+    def __init__(self, folder):
+        self.scheduler = load(folder, dtype="bfloat16")
+
+    def _command(self, action):
+        (done := Future()).set_result(carry_out(self.scheduler, action))
+        return done
+
+
+def multimodal_gemma():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=copy.deepcopy(tiny_config("gemma3_text")), vision_config=vision)
+    return randomised(config, AutoModelForImageTextToText)
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +124,15 @@ def test_each_way_gives_the_weights_of_a_fresh_start(server, llm, tmp_path):
         joined.append(receivers(server))
     assert joined[0] and joined[0] == joined[2] and not dist.is_initialized()
     assert [path.name for path in (tmp_path / "shared").iterdir()] == ["notes"]
+
+
+@pytest.mark.parametrize("family", [*TINY, "multimodal"])
+def test_each_familys_policy_gives_the_weights_of_a_fresh_start(family, tmp_path):
+    policy = multimodal_gemma() if family == "multimodal" else tiny_model(family)
+    engine = InProcess(save(policy, tmp_path / "first"))
+    before = engine.system_fingerprint
+    assert send_weights(attach(stepped(policy, 1), "bfloat16"), engine, "next") == "next"
+    assert before != engine.system_fingerprint == fresh(policy, tmp_path / "next")
 
 
 def test_an_attached_policy_then_has_the_servers_logprobs(server):
@@ -154,7 +192,7 @@ def test_the_group_is_joined_again_after_a_failure_and_after_a_restart(model, se
         rounding = Rounder.__call__
 
         def killing(self, name, tensor):
-            if name == "model.layers.1.mlp.up_proj.weight":
+            if name == "model.layers.1.mlp.experts.down_proj":
                 psutil.Process(receivers(first)["receiver 0"]).kill()
             return rounding(self, name, tensor)
 

@@ -63,7 +63,7 @@ class GroupChannel:
 
     def flush(self) -> None:
         self._dispatch()
-        self._dispatch()
+        self._await_bucket()
 
     def commit(self, number: int) -> str:
         reply = self._server.post("/end_weight_update", weight_version=self._version)
@@ -88,10 +88,12 @@ class GroupChannel:
         self._server.post("/begin_weight_update", group_name=_NAME, master_port=group.port)
         self._group = group
 
-    def _dispatch(self) -> None:
-        """Waits for the bucket that is under way, and starts the next."""
+    def _await_bucket(self) -> None:
         if self._sending:
             self._sending.result()
+
+    def _dispatch(self) -> None:
+        self._await_bucket()
         self._sending = in_background(self._send, self._bucket) if self._bucket else None
         self._bucket, self._bytes = {}, 0
 
@@ -138,7 +140,8 @@ def _during_call(server: Remote, route: str, body: dict[str, Any], own: Callable
     if call.done():
         call.result()  # its error says more than a closed connection's
     if error := part.exception():
-        raise ServerError(f"the group with {server.name} broke: {str(error).strip().partition(chr(10))[0]}")
+        first_line = str(error).strip().partition("\n")[0]
+        raise ServerError(f"the group with {server.name} broke: {first_line}")
     return part.result()
 
 

@@ -23,13 +23,10 @@ from samebit.weights.parameters import Layout
 
 
 def served_tensors(policy: nn.Module, layout: Layout) -> Iterator[tuple[str, Tensor]]:
-    """Under the policy's own names, without a tied or an extra head. A sharded one is gathered when its turn comes."""
+    """Under the policy's own names, without a tied head, an extra one or a tower. Each is gathered in its turn."""
     for name, tensor in policy.state_dict().items():
         if isinstance(tensor, Tensor) and layout.spellings.shapes(name, tuple(tensor.shape)).keys() & layout.shapes:
-            yield (
-                name,
-                cast(DTensor, tensor.to(_device(tensor))).full_tensor() if isinstance(tensor, DTensor) else tensor,
-            )
+            yield name, _gathered(tensor)
 
 
 def device_of(policy: nn.Module) -> torch.device:
@@ -67,6 +64,10 @@ class Rounder:
 
     def digest(self) -> str:
         return weights_digest(self._hasher.hashes(), self._layout.shapes, self._layout.aliases)
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    return cast(DTensor, tensor.to(_device(tensor))).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _device(tensor: Tensor) -> torch.device:
