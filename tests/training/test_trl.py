@@ -8,9 +8,11 @@ import sys
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from samebit import LLM, SamplingParams
 
+from support.families import tiny_model
 from support.models import load, save, tiny_gpt2, tiny_llama
 from support.server import free_ports, launch
 
@@ -96,6 +98,32 @@ def test_chats_with_cut_completions_masked_and_used_twice(job, model, llm, tmp_p
     assert job.logged(trainer, "clip_ratio/region_mean")[1] > 0  # the second use is off policy
 
 
+def test_a_temperature_that_a_callback_changes_leaves_no_gap(job, model, llm, tmp_path):
+    class Cooling(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.temperature /= 2
+
+    trainer = job.trainer_for(model, tmp_path, trainer_options={"callbacks": [Cooling]}, max_steps=2)
+    job.use_samebit(trainer, llm).train()
+    assert job.gaps(trainer) == [0, 0]
+
+
+def test_a_mixture_of_experts_trains_on_its_load_balancing_loss_with_no_gap(job, tmp_path):
+    model = save(tiny_model("qwen3_moe", moe_intermediate_size=32), tmp_path / "model")  # torch's kernel needs that
+    trainer = job.trainer_for(model, tmp_path, max_steps=2, bf16=False)
+    ids = torch.arange(40, 80).view(4, 10)
+    batch = trainer.model, ids, (ids % 13 > 1).cummax(1).values.long(), 3
+    *_, expected = trainer._get_per_token_logps_and_entropies(*batch, batch_size=2, compute_aux_loss=True)
+    with LLM(model, dtype="float32", threads=1, max_total_tokens=2048) as llm:
+        job.use_samebit(trainer, llm)
+        *_, loss = trainer._get_per_token_logps_and_entropies(*batch, batch_size=2, compute_aux_loss=True)
+        assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+        router = trainer.model.model.layers[0].mlp.gate.weight
+        torch.testing.assert_close(torch.autograd.grad(loss, router), torch.autograd.grad(expected, router))
+        trainer.train()
+    assert job.gaps(trainer) == [0, 0] and min(job.logged(trainer, "aux_loss")) > 0
+
+
 def test_a_rollout_func_finds_the_server_up_to_date(job, model, llm, tmp_path):
     def rollout_func(prompts, trainer):
         sampling = [
@@ -132,6 +160,7 @@ def test_a_server_whose_weights_were_changed_is_not_sampled_from(job, model, llm
         {"min_p": 0.1},
         {"repetition_penalty": 1.1},
         {"generation_kwargs": {"top_p": 0.9}},
+        {"mask_truncated_completions": True, "generation_kwargs": {"stop": ["."]}},
         {"cast_lm_head_to_fp32": True},
         {"neftune_noise_alpha": 5.0},
         {"bf16_full_eval": True},

@@ -27,7 +27,10 @@ def refuse_settings(trainer: Any) -> None:
         "use_liger_kernel": (args.use_liger_kernel, _OWN_FORWARD),
         "cast_lm_head_to_fp32": (args.cast_lm_head_to_fp32, f"{_OWN_FORWARD}, whose logits are float32 already"),
         "neftune_noise_alpha": (args.neftune_noise_alpha, _OWN_FORWARD),
-        "router_aux_loss_coef": (trainer.aux_loss_enabled, "there are no router logits for that loss, so set it to 0"),
+        "mask_truncated_completions": (
+            args.mask_truncated_completions and (args.generation_kwargs or {}).get("stop"),
+            "TRL would take each completion that ends at a `stop` string for a truncated one, and drop it",
+        ),
         "bf16_full_eval": (args.bf16_full_eval, "it rounds weights that the server keeps in float32"),
         "fp16_full_eval": (args.fp16_full_eval, "it rounds the weights otherwise than the server"),
         "optim": ("schedule_free" in args.optim, "a schedule-free one swaps the weights between steps"),

@@ -1,5 +1,6 @@
 """Changes a GRPOTrainer in three places: where it samples, when it sends weights, and how it gets logprobs."""
 
+import functools
 import os
 from typing import Any, TypeVar
 
@@ -37,7 +38,7 @@ def use_samebit(
         attach(grpo.ref_model, dtype)
     # Under use_vllm, TRL takes the sampler's logprobs too, and logs how far its own are from them.
     grpo.use_vllm, grpo.vllm_generation, grpo._last_loaded_step = True, rollouts, -1
-    grpo._get_per_token_logps_and_entropies = _Logprobs(grpo.temperature)
+    grpo._get_per_token_logps_and_entropies = functools.partial(_logprobs, grpo)
     grpo.remove_callback(_SendWeights)
     grpo.add_callback(_SendWeights(rollouts))
     return trainer
@@ -54,31 +55,31 @@ def _refuse_dropout(model: nn.Module) -> None:
         model.train(was_training)
 
 
-class _Logprobs:
+def _logprobs(
+    trainer: Any,
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    logits_to_keep: int,
+    batch_size: int | None = None,
+    compute_entropy: bool = False,
+    compute_aux_loss: bool = False,
+    **others: object,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """GRPOTrainer's `_get_per_token_logps_and_entropies`, whose own would go round the model's forward."""
-
-    def __init__(self, temperature: float) -> None:
-        self._temperature = temperature
-
-    def __call__(
-        self,
-        model: nn.Module,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        logits_to_keep: int,
-        batch_size: int | None = None,
-        compute_entropy: bool = False,
-        **others: object,
-    ) -> tuple[Tensor, Tensor | None, None]:
-        if given := [name for name, value in others.items() if value is not None and value is not False]:
-            raise ValueError(f"samebit does not support {', '.join(given)}")
-        size = batch_size or len(input_ids)
-        parts = [
-            sequence_logprobs(model, ids, mask, temperature=self._temperature, logits_to_keep=logits_to_keep)
-            for ids, mask in zip(torch.split(input_ids, size), torch.split(attention_mask, size), strict=True)
-        ]
-        logprobs, entropy = map(torch.cat, zip(*parts, strict=True))
-        return logprobs, entropy if compute_entropy else None, None
+    if given := [name for name, value in others.items() if value is not None]:
+        raise ValueError(f"samebit does not support {', '.join(given)}")
+    size = batch_size or len(input_ids)
+    parts = [
+        sequence_logprobs(model, ids, mask, None, trainer.temperature, logits_to_keep, compute_aux_loss)
+        for ids, mask in zip(torch.split(input_ids, size), torch.split(attention_mask, size), strict=True)
+    ]
+    logprobs, entropy, *aux_losses = zip(*parts, strict=True)
+    return (
+        torch.cat(logprobs),
+        torch.cat(entropy) if compute_entropy else None,
+        torch.stack(aux_losses[0]).mean() if compute_aux_loss else None,
+    )
 
 
 class _SendWeights(TrainerCallback):
