@@ -7,11 +7,14 @@ from typing import Any
 
 import triton.language as tl
 
+from samebit.kernels.gpu.interpreter_replay import replay_operations
+
 
 def spare_repeated_work(interpreter: Any) -> None:
     _patch_the_language_once(interpreter)
     _remember_types()
-    _remember_promotions(interpreter)
+    _leave_the_arguments_in_place(interpreter.GridExecutor)
+    replay_operations(interpreter)
     interpreter._get_np_dtype = _remembering(interpreter._get_np_dtype, lambda kind: kind.name)
 
 
@@ -49,25 +52,7 @@ def _remember_types() -> None:
     tl.tensor.__init__ = lambda self, handle, type: self.__dict__.update(of_tensor(type), handle=handle)
 
 
-def _remember_promotions(interpreter: Any) -> None:
-    """Triton's rules give the types of an operator's operands once. The broadcasting is left to NumPy."""
-    semantic, builder = interpreter.interpreter_semantic, interpreter.interpreter_builder
-    promote = semantic.binary_op_type_checking_impl
-
-    def kind(value: Any) -> str:
-        return value.type.name if isinstance(value, tl.tensor) else repr(value)
-
-    def converted(value: Any, like: Any) -> Any:
-        if not isinstance(value, tl.tensor):
-            return tl.tensor(interpreter.TensorHandle(like.handle.data.flat[:1], like.dtype), like.type)
-        same = value.dtype.name == like.dtype.name
-        return tl.tensor(value.handle if same else builder.cast_impl(value.handle, like.dtype), like.type)
-
-    samples: dict[object, Any] = {}
-
-    def promoted(left: Any, right: Any, *flags: bool, **options: bool) -> Any:
-        if (key := (kind(left), kind(right), flags, *options.items())) not in samples:
-            samples[key] = promote(left, right, *flags, **options)
-        return converted(left, samples[key][0]), converted(right, samples[key][1])
-
-    semantic.binary_op_type_checking_impl = promoted
+def _leave_the_arguments_in_place(executor: Any) -> None:
+    """It would copy each to the host and back, and they are on the host already."""
+    executor._init_args_hst = lambda _, arguments, options: (arguments, options)
+    executor._restore_args_dev = lambda *_: None
