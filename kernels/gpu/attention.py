@@ -8,7 +8,6 @@ A head's sink joins the total weight after the last merge.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,8 +21,8 @@ from samebit.kernels.gpu.activation import tanh
 from samebit.kernels.gpu.batch import PARTS, Batch, Job, Merge
 from samebit.kernels.gpu.card import Card
 from samebit.kernels.gpu.rope import rotate_and_store
-from samebit.kernels.gpu.transfer import Uploader, dense
-from samebit.kernels.interface import PAGE_SIZE, Span
+from samebit.kernels.gpu.transfer import dense
+from samebit.kernels.interface import PAGE_SIZE
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 _JOB, _MERGE = tl.constexpr(len(Job._fields)), tl.constexpr(len(Merge._fields))
@@ -82,13 +81,13 @@ def _attend(
     lines, columns = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
     at = tl.arange(0, BLOCK)
     in_page = at[:, None] % _PAGE_SIZE * SIZE + columns
-    tables_ptr = jobs_ptr + tl.load(counts_ptr + 2 + sliding)
     # What the compiler would hoist out of this loop takes registers that the inner one needs.
     for number in tl.range(tl.program_id(0), tl.load(counts_ptr), tl.num_programs(0), disable_licm=True):
         offsets = (lines // GROUP * KV_HEADS * GROUP + lines % GROUP)[:, None] * SIZE + columns
         job = jobs_ptr + number * _JOB
         row, tokens, position, table = tl.load(job), tl.load(job + 1), tl.load(job + 2), tl.load(job + 3)
         first_key, end_key, part = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
+        table += tl.load(counts_ptr + 2 + sliding)
         oldest = tl.maximum(position - window + 1, 0)  # the pages before it may be another sequence's by now
         first_key = tl.maximum(first_key, oldest // BLOCK * BLOCK)
         start = (row.to(tl.int64) * KV_HEADS + kv_head) * GROUP * SIZE
@@ -104,7 +103,7 @@ def _attend(
                 top, weight, sums = _fresh(HEIGHT, WIDTH)
 
             page = tl.minimum(first // _PAGE_SIZE + at // _PAGE_SIZE, (end_key - 1) // _PAGE_SIZE)
-            pages = tl.load(tables_ptr + table + page).to(tl.int64)
+            pages = tl.load(jobs_ptr + (table + page)).to(tl.int64)
             sources = (pages * KV_HEADS + kv_head)[:, None] * (_PAGE_SIZE * SIZE) + in_page
             written = ((at >= oldest - first) & (at < end_key - first))[:, None] & (columns < SIZE)
             keys = tl.load(keys_ptr + sources, mask=written, other=0.0)
@@ -170,9 +169,9 @@ def _copy_page(
 class Attention:
     """The KV pool, and attention over it."""
 
-    def __init__(self, pool: torch.Tensor, heads: int, sliding: bool, uploader: Uploader, card: Card) -> None:
+    def __init__(self, pool: torch.Tensor, heads: int, sliding: bool, card: Card) -> None:
         """`pool` is [layers, 2, pages, kv_heads, PAGE_SIZE, head_size], and may hold anything to begin with."""
-        self._pool, self.sliding, self._uploader = pool, sliding, uploader
+        self._pool, self.sliding = pool, sliding
         self._layers = [(keys, values) for keys, values in pool]
         _, _, self.pages, self._kv_heads, _, self._size = pool.shape
         self._group = heads // self._kv_heads
@@ -184,9 +183,6 @@ class Attention:
         self._programs_for_parts = ceil_div(2 * card.processors, self._kv_heads)
         self._part_sums = pool.new_empty((PARTS, heads, self._size), dtype=torch.float32)
         self._part_scales = pool.new_empty((PARTS, heads, 2), dtype=torch.float32)
-
-    def batch(self, spans: list[Span], wanted: Sequence[int] = ()) -> Batch:
-        return Batch(spans, wanted, [self], self._uploader)
 
     def __call__(
         self,

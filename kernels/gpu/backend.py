@@ -100,7 +100,7 @@ class TritonKernels:
         self, layers: int, heads: int, kv_heads: int, head_size: int, pages: int, sliding: bool = False
     ) -> Attention:
         pool = torch.empty((layers, 2, pages, kv_heads, PAGE_SIZE, head_size), dtype=self._dtype, device=self._device)
-        return Attention(pool, heads, sliding, self._uploader, card_of(self._device))
+        return Attention(pool, heads, sliding, card_of(self._device))
 
     def batch(self, spans: list[Span], wanted: Sequence[int], pools: Sequence[interface.Attention]) -> Batch:
         return Batch(spans, wanted, cast(Sequence[Attention], pools), self._uploader)
