@@ -79,6 +79,12 @@ def pinned(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor) if tensor.is_cuda else tensor
 
 
+def download_into(target: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Copies a flat tensor to ordinary host memory, and pins only a piece at a time."""
+    for part, piece in zip(torch.split(target, _PIECE), torch.split(tensor, _PIECE), strict=True):
+        part.copy_(pinned(piece))
+
+
 def download(tensor: torch.Tensor) -> Callable[[], NDArray[Any]]:
     """Queues the copy. The function waits for just that, and not for what was queued after it."""
     if not tensor.is_cuda:

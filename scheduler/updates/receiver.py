@@ -14,11 +14,11 @@ import torch
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed import distributed_c10d as c10d
 
+from samebit.kernels.gpu.transfer import download_into
 from samebit.processes.child import signal_when_orphaned
 from samebit.protocol.commands import JoinGroup, Tensor
 
 _PATIENCE = datetime.timedelta(days=1)  # the scheduler keeps the time
-_PIECE = 1 << 22  # elements that leave a GPU at once, through pinned memory
 
 
 def main(number: int) -> None:
@@ -70,8 +70,7 @@ class _Member:
             landing.view(torch.uint8).fill_(0xFF)  # a NaN in every float type, so that too short a broadcast shows
             self._group.broadcast(landing, 0).wait()
             if landing is not target:
-                for part, piece in zip(torch.split(target, _PIECE), torch.split(landing, _PIECE), strict=True):
-                    part.copy_(torch.empty_like(part, pin_memory=True).copy_(piece))
+                download_into(target, landing)
 
 
 if __name__ == "__main__":
