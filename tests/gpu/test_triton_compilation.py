@@ -1,48 +1,102 @@
-"""Every kernel that serving a real model's shape launches, compiled for real GPUs by the Triton that is installed."""
+"""Every kernel that a real model's shape or a family launches, compiled for real GPUs by the installed Triton."""
 
 import json
 import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from shapes import SHAPES, write_shape
+from shapes import OTHER_SHAPES, SHAPES
 
 from samebit.kernels import gpu
 
+from support.families import TINY, tiny_config
 from support.wgmma import reads_too_early
 
 pytestmark = pytest.mark.slow
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}  # for one block
 TENSOR_CORES = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma", 120: "mma.sync"}
 KERNELS = {"_multiply", "_add_segments", "_attend", "_merge_parts", "_normalise", "_rotations", "_rotate_and_store"}
-KERNELS |= {"_copy_page", "draw_tokens", "log_softmax"}
-CASES = [(shape, "bfloat16", sm) for shape in SHAPES for sm in (80, 90, 100)]
-CASES += [("Llama-3.1-8B", dtype, sm) for dtype in ("float16", "float32") for sm in (80, 90, 100)]
-CASES += [("Qwen3-0.6B", "bfloat16", sm) for sm in (86, 120)]
+KERNELS |= {"_copy_page", "_activate", "draw_tokens", "log_softmax"}
+OF_EXPERTS = {"_route", "_group", "_multiply_pairs", "_combine"}
+FURTHER_KERNELS = dict.fromkeys(["Qwen3-30B-A3B", "gpt-oss-20b", "GLM-4.5-Air"], OF_EXPERTS)
+FURTHER_KERNELS["Gemma-2-9B"] = {"_soft_cap"}
+SPILLED_BYTES = {("_attend", "GLM-4.5-Air", 90, "3.6"): 8}  # with twelve query heads to a KV head
+REAL = SHAPES | OTHER_SHAPES
+CASES = [("Llama-3.1-8B", dtype, sm) for dtype in ("bfloat16", "float16", "float32") for sm in (80, 90, 100)]
+CASES += [(shape, "bfloat16", sm) for shape in REAL if shape != "Llama-3.1-8B" for sm in (80, 90, 100)]
+CASES += [("Qwen3-30B-A3B", "bfloat16", sm) for sm in (86, 120)]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """Returns what a config's kernels are like, once it has checked what must hold for any."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    command, compiler = [sys.executable, "-m", "support.ahead_of_time"], None
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[1]}
+
+    def kernels_of(keys, dtype, sm, every_size=False):
+        nonlocal compiler
+        compiler = compiler or subprocess.Popen(command, env=environment, **options)
+        print(json.dumps([keys, dtype, sm, every_size]), file=compiler.stdin, flush=True)
+        if not (reply := compiler.stdout.readline()):
+            compiler = compiler.communicate() and None
+            pytest.fail("the compiler has ended")
+        for kernel in (kernels := json.loads(reply)):
+            assert kernel["at_start"] or kernel["name"] == "_activate", kernel  # which is the trainer's
+            assert kernel["shared"] <= SHARED_BYTES[sm] and kernel["early_reads"] == [], kernel
+        # These add up rows with a tree of the compiler's choosing, so no batch may get a binary of its own, nor may
+        # the trainer's logprobs.
+        names = [kernel["name"] for kernel in kernels]
+        assert [names.count(name) for name in ("_attend", "draw_tokens", "log_softmax")] == [1, 1, 1]
+        assert names.count("_route") <= 1
+        return kernels
+
+    yield kernels_of
+    if compiler:
+        compiler.kill()
+        compiler.communicate()
+
+
+def check_real_shape(compiled, shape, dtype, sm, every_size=False):
+    kernels = compiled(REAL[shape] | {"num_hidden_layers": 2}, dtype, sm, every_size)
+    names = [kernel["name"] for kernel in kernels]
+    assert set(names) == KERNELS | FURTHER_KERNELS.get(shape, set())
+    # One for the rows, one if the heads have norms, and one if a block's result has.
+    assert names.count("_normalise") == 1 + shape.startswith(("Qwen3", "Gemma-3")) + shape.startswith("Gemma")
+    for kernel in kernels:
+        assert kernel["stack"] <= 256, kernel
+        if kernel["name"] in ("_multiply", "_multiply_pairs", "_attend"):
+            half, short = dtype != "float32", kernel["name"] == "_attend" and REAL[shape]["head_dim"] > 128
+            spilled = SPILLED_BYTES.get((kernel["name"], shape, sm, version("triton")[:3]), 0)
+            # The tile for such heads has too few lines for the newer tensor cores.
+            assert kernel["tensor_cores"] == ["mma.sync" if short else TENSOR_CORES[sm]] * half, kernel
+            assert (kernel["prefetches"] and kernel["stack"] <= spilled) or not half, kernel
+
+
+def test_the_shapes_launch_every_kernel_that_there_is():
+    sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.rglob("*.py"))
+    launched = re.findall(r"^ +(?:\w+\.)?(\w+)\[.*\]\(", sources, re.MULTILINE)
+    assert set(launched) == KERNELS.union(*FURTHER_KERNELS.values())
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_size_of_matmul_fits_an_h100(compiled, shape):
+    check_real_shape(compiled, shape, "bfloat16", 90, every_size=True)
 
 
 @pytest.mark.parametrize(("shape", "dtype", "sm"), CASES)
-def test_every_kernel_compiles_before_serving_and_fits_the_card(tmp_path, shape, dtype, sm):
-    folder = write_shape(shape, tmp_path, num_hidden_layers=2, tie_word_embeddings=True)
-    command = [sys.executable, "-P", Path(__file__).parents[1] / "support/ahead_of_time.py", folder, dtype, str(sm)]
-    kernels = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+def test_a_real_shape_compiles_before_serving_and_fits_the_card(compiled, shape, dtype, sm):
+    check_real_shape(compiled, shape, dtype, sm)
 
-    names = [kernel["name"] for kernel in kernels]
-    sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.rglob("*.py"))
-    assert set(names) == KERNELS == set(re.findall(r"^ +(?:\w+\.)?(\w+)\[.*\]\(", sources, re.MULTILINE))
-    # These add up rows with a tree of the compiler's choosing, so no batch may get a binary of its own.
-    assert [names.count(name) for name in ("_attend", "draw_tokens", "log_softmax")] == [1, 1, 1]
-    assert names.count("_normalise") == (2 if shape.startswith("Qwen3") else 1)
-    for kernel in kernels:
-        assert reads_too_early(kernel.pop("ir")) == [], kernel
-        assert kernel["at_start"] and kernel["shared"] <= SHARED_BYTES[sm] and kernel["stack"] <= 256, kernel
-        if kernel["name"] in ("_multiply", "_attend"):
-            half = dtype != "float32"
-            assert kernel["tensor_cores"] == [TENSOR_CORES[sm]] * half, kernel
-            assert (kernel["prefetches"] and kernel["stack"] == 0) or not half, kernel
+
+@pytest.mark.parametrize("family", TINY)
+def test_a_family_compiles_before_serving(compiled, family):
+    """Its sizes are not aligned, so it is not held to a real shape's speed."""
+    assert {"_multiply", "_normalise"} < {kernel["name"] for kernel in compiled(tiny_config(family), "bfloat16", 90)}
 
 
 DOT = "%new = ttng.warp_group_dot %a, %b, %sums {isAsync = true} : tensor"

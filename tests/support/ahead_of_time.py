@@ -1,27 +1,41 @@
-"""Starts a real runner whose launches compile for a GPU and do not run. Prints what was compiled, as JSON.
+"""Starts real runners whose launches compile for a GPU and do not run, on tensors that have a shape and no memory.
 
+Each line of its input is a case, and the reply lists the kernels that it launched; both are JSON. Cases share binaries.
 It is a program of its own, since one process cannot hold both Triton's interpreter and its compiler.
+A forward pass that brought a value to the host, as no CUDA graph may, would fail here, since the tensors have none.
 """
 
+import functools
 import json
 import re
 import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from typing import get_args
+from unittest import mock
 
 import numpy as np
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from samebit.base.generation import GenerationParams
 from samebit.config.settings import Settings
-from samebit.engine import prepare_model
 from samebit.kernels.gpu.sampling.queries import QueryResults
-from samebit.kernels.interface import Draw, Score, Span
+from samebit.kernels.interface import Activation, Draw, Score, Span
+from samebit.models.config import model_config_of
 from samebit.scheduler.devices.gpu import Cuda, Interpreter
-from samebit.scheduler.runner.interface import Forward, LogitQueries
+from samebit.scheduler.runner.interface import Forward, LogitQueries, PageCopy
 from samebit.scheduler.runner.runner import ModelRunner
+from samebit.weights.served import ServedParameters
+
+from support.wgmma import reads_too_early
+
+# The kernels that take longest to compile, and their constants that are only strides and the bounds of loops.
+SIZES = dict.fromkeys(["_multiply", "_add_segments"], ("INPUTS", "COLUMNS", "OUTPUTS", "SEGMENT"))
+SIZES |= dict.fromkeys(["draw_tokens", "log_softmax"], ("SIZE",))
+BINARIES = {}
 
 
 class Compiling(Interpreter):
@@ -29,32 +43,62 @@ class Compiling(Interpreter):
 
     def kv_bytes(self, largest_step):
         largest_step()
-        return super().kv_bytes(largest_step)
+        return 1 << 34, 1 << 34
 
 
-def compile_for(capability):
-    """Returns the set that each launch adds its kernel to."""
-    target, kernels, run = GPUTarget("cuda", capability, 32), set(), triton.JITFunction.run
-    driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
+class Weightless(ServedParameters):
+    def _values(self, sources, shares):
+        parts = [source.arrange(torch.empty(source.shape, device="meta")) for source in sources]
+        return torch.cat([x.repeat(of.repeats, 1) if of.repeats else x for x, of in zip(parts, sources, strict=True)])
+
+    def _is_tied(self, embedding):
+        return True
+
+
+def form_of(name, parameters):
+    """What shapes a kernel's code: all but its sizes, and of those whether they are aligned and how its loops end."""
+    sizes = {size: parameters[size][1] for size in SIZES.get(name, ()) if size in parameters}
+    form = parameters | {size: value % 16 == 0 for size, value in sizes.items()}
+    if name == "_multiply":
+        segment = sizes["SEGMENT"] * parameters["STEP"][1]
+        form["SEGMENT"] = sizes["INPUTS"] % segment == 0, sizes["INPUTS"] > segment
+        if parameters["SPREAD"][1]:  # which leaves these to `_add_segments`
+            form |= dict.fromkeys(["bias_ptr", "residual_ptr", "ACTIVATION", "OUTPUTS"])
+    return form
+
+
+def compile_for(capability, every_size, launched):
+    """`launched` gets a binary for each that a card would need. Unless `every_size`, the first of a form stands in."""
+    target, run = GPUTarget("cuda", capability, 32), triton.JITFunction.run
+    # Triton keeps binaries by device, so the capability is the device's number too.
+    driver = {"get_current_device": lambda: capability, "get_current_stream": int, "get_current_target": lambda: target}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
-    triton.JITFunction.run = lambda *args, **options: kernels.add(run(*args, **options | {"warmup": True}))
-    return kernels
+
+    def launch(kernel, *arguments, grid, warmup, **keywords):
+        *_, bind = kernel.device_caches[capability]
+        names, specialization, options = bind(*arguments, **keywords)
+        parameters, kind = dict(zip(names, specialization, strict=True)), (capability, kernel.__name__, str(options))
+        exact, form = ((*kind, str(key)) for key in (parameters, form_of(kernel.__name__, parameters)))
+        if exact not in BINARIES and (every_size or form not in BINARIES):
+            BINARIES[exact] = BINARIES[form] = run(kernel, *arguments, grid=grid, warmup=True, **keywords)
+        launched[exact] = BINARIES.get(exact, BINARIES[form])
+
+    return mock.patch.object(triton.JITFunction, "run", launch)
 
 
 def serve_assorted_steps(runner):
-    bias = np.int32([1, 2, 3]), np.float32([1, 2, 3])
+    bias, pages = (np.int32([1, 2, 3]), np.float32([1, 2, 3])), list(range(128))
     for length, spans in (1, 1), (1, 3), (16, 1), (17, 1), (1, 255), (100, 5), (1023, 1), (1024, 2):
-        rows = length * spans
+        rows, span = length * spans, Span([0] * length, 700, pages, window_pages=pages)
         for wanted in 0, 1, rows:
-            forward = Forward(
-                [(spans % 128, 16)], [Span([0] * length, 700, list(range(128)))] * spans, list(range(wanted))
-            )
-            runner.submit(LogitQueries(), forward)
+            copies = [PageCopy(spans % 128, 16, sliding) for sliding in (False, True)]
+            runner.submit(LogitQueries(), Forward(copies, [span] * spans, list(range(wanted))))
             params = GenerationParams(logprobs=rows % 21, logprobs_mode="processed", listed_tokens=(1,) * (spans % 4))
             draws = [Draw(row, params, 0, 0, bias) for row in range(wanted)]
             runner.submit(LogitQueries([Score(row, 0, 0) for row in range(wanted)], draws), Forward())()
 
 
+@functools.cache
 def facts(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -67,17 +111,31 @@ def facts(kernel):
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\b", ptx))),
         "prefetches": bool(re.search(r"async_wait .*num = [1-9]", kernel.asm["ttgir"])),
-        "ir": kernel.asm["ttgir"],
+        "early_reads": reads_too_early(kernel.asm["ttgir"]),
     }
 
 
+def launch_a_trainers_kernels(kernels, vocab_size):
+    logits = torch.empty(3, vocab_size, device="meta")
+    kernels.logprobs(logits, logits[:, 0].int(), 0.7)
+    for activation in get_args(Activation):
+        kernels.activate(logits.new_empty(3, 28672), activation)
+
+
+def compile_case(keys, dtype, capability, every_size):
+    config, launched = model_config_of(keys, dtype), {}
+    settings = Settings(model_path="", dtype=dtype, load_format="dummy", max_total_tokens=2048)
+    with compile_for(capability, every_size, launched):
+        runner = ModelRunner(config, settings, Compiling("meta", settings, config))
+        at_start = set(launched)
+        serve_assorted_steps(runner)
+        launch_a_trainers_kernels(runner.device.kernels, config.vocab_size)
+    return [facts(binary) | {"at_start": key in at_start} for key, binary in launched.items()]
+
+
 if __name__ == "__main__":
-    folder, dtype, capability = sys.argv[1:]
-    kernels = compile_for(int(capability))
-    settings = Settings(model_path=folder, dtype=dtype, load_format="dummy", max_total_tokens=2048)
-    config = prepare_model(settings)
     QueryResults.wait = lambda _: ([], [])  # nothing has run
-    runner = ModelRunner(config, settings, Compiling("cpu", settings, config))
-    at_start = set(kernels)
-    serve_assorted_steps(runner)
-    print(json.dumps([facts(kernel) | {"at_start": kernel in at_start} for kernel in kernels]))
+    mock.patch("samebit.scheduler.runner.shard.ServedParameters", Weightless).start()
+    mock.patch("samebit.scheduler.runner.fingerprint.weights_digest", return_value="0").start()
+    for line in sys.stdin:
+        print(json.dumps(compile_case(*json.loads(line))), flush=True)
