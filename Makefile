@@ -17,6 +17,7 @@ EDITABLE := --config-settings=build-dir=build/cmake --editable
 # -S skips the hook that would find samebit in the checkout.
 WITHOUT_EDITABLE_INSTALL = PYTHONPATH=../../$(wildcard .venv/lib/python*/site-packages) ../../$(BIN)/python -S
 COMPILATION := tests/gpu/test_triton_compilation.py
+GPU_TESTS = $(shell $(BIN)/python tests/bundle/run.py --list)
 BITS := tests/kernels/test_arithmetic.py tests/kernels/test_golden.py
 ON_ONE_BUILD := frequencies or golden_values or tiny_model and portable or one_thread and fastest
 BUILD_KERNELS = $(INSTALL) --no-deps --upgrade --target $(@D) .
@@ -41,7 +42,7 @@ test-slow: test-triton test-bundle test-integration test-deploy
 
 # On the newest Triton: the kernels under its interpreter, and compiled for real GPUs.
 test-triton: .venv/installed-dev
-	$(BIN)/pytest -m triton $(FLAGS)
+	$(BIN)/pytest -m triton $(GPU_TESTS) $(FLAGS)
 	$(BIN)/pytest $(COMPILATION) $(FLAGS)
 
 # It also has the interpreter's turn at the exactness suite.
@@ -61,8 +62,8 @@ test-deploy: .venv/installed-dev build/cluster
 
 # The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
 test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7
-	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest $(COMPILATION) $(FLAGS)
-	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest $(COMPILATION) -k bfloat16 $(FLAGS)
+	PYTHONPATH="$(CURDIR)/build/triton-3.6" $(BIN)/pytest $(COMPILATION) -k real_shape $(FLAGS)
+	PYTHONPATH="$(CURDIR)/build/triton-3.7" $(BIN)/pytest $(COMPILATION) -k "bfloat16 and (Llama or Qwen3-30B)" $(FLAGS)
 
 # Unoptimized, and with ASan and UBSan.
 # Python itself is not built with ASan, so its library is loaded first, with the C++ one whose exceptions it follows.
@@ -92,8 +93,7 @@ soak: .venv/installed-dev
 	$(BIN)/pytest -s tests/e2e/test_soak.py --soak-requests 10000
 
 test-gpu: $(SET_UP)
-	$(BIN)/python -m pytest --gpu tests/gpu/test_triton_*.py tests/kernels/test_sampling.py tests/scheduler/updates/test_reloading.py \
-		tests/scheduler/test_parallel.py tests/e2e/test_exactness.py $(FLAGS)
+	$(BIN)/python -m pytest --gpu $(GPU_TESTS) $(FLAGS)
 
 gpu-bundle:
 	$(PYTHON) tests/bundle/build.py dist

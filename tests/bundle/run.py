@@ -16,12 +16,20 @@ import venv
 from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parent
+# Every file with tests for a GPU. `make test-gpu` runs the same.
 TESTS = {
     "smoke": ["gpu/test_triton_smoke.py"],
-    "kernels": ["gpu/test_triton_kernels.py", "kernels/test_sampling.py", "gpu/test_triton_models.py"],
+    "kernels": [
+        "gpu/test_triton_kernels.py", "gpu/test_triton_experts.py", "gpu/test_triton_rows.py",
+        "kernels/test_sampling.py",
+    ],
     "exactness": ["e2e/test_exactness.py"],
-    "trainer": ["gpu/test_triton_updates.py", "scheduler/updates/test_reloading.py", "scheduler/test_parallel.py"],
-}
+    "models": ["gpu/test_triton_models.py", "models/test_families.py", "scheduler/test_real_routes.py"],
+    "trainer": [
+        "training/test_equality.py", "gpu/test_triton_updates.py", "scheduler/updates/test_reloading.py",
+        "scheduler/test_parallel.py",
+    ],
+}  # fmt: skip
 BENCHMARKS = {"benchmark": "gpu_speed.py", "profile": "gpu_profile.py"}
 STAGES = [*TESTS, *BENCHMARKS]  # in order of value, for a machine that may be taken away
 MOST_WORKERS = 8  # each holds a model or two on the card
@@ -41,13 +49,16 @@ def install(folder):
     return python
 
 
+def files_of(*stages):
+    return [f"tests/{name}" for stage in stages for name in TESTS[stage]]
+
+
 def arguments_of(stage, options):
     if stage in BENCHMARKS:
         return [f"benchmarks/{BENCHMARKS[stage]}"]
     chosen = ["-k", "triton or interpreter"] if options.interpreter else ["--gpu"]
     workers = 0 if stage == "smoke" else options.workers
-    files = [f"tests/{name}" for name in TESTS[stage]]
-    return ["-m", "pytest", "--verbose", "--durations=10", f"--numprocesses={workers}", *chosen, *files]
+    return ["-m", "pytest", "--verbose", "--durations=10", f"--numprocesses={workers}", *chosen, *files_of(stage)]
 
 
 def run(command, report, seconds):
@@ -79,11 +90,15 @@ def parse_options():
     workers = min(MOST_WORKERS, len(os.sched_getaffinity(0)) // 2)
     parser.add_argument("--workers", type=int, default=workers, help="tests that run at once (default: %(default)s)")
     parser.add_argument("--interpreter", action="store_true", help="rehearse without a GPU, on tiny models")
+    parser.add_argument("--list", action="store_true", help="print the files of tests, and run nothing")
     return parser.parse_args()
 
 
 def main():
     options = parse_options()
+    if options.list:
+        print(*files_of(*TESTS))
+        return
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would the stages
     os.environ.update(PYTHONUNBUFFERED="1", HF_HUB_OFFLINE="1", TRITON_INTERPRET=str(int(options.interpreter)))
     try:

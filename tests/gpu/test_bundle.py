@@ -8,16 +8,46 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
+import sysconfig
+import venv
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
 from bundle import run
+from packaging.requirements import Requirement
 
-pytestmark = pytest.mark.slow
 OFFLINE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
+def top_level_paths(name):
+    """Of an installed distribution, and of all that it requires but Triton."""
+    installed = distribution(name)
+    paths = {Path(installed.locate_file(file.parts[0])) for file in installed.files}
+    for needed in map(Requirement, installed.requires or []):
+        if needed.name != "triton" and (not needed.marker or needed.marker.evaluate({"extra": ""})):
+            paths |= top_level_paths(needed.name)
+    return {path for path in paths if path.name not in ("..", "__pycache__")}
+
+
+def bare_python(folder):
+    """Links to this environment's torch and NumPy, which would take a minute to install."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    for path in top_level_paths("torch") | top_level_paths("numpy"):
+        (packages / path.name).symlink_to(path)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--quiet", "--no-compile"]
+    subprocess.run([*pip, "--no-deps", "triton==3.6.*"], check=True)
+    return folder / "bin/python"
+
+
+def test_the_stages_have_every_file_with_tests_for_a_gpu():
+    checkout = Path(__file__).parents[2]
+    files = [file for file in checkout.glob("tests/**/test_*.py") if re.search(r"mark\.(triton|gpu)", file.read_text())]
+    assert sorted(str(file.relative_to(checkout)) for file in files) == sorted(run.files_of(*run.TESTS))
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(3000)
 def test_every_stage_passes(tmp_path, monkeypatch):
     monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "SAMEBIT_PORTABLE_ONLY=ON")  # the others would add 1 MB, and minutes
@@ -25,15 +55,12 @@ def test_every_stage_passes(tmp_path, monkeypatch):
     archive = tmp_path / "samebit-gpu.tar.gz"
     assert archive.stat().st_size < 60e6
     shutil.unpack_archive(archive, tmp_path, filter="data")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "host"], check=True)
-    python, torch = tmp_path / "host/bin/python", f"torch=={version('torch').partition('+')[0]}"
-    subprocess.run(
-        [python, "-m", "pip", "install", "--quiet", "--no-compile", torch, "triton==3.6.*", "numpy"], check=True
-    )
+    python = bare_python(tmp_path / "host")
 
     rehearsal = [python, tmp_path / "samebit-gpu/run.py", "--interpreter", "--workers", "0", "--seconds", "1200"]
     status = subprocess.run([*OFFLINE, *rehearsal, "--reports", tmp_path / "reports"]).returncode
     reports = {path.stem: path.read_text() for path in (tmp_path / "reports").iterdir()}
+    print(reports["summary"])
     failed = [stage for stage in run.STAGES if not re.search(f"^{stage} +passed", reports["summary"], re.MULTILINE)]
     assert (status, failed) == (0, []), "".join(reports[stage][-5000:] for stage in failed)
     for line in "matmul down", "attention, ", "sampling top-p", "tokens/s; ":
@@ -41,6 +68,7 @@ def test_every_stage_passes(tmp_path, monkeypatch):
     assert "µs of kernels" in reports["profile"]
 
 
+@pytest.mark.slow
 def test_a_stage_that_fails_or_hangs_does_not_stop_the_rest(tmp_path, monkeypatch):
     programs = {"smoke": "print('broken'); exit(3)", "kernels": "import signal; signal.pause()", "profile": "print(1)"}
     monkeypatch.setattr(os, "environ", os.environ.copy())

@@ -92,6 +92,19 @@ def test_experts_match_the_reference(dtype, rows, top_k, inputs, columns, activa
     assert_close(combined, expected, "float32", atol=2e-5)
 
 
+@pytest.mark.parametrize("chosen", [0, 2, 4, None])
+def test_all_rows_go_to_one_expert_and_the_others_are_not_read(chosen):
+    """With none chosen, all five tie, and the first wins."""
+    case, expert = Case("bfloat16", 130, 1, 9, 6, "none"), chosen or 0
+    case.logits = torch.tensor([[float(one == chosen) for one in range(5)]] * 130)
+    case.weight[torch.arange(5) != expert] = torch.nan
+    assert route(case.logits, case.routing).bounds.tolist() == [0] * (expert + 1) + [130] * (5 - expert)
+    expanded, combined = case.run(case.layer())
+    weight, bias = case.weight[expert], case.bias[expert]
+    assert_close(expanded[:, 0], case.x @ weight.T + bias, "float32", atol=2e-6)
+    assert_close(combined, case.pairs[:, 0] @ weight.T + bias + case.residual, "float32", atol=2e-6)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_pair_has_the_same_bits_beside_any_others_and_in_a_ranks_share(dtype):
     case = Case(dtype, 70, 2, 70, 40, "gated_silu", make=torch.randn)
