@@ -22,6 +22,12 @@ _OTHERS = {
 
 
 def replay_operations(interpreter: Any) -> None:
+    def patch(owner: Any, name: str, operation: Callable[..., Any], *_: object) -> None:
+        """Triton 3.6 gives each operation a semantic of its own, whose calls no recording would see."""
+        shared = {"_semantic": interpreter.interpreter_semantic}
+        setattr(owner, name, lambda *arguments, **options: operation(*arguments, **options | shared))
+
+    interpreter._patch_attr = patch
     for names, elementwise in (_ELEMENTWISE, True), (_OTHERS, False):
         for owner in names:
             for name in names[owner]:
