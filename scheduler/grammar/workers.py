@@ -49,7 +49,8 @@ class WorkerProcess:
     def receive(self, timeout: float) -> Reply | None:
         self._channel.settimeout(timeout)
         try:
-            packet = self._channel.recv(_LONGEST_REPLY)
+            # A worker may answer and end during one call, which then reports the end ahead of the answer.
+            packet = self._channel.recv(_LONGEST_REPLY) or self._channel.recv(_LONGEST_REPLY)
         except (BlockingIOError, TimeoutError):
             return None
         except ConnectionResetError:  # it left a token unread. Its last words, if any, come next

@@ -6,15 +6,21 @@ import errno
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
+import msgspec
 import psutil
 import pytest
 from costly_requests import GRAMMARS
 
+from samebit.config.limits import Limits
 from samebit.scheduler.grammar import workers
+from samebit.scheduler.grammar.interface import Refusal
+from samebit.scheduler.grammar.workers import WorkerProcess
 
 from support.client import COMPLETIONS, events, refusal, streamed, until, whole
 from support.scripted import Ring
+from support.server import watching
 from support.toy_tokenizers import ids
 
 BODY = {"prompt": "Sea", "seed": 1, "max_tokens": 12, "logprobs": 1}
@@ -132,10 +138,12 @@ async def test_killed_processes_fail_only_their_own_choice_with_a_500_and_come_b
     async with serving() as (_, client):
         asking = asyncio.create_task(client.post(COMPLETIONS, json=ENDLESS).__aenter__())
         await until(lambda: len(processes()) == 3)
-        for process in processes():
-            process.kill()
-        assert (await asking).status == 500 and "was killed" in await (await asking).text()
-        await until(lambda: not processes())
+        killed = processes()
+        with watching({process: process.pid for process in killed}) as ended:  # orphans leave the list before they end
+            for process in killed:
+                process.kill()
+            assert (await asking).status == 500 and "was killed" in await (await asking).text()
+            await until(lambda: ended(0) and not processes())
         await whole(client, **ENDLESS | {"max_tokens": 5})
 
 
@@ -151,3 +159,9 @@ async def test_a_worker_that_cannot_start_fails_only_its_request(monkeypatch):
                 response = await client.post(COMPLETIONS, json=body)
                 assert response.status == 500 and "Too many open files" in await response.text()
         await whole(client, **WORDS)
+
+
+def test_a_workers_last_answer_counts_even_if_its_end_is_reported_first():
+    answer = Refusal("it has look-around")
+    channel = mock.Mock(**{"recv.side_effect": [b"", msgspec.msgpack.encode(answer)]})
+    assert WorkerProcess(Limits(), channel).receive(0) == answer
