@@ -20,6 +20,7 @@ from samebit.kernels.gpu import UNFUSED
 from samebit.kernels.gpu.activation import tanh
 from samebit.kernels.gpu.batch import PARTS, Batch, Job, Merge
 from samebit.kernels.gpu.card import Card
+from samebit.kernels.gpu.interpreter import INTERPRETED
 from samebit.kernels.gpu.rope import rotate_and_store
 from samebit.kernels.gpu.transfer import dense
 from samebit.kernels.interface import PAGE_SIZE
@@ -42,6 +43,8 @@ class _Tile(NamedTuple):
 _TILES = {9: _Tile(64, 64, warps=4, stages=5), 10: _Tile(64, 64, warps=8, stages=5), 12: _Tile(64, 32, 8, 5)}
 _USUAL_TILE = _Tile(64, 32, warps=4, stages=5)
 _SMALL_TILE = _Tile(16, 32, warps=4, stages=3)  # for float32 and for larger heads
+if not INTERPRETED and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
+    _TILES[9] = _USUAL_TILE  # with 64 keys, these compilers spill a register or two
 
 
 @triton.jit

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -24,7 +23,6 @@ KERNELS |= {"_copy_page", "_activate", "draw_tokens", "log_softmax"}
 OF_EXPERTS = {"_route", "_group", "_multiply_pairs", "_combine"}
 FURTHER_KERNELS = dict.fromkeys(["Qwen3-30B-A3B", "gpt-oss-20b", "GLM-4.5-Air"], OF_EXPERTS)
 FURTHER_KERNELS["Gemma-2-9B"] = {"_soft_cap"}
-SPILLED_BYTES = {("_attend", "GLM-4.5-Air", 90, "3.6"): 8}  # with twelve query heads to a KV head
 REAL = SHAPES | OTHER_SHAPES
 CASES = [("Llama-3.1-8B", dtype, sm) for dtype in ("bfloat16", "float16", "float32") for sm in (80, 90, 100)]
 CASES += [(shape, "bfloat16", sm) for shape in REAL if shape != "Llama-3.1-8B" for sm in (80, 90, 100)]
@@ -71,10 +69,9 @@ def check_real_shape(compiled, shape, dtype, sm, every_size=False):
         assert kernel["stack"] <= 256, kernel
         if kernel["name"] in ("_multiply", "_multiply_pairs", "_attend"):
             half, short = dtype != "float32", kernel["name"] == "_attend" and REAL[shape]["head_dim"] > 128
-            spilled = SPILLED_BYTES.get((kernel["name"], shape, sm, version("triton")[:3]), 0)
             # The tile for such heads has too few lines for the newer tensor cores.
             assert kernel["tensor_cores"] == ["mma.sync" if short else TENSOR_CORES[sm]] * half, kernel
-            assert (kernel["prefetches"] and kernel["stack"] <= spilled) or not half, kernel
+            assert (kernel["prefetches"] and kernel["stack"] == 0) or not half, kernel
 
 
 def test_the_shapes_launch_every_kernel_that_there_is():
