@@ -103,17 +103,17 @@ class Matrices {
     });
 
     pool_.run(plan.bands.size() * strips_, [&](int task) {
-      auto [matrix, first, end] = plan.bands[task / strips_];
+      const Band band = plan.bands[task / strips_];
       int strip = task % strips_;
       // The tiles take turns to fetch the next strip, so that memory and arithmetic are busy together.
-      Prefetch ahead{strip_after(plan, task), ceil_div<size_t>(64, end - first)};
-      for (int tile = first; tile < end; tile++) {
+      Prefetch ahead{strip_after(plan, task), ceil_div<size_t>(64, band.end - band.first)};
+      for (int tile = band.first; tile < band.end; tile++) {
         int place = plan.tiles[tile];
         with_rows<MOST_ROWS>(plan.tiles[tile + 1] - place, [&]<int ROWS>() {
           Destination to{residual, y, {}};
           for (int r = 0; r < ROWS; r++) to.rows[r] = grouping.target(place + r) * outputs_;
           for (int column = strip * STRIP; column < (strip + 1) * STRIP; column += vectors(ROWS) * LANES)
-            run_tile<ROWS>(packed + place * depth_, matrix, column, ahead, to);
+            run_tile<ROWS>(packed + place * depth_, band.matrix, column, ahead, to);
         });
       }
     });
