@@ -3,7 +3,8 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from types import ModuleType
+from typing import ParamSpec, TypeVar
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -14,7 +15,12 @@ def in_default_float_mode(function: Callable[_Arguments, _Result]) -> Callable[_
 
     @functools.wraps(function)
     def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        native = importlib.import_module("samebit.kernels._portable")
-        return cast(_Result, native.call_in_default_mode(lambda: function(*args, **kwargs)))
+        result: _Result = _native().call_in_default_mode(functools.partial(function, *args, **kwargs))
+        return result
 
     return guarded
+
+
+@functools.cache
+def _native() -> ModuleType:
+    return importlib.import_module("samebit.kernels._portable")
