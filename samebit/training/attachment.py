@@ -16,13 +16,14 @@ from samebit.kernels.interface import ELEMENT_BYTES
 from samebit.models.config import model_config_of
 from samebit.training.autograd.device import open_device
 from samebit.training.forward import ForwardPass, bind
-from samebit.training.refusals import refuse_arguments, refuse_randomness
+from samebit.training.refusals import refuse_arguments, refuse_backbone, refuse_randomness
 from samebit.training.routing import RouterOutputs
-from samebit.training.sequences import find_sequences, padded
+from samebit.training.sequences import Sequences, find_sequences, padded
 from samebit.weights.parameters import Layout
 
 _Policy = TypeVar("_Policy", bound=nn.Module)
 _ATTRIBUTE = "_samebit"
+_FORWARDS = "forward", "_original_forward"  # accelerate goes back to the second when it unwraps a model
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Attachment:
     """What `attach` leaves on a policy. It holds no weights, so the policy can still be copied and pickled."""
 
     layout: Layout
-    replaced: Callable[..., Any] | None  # a forward that a wrapper had set on the policy
+    replaced: dict[nn.Module, dict[str, Any]]  # the forwards that wrappers had set on the model and on its backbone
 
 
 @dataclass
@@ -45,31 +46,31 @@ def attach(policy: _Policy, dtype: str | torch.dtype) -> _Policy:
 
     Its parameters stay as they are, in any float type. Raises ValueError for a model that samebit does not serve.
     """
-    model, layout = _unwrapped(policy), layout_of(policy, dtype)
+    model, layout = unwrapped(policy), layout_of(policy, dtype)
     refuse_randomness(model)
     detach(model)
-    setattr(model, _ATTRIBUTE, Attachment(layout, vars(model).get("forward")))
-    model.forward = _Method(_forward, model)
+    backbone = model.get_decoder()
+    setattr(model, _ATTRIBUTE, Attachment(layout, {module: _pop_forwards(module) for module in (model, backbone)}))
+    model.forward, backbone.forward = _Method(_forward, model), refuse_backbone
     return policy
 
 
 def detach(policy: _Policy) -> _Policy:
     """Gives the model its own forward pass back, and returns it."""
-    model = _unwrapped(policy)
-    if attachment := vars(model).pop(_ATTRIBUTE, None):
-        del model.forward
-        if attachment.replaced:
-            model.forward = attachment.replaced
+    if attachment := vars(unwrapped(policy)).pop(_ATTRIBUTE, None):
+        for module, forwards in attachment.replaced.items():
+            _pop_forwards(module)
+            vars(module).update(forwards)
     return policy
 
 
 def attachment_of(policy: nn.Module) -> Attachment | None:
-    return cast(Attachment | None, vars(_unwrapped(policy)).get(_ATTRIBUTE))
+    return cast(Attachment | None, vars(unwrapped(policy)).get(_ATTRIBUTE))
 
 
 def layout_of(policy: nn.Module, dtype: str | torch.dtype) -> Layout:
     """The tensors that a server of this policy has."""
-    model, name = _unwrapped(policy), str(dtype).removeprefix("torch.")
+    model, name = unwrapped(policy), str(dtype).removeprefix("torch.")
     if (served := DTYPE_ALIASES.get(name, name)) not in ELEMENT_BYTES:
         raise ValueError(f"dtype must be the server's, one of {', '.join(ELEMENT_BYTES)}, not {dtype!r}")
     written: Any = model.config.to_dict() | {"architectures": [type(model).__name__], "quantization_config": None}
@@ -80,12 +81,23 @@ def layout_of(policy: nn.Module, dtype: str | torch.dtype) -> Layout:
     return bind(model, config, served, open_device(torch.device("cpu"), "float32"))[1]
 
 
-def _unwrapped(policy: nn.Module) -> Any:
+def unwrapped(policy: nn.Module) -> Any:
     """The transformers model inside DistributedDataParallel, torch.compile and the like."""
-    for module in policy.modules() if isinstance(policy, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise ValueError(f"the policy must be a transformers model, not {type(policy).__name__}")
+    if not (models := _models_in(policy) if isinstance(policy, nn.Module) else set()):
+        raise ValueError(f"the policy must be a transformers model, not {type(policy).__name__}")
+    if len(models) > 1:
+        raise ValueError(f"this {type(policy).__name__} holds {len(models)} transformers models; pass the policy alone")
+    return models.pop()
+
+
+def _models_in(module: nn.Module) -> set[nn.Module]:
+    if isinstance(module, PreTrainedModel):
+        return {module}
+    return {model for child in module.children() for model in _models_in(child)}
+
+
+def _pop_forwards(module: nn.Module) -> dict[str, Any]:
+    return {name: vars(module).pop(name) for name in _FORWARDS if name in vars(module)}
 
 
 class _Method(functools.partial[Any]):
@@ -107,12 +119,13 @@ def _forward(
     logits_to_keep: int | Tensor = 0,
     output_routed_experts: bool = False,
     output_router_logits: bool | None = None,
+    return_dict: bool | None = None,
+    fused_head: Callable[[ForwardPass, Sequences], tuple[Tensor, ...]] | None = None,
     **options: Any,
 ) -> Any:
     """Padding has logits of zero. `fused_head` is how `sequence_logprobs` gets in, past DDP's and FSDP's hooks."""
     if (attachment := attachment_of(policy)) is None:
         raise ValueError("the policy is detached, but a wrapper still holds its attached forward")
-    fused_head, return_dict = options.pop("fused_head", None), options.pop("return_dict", None)
     refuse_arguments(options, position_ids is not None)
     refuse_randomness(policy)
     if input_ids is None:

@@ -12,7 +12,6 @@ from samebit.models import build_model
 from samebit.models.interface import Model
 from samebit.training.autograd.attention import SequenceAttention
 from samebit.training.autograd.device import Device, open_device
-from samebit.training.autograd.kernels import AutogradKernels
 from samebit.training.parameters import PolicyParameters
 from samebit.training.routing import RouterOutputs
 from samebit.training.sequences import Sequences
@@ -23,7 +22,7 @@ _Result = TypeVar("_Result")
 
 
 def bind(policy: Any, config: ModelConfig, dtype: str, device: Device) -> tuple[Model, Layout]:
-    parameters = PolicyParameters(policy, config, dtype, AutogradKernels(device))
+    parameters = PolicyParameters(policy, config, dtype, device)
     model = build_model(config, parameters)
     parameters.finish()
     return model, parameters.layout

@@ -1,14 +1,17 @@
 """A model's layers on a policy's own parameters, which stay the only copy."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from samebit.config.model_config import ModelConfig
+from samebit.kernels.interface import Kernels
 from samebit.models import spellings_of
 from samebit.parallel.ranks import Ranks
+from samebit.training.autograd.device import Device
+from samebit.training.autograd.kernels import AutogradKernels
 from samebit.training.autograd.matrix import Parts
 from samebit.weights.names import advice_on, is_beside_the_model
 from samebit.weights.parameters import HEAD, Parameters, Shares, Source
@@ -30,8 +33,9 @@ class _Home(NamedTuple):
 class PolicyParameters(Parameters):
     """Finds each layer's tensors in a policy. It reads none, so they may be sharded or on the meta device."""
 
-    def __init__(self, policy: nn.Module, config: ModelConfig, dtype: str, kernels: Any) -> None:
-        super().__init__(config, dtype, kernels, Ranks(), spellings_of(config))
+    def __init__(self, policy: nn.Module, config: ModelConfig, dtype: str, device: Device) -> None:
+        super().__init__(config, dtype, cast(Kernels, AutogradKernels(device)), Ranks(), spellings_of(config))
+        self._place = device.place
         self._found = {
             name: (home, shape)
             for home in _homes(policy)
@@ -53,6 +57,8 @@ class PolicyParameters(Parameters):
             for home in homes:
                 if isinstance(home.tensor, DTensor):
                     raise ValueError(f"{home.name} is sharded; call the policy itself, and shard it with FSDP2 alone")
+                if home.tensor.device != self._place:
+                    raise ValueError(f"{home.name} is on {home.tensor.device}, but input_ids are on {self._place}")
                 views |= self.layout.spellings.views(home.name, home.tensor)
             return [_arranged(source, views[source.name]) for source in sources]
 

@@ -1,24 +1,26 @@
 """What a server's forward pass does not have, and an attached policy therefore refuses."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
-_NOISE = "attention_dropout", "hidden_dropout", "jitter_noise"  # rates that modules keep outside an nn.Dropout
+_NOISE = "attention_dropout", "hidden_dropout", "jitter_noise", "neftune_noise_alpha"  # kept outside an nn.Dropout
 _HARMLESS = {"use_cache", "cache_position", "num_items_in_batch", "shift_labels", "ignore_index"}
 _PACKING = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}  # position_ids says the same
 _NO_CACHE = "; sample from the server, or pass use_cache=False"
-_ADVICE = {"past_key_values": _NO_CACHE, "cache": _NO_CACHE} | dict.fromkeys(_PACKING, "; pack by position_ids")
+_TRL = "; of TRL's trainers only GRPOTrainer takes an attached policy, by use_samebit"
+_ADVICE = {"past_key_values": _NO_CACHE, "cache": _NO_CACHE, "fused_lm_head": _TRL}
+_ADVICE |= dict.fromkeys(_PACKING, "; pack by position_ids")
 
 
 def refuse_randomness(policy: nn.Module) -> None:
     for prefix, module in policy.named_modules():
         for name in ("p",) if isinstance(module, nn.Dropout) else _NOISE:
-            if module.training and isinstance(rate := vars(module).get(name), float) and rate > 0:
+            if module.training and isinstance(rate := vars(module).get(name), int | float) and rate > 0:
                 raise ValueError(
                     f"{prefix}.{name} is {rate}, but a server has no dropout or other noise; "
-                    "set it to 0 in the model's config, or call policy.eval()"
+                    "set it to 0 in the config, or call policy.eval()"
                 )
 
 
@@ -26,3 +28,11 @@ def refuse_arguments(options: Mapping[str, Any], has_positions: bool) -> None:
     for name in sorted(options.keys() - _HARMLESS - (_PACKING if has_positions else set())):
         if options[name] is not None and options[name] is not False:
             raise ValueError(f"an attached policy does not take {name}{_ADVICE.get(name, '')}")
+
+
+def refuse_backbone(*_: object, **__: object) -> NoReturn:
+    """The forward of `policy.model`. Fused heads call that, and would train on transformers' logprobs unawares."""
+    raise ValueError(
+        "an attached policy's backbone was called by itself, which would run transformers' forward pass. "
+        f"Call the whole policy, or detach it{_TRL}"
+    )

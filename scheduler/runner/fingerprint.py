@@ -10,10 +10,9 @@ from blake3 import blake3
 from samebit.base.errors import FatalError
 from samebit.config.logit_config import logit_config
 from samebit.config.model_config import ModelConfig
-from samebit.kernels.interface import ARITHMETIC
+from samebit.kernels.interface import ARITHMETIC, Kernels
 from samebit.parallel.ranks import Ranks
 from samebit.protocol.fingerprint import CONFIG_DIGITS, Fingerprint
-from samebit.scheduler.devices import Device
 from samebit.weights.digest import weights_digest
 from samebit.weights.parameters import Layout
 
@@ -46,15 +45,15 @@ def config_digest(config: ModelConfig) -> str:
     return blake3(written.encode()).hexdigest()[:CONFIG_DIGITS]
 
 
-def device_kind(device: Device) -> str:
+def device_kind(kernels: Kernels, card: str) -> str:
     """No specification fixes the bits of the Triton kernels, so their source stands in for one."""
-    if device.kernels.name != "triton":
+    if kernels.name != "triton":
         return "cpu"
     import torch  # here, since a CPU has no need of either
     import triton
 
     software = f"triton{triton.__version__}", f"torch{torch.__version__}", f"kernels{_gpu_source_digest()}"
-    return "+".join(re.sub(r"[^A-Za-z0-9.]+", "_", part) for part in (device.card or "interpreter", *software))
+    return "+".join(re.sub(r"[^A-Za-z0-9.]+", "_", part) for part in (card or "interpreter", *software))
 
 
 def _gpu_source_digest() -> str:

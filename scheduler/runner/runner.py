@@ -39,7 +39,8 @@ class ModelRunner:
         self.heartbeat: Callable[[], None] = lambda: None
         self.shard = Shard(config, settings, device, ranks, lambda: self.heartbeat())
         self.layout = self.shard.parameters.layout
-        self.fingerprinter = Fingerprinter(self.layout, device_kind(device), self.shard.parameters.hasher.hashes())
+        kind = device_kind(device.kernels, device.card)
+        self.fingerprinter = Fingerprinter(self.layout, kind, self.shard.parameters.hasher.hashes())
         check_ranks_agree(self.fingerprinter.fingerprint(), ranks)
         self._shards: Shard | Leader = self.shard
 

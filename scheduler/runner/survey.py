@@ -26,4 +26,5 @@ class _NoKernels:
 def fingerprint_of(config: ModelConfig, settings: Settings) -> Fingerprint:
     device = open_device(settings, config)
     _, parameters = load_model(config, settings, device.dtype, cast(Kernels, _NoKernels()), Ranks())
-    return Fingerprinter(parameters.layout, device_kind(device), parameters.hasher.hashes()).fingerprint()
+    kind = device_kind(device.kernels, device.card)
+    return Fingerprinter(parameters.layout, kind, parameters.hasher.hashes()).fingerprint()

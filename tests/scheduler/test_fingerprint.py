@@ -180,7 +180,7 @@ def test_a_tensor_is_hashed_alike_in_any_pieces(monkeypatch, stored):
 
 def test_each_kind_of_card_is_a_device_of_its_own_that_can_be_read_back():
     cards = "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3", ""
-    kinds = [device_kind(SimpleNamespace(card=card, kernels=SimpleNamespace(name="triton"))) for card in cards]
+    kinds = [device_kind(SimpleNamespace(name="triton"), card) for card in cards]
     assert [kind.partition("+triton")[0] for kind in kinds] == [
         "NVIDIA_A100_SXM4_80GB",
         "NVIDIA_H100_80GB_HBM3",

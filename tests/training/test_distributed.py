@@ -33,6 +33,10 @@ def by_layer(policy):
     return sharded(policy, *policy.model.layers)
 
 
+def with_the_backbone(policy):
+    return sharded(policy, *policy.model.layers, policy.model)
+
+
 def finely(policy):
     mlps, ends = [layer.mlp for layer in policy.model.layers], [policy.model.norm, policy.lm_head]
     return sharded(policy, *mlps, *policy.model.layers, policy.model.embed_tokens, ends, reshard_after_forward=True)
@@ -51,7 +55,7 @@ WAYS = {
     "DDP": lambda: DistributedDataParallel(attached(tie_word_embeddings=True)),
     "DDP, checkpointed": lambda: attach(DistributedDataParallel(checkpointed(tiny_llama())), "bfloat16"),
     "FSDP": lambda: by_layer(attached(tie_word_embeddings=True)),
-    "FSDP, checkpointed": lambda: attach(by_layer(checkpointed(tiny_llama())), "bfloat16"),
+    "FSDP, checkpointed": lambda: attach(with_the_backbone(checkpointed(tiny_llama())), "bfloat16"),
     "FSDP, finely": lambda: finely(attached()),
 }
 

@@ -43,6 +43,7 @@ def test_a_copy_is_attached_and_has_weights_of_its_own(policy):
     policy.load_state_dict({name: 2 * tensor for name, tensor in policy.state_dict().items()}, assign=True)
     assert not torch.equal(policy(IDS).logits, before)
     assert all(torch.equal(one(IDS).logits, before) for one in copies)
+    assert all(torch.equal(detach(one)(IDS).logits, tiny_llama()(IDS).logits) for one in copies)
 
 
 def test_labels_give_transformers_loss():
@@ -142,6 +143,11 @@ def with_an_adapter(model):
     return model
 
 
+def with_neftune(model):
+    model.get_input_embeddings().neftune_noise_alpha = 5  # as Trainer does, beside a hook that would not run
+    return model.train()
+
+
 def tiny_opt():
     sizes = {"hidden_size": 8, "ffn_dim": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 9}
     return transformers.OPTForCausalLM(transformers.OPTConfig(**sizes))
@@ -154,12 +160,22 @@ def tiny_opt():
         (lambda _: attach(tiny_llama(hidden_act="relu"), "float32"), "hidden_act"),
         (lambda _: attach(tiny_llama().model, "float32"), "no lm_head.weight"),
         (lambda _: attach(torch.nn.Linear(2, 2), "float32"), "must be a transformers model"),
+        (lambda policy: attach(torch.nn.ModuleList([tiny_llama(), policy]), "float32"), "ModuleList holds 2"),
         (lambda _: attach(tiny_llama(), "auto"), "dtype must be the server's"),
         (lambda _: attach(tiny_llama(), "float16")(IDS), "float16 needs a GPU"),
         (lambda _: attach(with_an_adapter(tiny_llama()), "float32"), "q_proj.lora_A.weight .* adapter"),
         (lambda _: sequence_logprobs(tiny_llama(), IDS), "call attach"),
         (lambda policy: with_an_adapter(policy)(IDS), "q_proj.lora_A.weight .* adapter"),
         (lambda policy: (policy.resize_token_embeddings(999, mean_resizing=False), policy(IDS)), "attach it again"),
+        (lambda policy: with_neftune(policy)(IDS), "embed_tokens.neftune_noise_alpha is 5"),
+        (lambda policy: policy.model(IDS), "backbone"),
+        (lambda policy: copy.deepcopy(policy).model(IDS), "backbone"),
+        (lambda _: attach(tiny_gpt2(), "float32").transformer(IDS), "backbone"),
+        (lambda policy: policy.to("meta")(IDS), "embed_tokens.weight is on meta, but input_ids are on cpu"),
+        (
+            lambda policy: torch.autograd.grad(policy(IDS).logits.sum(), policy.lm_head.weight, create_graph=True),
+            "create_graph",
+        ),
         (lambda policy: policy(inputs_embeds=torch.zeros(1, 2, 72)), "inputs_embeds"),
         (lambda policy: policy(IDS, output_hidden_states=True), "output_hidden_states"),
         (lambda policy: policy(IDS, output_routed_experts=True), "not a mixture of experts"),

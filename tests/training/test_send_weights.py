@@ -135,6 +135,12 @@ def test_each_familys_policy_gives_the_weights_of_a_fresh_start(family, tmp_path
     assert before != engine.system_fingerprint == fresh(policy, tmp_path / "next")
 
 
+def test_a_policy_inside_a_module_of_the_users_own_is_sent(model, tmp_path):
+    server, policy = InProcess(model), policy_at(1)
+    send_weights(torch.nn.ModuleDict({"critic": torch.nn.Linear(2, 1), "actor": policy}), server)
+    assert server.system_fingerprint == fresh(policy, tmp_path)
+
+
 def test_an_attached_policy_then_has_the_servers_logprobs(server):
     send_weights(policy := attach(policy_at(4), "bfloat16"), server.url)
     body = {"input_ids": TOKENS, "sampling_params": {"max_new_tokens": 0}, "logprob_start_len": 0}

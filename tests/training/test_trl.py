@@ -8,14 +8,16 @@ import sys
 
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 from samebit import LLM, SamplingParams
+from samebit.training import attach, detach
 
 from support.families import tiny_model
 from support.models import load, save, tiny_gpt2, tiny_llama
 from support.server import free_ports, launch
 
+IDS = torch.arange(40, 80).view(4, 10)
 pytestmark = pytest.mark.slow
 
 
@@ -111,8 +113,7 @@ def test_a_temperature_that_a_callback_changes_leaves_no_gap(job, model, llm, tm
 def test_a_mixture_of_experts_trains_on_its_load_balancing_loss_with_no_gap(job, tmp_path):
     model = save(tiny_model("qwen3_moe", moe_intermediate_size=32), tmp_path / "model")  # torch's kernel needs that
     trainer = job.trainer_for(model, tmp_path, max_steps=2, bf16=False)
-    ids = torch.arange(40, 80).view(4, 10)
-    batch = trainer.model, ids, (ids % 13 > 1).cummax(1).values.long(), 3
+    batch = trainer.model, IDS, (IDS % 13 > 1).cummax(1).values.long(), 3
     *_, expected = trainer._get_per_token_logps_and_entropies(*batch, batch_size=2, compute_aux_loss=True)
     with LLM(model, dtype="float32", threads=1, max_total_tokens=2048) as llm:
         job.use_samebit(trainer, llm)
@@ -180,6 +181,42 @@ def test_dropout_is_refused_unless_trl_disables_it(job, llm, tmp_path):
         job.use_samebit(job.trainer_for(gpt2, tmp_path), llm)
     with pytest.raises(RuntimeError, match=r"the LLM .* another config"):
         job.use_samebit(job.trainer_for(gpt2, tmp_path, disable_dropout=True), llm).train()
+
+
+def test_transformers_trainer_trains_through_the_attached_forward(tmp_path):
+    policy, rows = attach(tiny_llama(), "bfloat16"), [{"input_ids": ids, "labels": ids} for ids in IDS]
+    before = policy(IDS, labels=IDS).loss.item()
+    args = TrainingArguments(tmp_path, max_steps=1, use_cpu=True, bf16=True, save_strategy="no", report_to=[])
+    trainer = Trainer(policy, args, train_dataset=rows)
+    assert trainer.train().training_loss == pytest.approx(before, rel=1e-6)
+    after = attach(tiny_llama(), "bfloat16")
+    after.load_state_dict(policy.state_dict())
+    assert trainer.predict(rows).predictions.tolist() == after(IDS).logits.tolist()
+    assert after(IDS, labels=IDS).loss < before
+
+
+def test_a_trainer_that_would_go_round_the_attached_forward_is_refused(job, model, tmp_path):
+    from trl import SFTConfig, SFTTrainer
+
+    args, rows = SFTConfig(tmp_path, use_cpu=True, report_to=[]), job.Dataset.from_dict({"input_ids": IDS.tolist()})
+    options = {"train_dataset": rows, "processing_class": AutoTokenizer.from_pretrained(model)}
+    with pytest.raises(ValueError, match="backbone"):
+        SFTTrainer(attach(tiny_llama(), "bfloat16"), args, **options).train()
+    attach((trainer := SFTTrainer(tiny_llama(), args, **options)).model, "bfloat16")
+    with pytest.raises(ValueError, match=r"fused_lm_head.*use_samebit"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("was_attached", [False, True])
+def test_accelerates_unwrapping_neither_attaches_nor_detaches(job, model, tmp_path, was_attached):
+    accelerator = job.trainer_for(model, tmp_path).accelerator
+
+    def logits_after(change):
+        prepared = accelerator.prepare(attach(tiny_llama(), "float32") if was_attached else tiny_llama())
+        return accelerator.unwrap_model(change(prepared), keep_fp32_wrapper=False)(IDS).logits
+
+    assert torch.equal(logits_after(lambda one: attach(one, "bfloat16")), attach(tiny_llama(), "bfloat16")(IDS).logits)
+    assert torch.equal(logits_after(lambda one: detach(attach(one, "bfloat16"))), tiny_llama()(IDS).logits)
 
 
 def test_two_processes_draw_different_completions_with_no_gap(job, model, url, tmp_path):

@@ -18,7 +18,8 @@ from samebit.kernels.interface import Array, Kernels
 class Device:
     """A GPU with the Triton kernels, which take tensors as they are."""
 
-    def __init__(self, kernels: Kernels, backward_dtype: torch.dtype) -> None:
+    def __init__(self, place: torch.device, kernels: Kernels, backward_dtype: torch.dtype) -> None:
+        self.place = place
         self.kernels = kernels
         self.backward_dtype = backward_dtype  # of the backward pass's matmuls
         self._buffers: dict[Hashable, Any] = {}
@@ -81,11 +82,11 @@ def open_device(device: torch.device, dtype: str) -> Device:
 def _open_cpu(dtype: str, threads: int) -> Device:
     if dtype == "float16":
         raise ValueError("dtype float16 needs a GPU; on a CPU, choose bfloat16 or float32")
-    return _Cpu(CpuKernels(checked_build("auto", dtype), dtype, threads), torch.float32)
+    return _Cpu(torch.device("cpu"), CpuKernels(checked_build("auto", dtype), dtype, threads), torch.float32)
 
 
 @functools.cache
 def _open_triton(device: torch.device, dtype: str) -> Device:
     from samebit.kernels.gpu.backend import TritonKernels  # here, since a CPU build of torch comes without Triton
 
-    return Device(TritonKernels(device, dtype), getattr(torch, dtype))
+    return Device(device, TritonKernels(device, dtype), getattr(torch, dtype))

@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from samebit.kernels.interface import Array
 
@@ -21,10 +20,12 @@ def backward_pass(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def without_autocast(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():  # once_differentiable would often leave the second derivatives out, with no error
+            raise ValueError("samebit's gradients have no gradients of their own, so create_graph must be False")
         with torch.autocast(gradient.device.type, enabled=False):
             return function(ctx, gradient)
 
-    return once_differentiable(without_autocast)
+    return without_autocast
 
 
 class _ByFormula(torch.autograd.Function):

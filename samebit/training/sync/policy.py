@@ -1,8 +1,7 @@
 """A policy as its servers are to have it: its tensors, and the fingerprint that they come to."""
 
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import cast
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
@@ -16,7 +15,7 @@ from samebit.kernels.interface import ARITHMETIC, Weights
 from samebit.llm.weights import dtype_to_send
 from samebit.protocol.fingerprint import Fingerprint
 from samebit.scheduler.runner.fingerprint import config_digest, device_kind
-from samebit.training.attachment import attachment_of
+from samebit.training.attachment import attachment_of, unwrapped
 from samebit.training.autograd.device import open_device
 from samebit.weights.digest import Hasher, weights_digest
 from samebit.weights.parameters import Layout
@@ -24,7 +23,7 @@ from samebit.weights.parameters import Layout
 
 def served_tensors(policy: nn.Module, layout: Layout) -> Iterator[tuple[str, Tensor]]:
     """Under the policy's own names, without a tied head, an extra one or a tower. Each is gathered in its turn."""
-    for name, tensor in policy.state_dict().items():
+    for name, tensor in unwrapped(policy).state_dict().items():
         if isinstance(tensor, Tensor) and layout.spellings.shapes(name, tuple(tensor.shape)).keys() & layout.shapes:
             yield name, _gathered(tensor)
 
@@ -38,8 +37,8 @@ def mismatches(policy: nn.Module, served: Fingerprint) -> list[str]:
     if (attachment := attachment_of(policy)) is None:
         return []
     layout, device = attachment.layout, device_of(policy)
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    kind = device_kind(cast(Any, SimpleNamespace(kernels=open_device(device, layout.dtype).kernels, card=card)))
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    kind = device_kind(open_device(device, layout.dtype).kernels, card)
     needed = replace(
         served, arithmetic=ARITHMETIC, device=kind, dtype=layout.dtype, config_digest=config_digest(layout.config)
     )
