@@ -127,6 +127,7 @@ bench-parts: .venv/installed-dev
 	$(BIN)/python benchmarks/updates.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/isolation.py
+	$(BIN)/python benchmarks/training.py
 
 bench-gpu: $(SET_UP)
 	$(BIN)/python benchmarks/gpu_speed.py $(FLAGS)
