@@ -99,7 +99,7 @@ def main(steps: int, dtype: str, seed: int, detached: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--dtype", default="bfloat16", help="the server's")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--detached", action="store_true", help="train with transformers' own forward pass")
