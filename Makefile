@@ -55,7 +55,7 @@ test-integration: .venv/installed-clients
 
 # Published weights of the newer families. They are a download of 6 GB, so CI leaves this out.
 test-models: .venv/installed-dev
-	$(BIN)/pytest -s tests/models/test_published.py $(FLAGS)
+	$(BIN)/pytest -s -m published tests/models tests/training $(FLAGS)
 
 test-deploy: .venv/installed-dev build/cluster
 	$(BIN)/pytest tests/deploy $(FLAGS)

@@ -10,7 +10,11 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 EXAMPLE = Path(__file__).parents[1] / "examples/grpo.py"
-WAYS = {"transformers in float32": ("#d1730a", ["--detached"]), "with attach": ("#1f6feb", [])}
+WAYS = {
+    "float32": ("transformers in float32", "#d1730a"),
+    "autocast": ("transformers, bfloat16 autocast", "#8b949e"),
+    "attached": ("with attach", "#1f6feb"),
+}
 PANELS = {"reward": "mean reward", "mean_gap": "mean gap between trainer's and sampled logprobs"}
 
 
@@ -21,8 +25,9 @@ def main() -> None:
     figure = Figure(figsize=(10, 3), layout="constrained")
     panels = dict(zip(PANELS, figure.subplots(1, 2), strict=True))
     for seed in range(3):
-        for way, (colour, flags) in WAYS.items():
-            table = subprocess.check_output([sys.executable, EXAMPLE, f"--seed={seed}", *flags], text=True)
+        for forward, (way, colour) in WAYS.items():
+            command = sys.executable, str(EXAMPLE), f"--seed={seed}", f"--forward={forward}"
+            table = subprocess.check_output(command, text=True)
             print(f"{way}, seed {seed}\n{table}", flush=True)
             steps = np.genfromtxt(table.splitlines(), names=True)
             for column, axes in panels.items():

@@ -65,7 +65,7 @@ def accumulate_gradient(policy: Any, group: Group) -> torch.Tensor:
     mask = group.mask[:, -length:]
     with torch.set_grad_enabled(bool(advantages.any())):
         logits = policy(input_ids=group.ids, attention_mask=group.mask, logits_to_keep=length + 1).logits
-        gaps = token_logprobs(logits[:, :-1], group.ids[:, -length:]) - group.logprobs
+        gaps = token_logprobs(logits[:, :-1].float(), group.ids[:, -length:]) - group.logprobs
     if advantages.any():
         ratio = gaps.exp()
         objective = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
@@ -73,10 +73,12 @@ def accumulate_gradient(policy: Any, group: Group) -> torch.Tensor:
     return torch.abs(gaps.detach()[mask])
 
 
-def main(steps: int, dtype: str, seed: int, detached: bool) -> None:
+def main(steps: int, dtype: str, seed: int, forward: str) -> None:
     policy = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    if not detached:
+    if forward == "attached":
         attach(policy, dtype)
+    elif forward == "autocast":
+        policy.forward = torch.autocast("cpu", torch.bfloat16)(policy.forward)
     optimizer = torch.optim.Adam(policy.parameters(), LEARNING_RATE, fused=True)
     rng, began = random.Random(seed), time.monotonic()
     with LLM(MODEL, dtype=dtype, seed=seed, max_total_tokens=4096, weight_version=0) as llm:
@@ -102,5 +104,10 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--dtype", default="bfloat16", help="the server's")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--detached", action="store_true", help="train with transformers' own forward pass")
+    parser.add_argument(
+        "--forward",
+        default="attached",
+        choices=["attached", "float32", "autocast"],
+        help="the last two are transformers' own",
+    )
     main(**vars(parser.parse_args()))

@@ -12,11 +12,29 @@ from samebit.protocol.messages import Generate
 
 from support.families import tiny_model
 from support.gpu import ON_GPU, Waits
-from support.models import errors, load, reference_logprobs, run, save, tiny_qwen3
+from support.models import (
+    errors,
+    load,
+    reference_logprobs,
+    run,
+    save,
+    tiny_gpt2,
+    tiny_llama,
+    tiny_mistral,
+    tiny_qwen2,
+    tiny_qwen3,
+)
 
 pytestmark = pytest.mark.triton
 TOKENS = torch.randint(256, (60,), generator=torch.Generator().manual_seed(0)).tolist()
 SMALL = {"kernels": "triton", "context_length": 64, "max_running_requests": 4}
+
+
+@pytest.mark.parametrize("make", [tiny_llama, tiny_gpt2, tiny_mistral, tiny_qwen2, tiny_qwen3])
+def test_float32_matches_transformers_over_several_pages(tmp_path, make):
+    model = make()
+    results, _ = run(load(save(model, tmp_path), dtype="float32", **SMALL), TOKENS)
+    assert errors(results, reference_logprobs(model, TOKENS)).max() < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
