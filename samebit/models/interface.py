@@ -21,7 +21,7 @@ class Layer(Protocol):
     """A decoder layer."""
 
     def __call__(self, x: Array, context: Context, wanted: Array | None = None) -> Array:
-        """Its output for all rows, or for those `wanted`. The others then go only as far as their keys and values."""
+        """Its output for all rows, or for those `wanted`. The others go as far as their keys, values and routes."""
 
 
 class Model(Protocol):

@@ -117,11 +117,10 @@ class Shard:
         routes = self.recorder.begin(len(batch.tokens)) if self.recorder else None
         context = PagedContext(batch, self.pools, self._ranks, routes)
         x = self._model.embed(batch.tokens, batch.positions)
-        narrowing = None if self.recorder else self._model.layers[-1]  # or its experts would see only the wanted rows
         for layer in self._model.layers:
             self.heartbeat()
-            x = layer(x, context, batch.wanted if layer is narrowing else None)
-        return x if narrowing else x[batch.wanted]
+            x = layer(x, context, batch.wanted if layer is self._model.layers[-1] else None)
+        return x
 
     def _batch(self, spans: list[Span], wanted: list[int]) -> Batch:
         return self._device.kernels.batch(spans, wanted, list(self.pools.of_kind.values()))
