@@ -45,7 +45,7 @@ class Family(msgspec.Struct, kw_only=True):
     other_names: ClassVar[tuple[str, ...]] = ()  # of the family, as a model_type or in the name of a class
     is_plain: ClassVar[bool] = False  # `sizes` and `details` say all, so two such families may describe one model
     tokenizer_class: ClassVar[str] = ""  # of transformers, for a tokenizer_config.json that names none
-    wrappers: ClassVar[Mapping[str, bool]] = {}  # multimodal types that have it by default, and whether they tie heads
+    wrappers: ClassVar[tuple[str, ...]] = ()  # the multimodal types that have it by default
     wrapped_defaults: ClassVar[Mapping[str, int]] = {}  # of required keys, which a `text_config` may leave out
 
     vocab_size: Size

@@ -12,7 +12,7 @@ class Gemma3Text(Gemma2, kw_only=True):
     # transformers reads a cap on attention's scores, and does not apply it.
     supported: ClassVar = {**Gemma2.supported, "attn_logit_softcapping": ()}
     other_names: ClassVar = ("gemma3",)
-    wrappers: ClassVar = {"gemma3": True}
+    wrappers: ClassVar = ("gemma3",)
     wrapped_defaults: ClassVar = {
         "vocab_size": 262208,
         "num_hidden_layers": 26,

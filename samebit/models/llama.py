@@ -8,7 +8,7 @@ from samebit.models.transformer import Transformer
 class Llama(Transformer, kw_only=True):
     tokenizer_class: ClassVar = "LlamaTokenizer"
     is_plain: ClassVar = True
-    wrappers: ClassVar = {"llava": False, "llava_next": False}
+    wrappers: ClassVar = ("llava", "llava_next")
     wrapped_defaults: ClassVar = {
         "vocab_size": 32000,
         "num_hidden_layers": 32,

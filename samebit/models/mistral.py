@@ -10,7 +10,7 @@ class Mistral(Windowed, kw_only=True):
     other_names: ClassVar = ("ministral",)
     tokenizer_class: ClassVar = "LlamaTokenizer"
     is_plain: ClassVar = True
-    wrappers: ClassVar = {"mistral3": True}
+    wrappers: ClassVar = ("mistral3",)
     wrapped_defaults: ClassVar = {
         "vocab_size": 32000,
         "num_hidden_layers": 32,

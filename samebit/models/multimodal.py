@@ -12,9 +12,9 @@ _TIED = "tie_word_embeddings"
 _OF_THE_WHOLE = "dtype", "torch_dtype", "quantization_config", "eos_token_id"
 # Only these are known to run their language model on text as it would run alone.
 _WRAPPERS = {
-    wrapper: (name, tied)
+    wrapper: name
     for name, family in FAMILIES.items()
-    for wrapper, tied in vars(family).get("wrappers", {}).items()  # not those that it inherits
+    for wrapper in vars(family).get("wrappers", ())  # not those that it inherits
 }
 
 
@@ -27,13 +27,13 @@ def language_model(written: dict[str, Any]) -> dict[str, Any]:
             f"sets model_type: the architecture {wrapper} is not supported; "
             f"of multimodal ones, samebit has the language models of {', '.join(_WRAPPERS)}"
         )
-    (usual, tied), text, whole = _WRAPPERS[wrapper], _text_config(written), without_nulls(written)
-    name = str(text.get("model_type") or usual)
+    text, whole = _text_config(written), without_nulls(written)
+    name = str(text.get("model_type") or _WRAPPERS[wrapper])
     return (
         dict(FAMILIES[name].wrapped_defaults if name in FAMILIES else {})
         | text
         | {key: whole[key] for key in _OF_THE_WHOLE if key in whole}
-        | {"model_type": name, "architectures": None, _TIED: whole.get(_TIED, tied) or _is_tied_inside(text, name)}
+        | {"model_type": name, "architectures": None, _TIED: whole.get(_TIED) or _is_tied_inside(text, name)}
     )
 
 
@@ -49,6 +49,9 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_tied_inside(text: dict[str, Any], name: str) -> Any:
-    """Older configs say so there, or leave it to the family's default."""
+    """Older configs say so there, or leave it to the family's default.
+
+    Some wrappers of transformers 5 default to a tied head, but their published checkpoints have one of their own.
+    """
     fields = msgspec.structs.fields(FAMILIES[name]) if name in FAMILIES else ()
     return text.get(_TIED, any(field.default for field in fields if field.name == _TIED))

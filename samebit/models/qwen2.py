@@ -8,7 +8,7 @@ from samebit.models.transformer import Windowed
 
 class Qwen2(Windowed, kw_only=True):
     tokenizer_class: ClassVar = "Qwen2Tokenizer"
-    wrappers: ClassVar = {"llava_onevision": False, "internvl": True}
+    wrappers: ClassVar = ("llava_onevision", "internvl")
     wrapped_defaults: ClassVar = {
         "vocab_size": 151936,
         "num_hidden_layers": 32,

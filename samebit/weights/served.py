@@ -26,11 +26,12 @@ class _Cut:
     """From a tensor as it is stored to a rank's rows of it."""
 
     source: Source
-    rows: list[NDArray[np.intp]] | None  # by rank; None if each has all
+    rows: range  # the tensor's, among those of the whole layer
+    shares: Shares  # the layer's. Indices for each of a large model's experts would take most of a gigabyte
     first: int  # where this rank's rows begin in its layer
 
     def __call__(self, arranged: Weights, rank: int) -> Weights:
-        return arranged if self.rows is None else arranged[self.rows[rank]]
+        return arranged[_among(self.rows, self.shares[rank])] if len(self.shares) > 1 else arranged
 
 
 class ServedParameters(Parameters):
@@ -79,11 +80,10 @@ class ServedParameters(Parameters):
         for source in sources:
             arranged = _arranged(source, self._take(source))
             rows = shifted(range(len(arranged)), rows.stop)
-            cut = _Cut(source, [_among(rows, runs) for runs in shares] if len(shares) > 1 else None, first)
-            self._cuts[source.name] = cut
+            cut = self._cuts[source.name] = _Cut(source, rows, shares, first)
             parts.append(cut(arranged, self._ranks.rank))
             first += len(parts[-1])
-        return np.concatenate(parts) if len(parts) > 1 else parts[0]
+        return _joined(parts)
 
     def _made(self, layer: Any, weights: list[Source], biases: list[Source]) -> None:
         self._places |= {source.name: (self.kernels.write_weight, layer) for source in weights}
@@ -111,6 +111,14 @@ class ServedParameters(Parameters):
 def _arranged(source: Source, tensor: Weights) -> Weights:
     arranged: Weights = source.arrange(tensor.astype(np.float32) if tensor.ndim == 1 else tensor)
     return arranged if source.repeats is None else np.tile(arranged, (source.repeats, 1))
+
+
+@in_default_float_mode
+def _joined(parts: list[Weights]) -> Weights:
+    """NumPy finds no common type for bfloat16 and float16. Every weight is rounded by way of float32 anyway."""
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.astype(np.float32) for part in parts]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def _among(rows: range, runs: list[range]) -> NDArray[np.intp]:

@@ -14,7 +14,7 @@ from typing import Literal, Protocol
 from samebit.base.errors import InvalidRequest
 from samebit.kernels.interface import Weights
 from samebit.protocol.messages import State
-from samebit.scheduler.updates.staging import Staging
+from samebit.scheduler.updates.staging import HOW_TO_UNTIE, Staging
 from samebit.weights.parameters import Layout
 
 _log = logging.getLogger(__name__)
@@ -175,7 +175,9 @@ class Buckets:
     def _check_trailing(self, named: list[tuple[str, Weights]]) -> str:
         for given, tensor in named:
             if (name := self._layout.spellings.name(given)) and self._may_trail.pop(name, None) != _checksum(tensor):
-                raise InvalidRequest(f"{given} differs from the tensor that it is tied to, which now serves for both")
+                raise InvalidRequest(
+                    f"{given} differs from the tensor that it is tied to, which now serves for both; {HOW_TO_UNTIE}"
+                )
         return "The bucket has nothing new."
 
     def _apply(self, update: _Update, suffix: str = "") -> str:

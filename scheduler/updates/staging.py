@@ -12,6 +12,7 @@ from samebit.weights.names import advice_on
 from samebit.weights.parameters import Layout
 from samebit.weights.spellings import BadShape, Shape, has_shape
 
+HOW_TO_UNTIE = "for a head of its own, start the server with tie_word_embeddings overridden to false"
 _FLOATS = tuple(FLOATS.values())
 _LARGEST = {"bfloat16": (2 - 2**-7) * 2.0**127, "float16": 65504, "float32": (2 - 2**-23) * 2.0**127}
 _DTYPES = (*_FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e5m2")
@@ -47,7 +48,10 @@ class Staging:
         if not _largest_magnitude(tensor) <= _LARGEST[self._layout.dtype]:
             raise InvalidRequest(f"{given} holds a NaN, an infinity or a value too large for {self._layout.dtype}")
         if own in self.tensors and not np.array_equal(self.tensors[own], tensor):
-            raise InvalidRequest(f"{given} differs from another tensor of this update, and both stand for {own}")
+            advice = f"; {HOW_TO_UNTIE}" if own in self._layout.aliases.values() else ""
+            raise InvalidRequest(
+                f"{given} differs from another tensor of this update, and both stand for {own}{advice}"
+            )
         self.tensors[own] = tensor
         self.hasher.add(own, tensor)
         self.names.add(name)

@@ -13,10 +13,11 @@ from samebit.config.config_json import BadConfig
 from samebit.config.logit_config import logit_config
 from samebit.models import FAMILIES
 from samebit.models.config import model_config_of
+from samebit.protocol.commands import UpdateFromDisk
 
 from support.families import TINY, tiny_config, tiny_model
 from support.folders import TOKENS, edit_json, edit_tensors, scores
-from support.models import FILE, errors, load, randomised, reference_logprobs, run, save
+from support.models import FILE, carry_out, errors, load, randomised, reference_logprobs, run, save
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LONGROPE = TINY["phi3"]["rope_scaling"]
@@ -38,6 +39,7 @@ def ids(value):
         ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": False}),
         ("olmo3", {"rope_scaling": None, "rope_parameters": BY_LAYER}),
         ("glm4", {"partial_rotary_factor": 1.0, "attention_bias": False}),
+        ("glm4", {"rope_scaling": YARN}),
         ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast", "attention_bias": False}),
         ("gpt_neox", {"rotary_pct": 0.5, "rope_scaling": YARN, "tie_word_embeddings": True}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
@@ -125,7 +127,7 @@ def test_a_draft_layer_is_skipped(tmp_path):
 
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-WRAPPERS = [(wrapper, name) for name, family in FAMILIES.items() for wrapper in vars(family).get("wrappers", {})]
+WRAPPERS = [(wrapper, name) for name, family in FAMILIES.items() for wrapper in vars(family).get("wrappers", ())]
 
 
 @pytest.mark.parametrize(("wrapper", "family"), [*WRAPPERS, ("llava_next", "granite")])
@@ -137,6 +139,7 @@ def test_a_multimodal_checkpoint_serves_its_language_model(tmp_path, wrapper, fa
     model = randomised(config, transformers.AutoModelForImageTextToText)
     assert any("vision" in name for name in load_file(save(model, tmp_path) / FILE))
     expected = scores(tmp_path)
+    assert scores(save(model, tmp_path / "as_in_the_module", save_original_format=False)) == expected
     text = [token for token in TOKENS if token != getattr(config, "image_token_id", None)]
     assert errors(run(load(tmp_path), text)[0], reference_logprobs(model, text)).max() < 1e-3
     edit_json(tmp_path / "config.json", text_config=tiny_config(family, rms_norm_eps=0.5))
@@ -150,7 +153,32 @@ def test_a_text_config_has_the_defaults_of_transformers(wrapper, family):
     filled = json.loads(transformers.AutoConfig.for_model(**copy.deepcopy(written)).to_json_string(use_diff=False))
     ours, theirs = model_config_of(written), model_config_of(filled)
     assert ours.architecture == family and logit_config(ours) == logit_config(theirs)
-    assert ours.tied_embeddings == filled["tie_word_embeddings"]
+    assert ours.tied_embeddings == filled["text_config"]["tie_word_embeddings"]
+
+
+def test_a_server_on_dummy_weights_takes_the_head_of_a_published_mistral3(tmp_path):
+    """Its config does not say that the head is its own."""
+    save(model := tiny_model("mistral"), tmp_path)
+    text = tiny_config("mistral", vocab_size=model.config.vocab_size)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": text}))
+    update = UpdateFromDisk(str(tmp_path))
+    done = carry_out(load(tmp_path, load_format="dummy"), update)
+    assert done.ok and done.state.system_fingerprint == load(tmp_path).control.state.system_fingerprint
+
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    assert "tie_word_embeddings overridden to false" in carry_out(load(tmp_path, load_format="dummy"), update).message
+    untied = load(tmp_path, load_format="dummy", json_model_override_args={"tie_word_embeddings": False})
+    assert carry_out(untied, update).state.system_fingerprint == done.state.system_fingerprint
+
+
+def test_the_tensors_of_one_matrix_may_be_of_different_types(tmp_path):
+    """As when FP8 is widened to float16, beside an expert that was left in bfloat16."""
+    save(tiny_model("olmoe").bfloat16(), tmp_path)
+    name = "model.layers.0.mlp.experts.1.up_proj.weight"
+    edit_tensors(tmp_path, lambda tensors: tensors | {name: tensors[name].half()})
+    mixed = scores(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: {name: tensor.float() for name, tensor in tensors.items()})
+    assert scores(tmp_path) == mixed
 
 
 def test_a_multimodal_type_that_may_treat_text_otherwise_is_refused():
