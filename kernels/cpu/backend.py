@@ -172,10 +172,9 @@ class CpuKernels:
     def activate(self, x: Array, activation: Activation) -> Array:
         return self._native.activate(self._context, x, self._native.Activation[activation])
 
-    @in_default_float_mode
-    @np.errstate(all="ignore")
+    @in_default_float_mode  # also for rounding the factor
     def scale(self, x: Array, factor: float) -> Array:
-        return x * np.float32(factor)
+        return self._native.scale(self._context, x, factor)
 
     @in_default_float_mode
     @np.errstate(all="ignore")

@@ -102,6 +102,8 @@ class Matrices {
         pack(x + grouping.target(first + r) / grouping.repeats * inputs_, rows, packed + first * depth_ + r * BLOCK);
     });
 
+    for (int thread = 1; thread < pool_.threads(); thread++)
+      if (const char* start = first_strip_of_next(plan, thread)) pool_.read_ahead(thread, start + next_->strip_bytes);
     pool_.run(plan.bands.size() * strips_, [&](int task) {
       const Band band = plan.bands[task / strips_];
       int strip = task % strips_;
@@ -224,18 +226,25 @@ class Matrices {
     return plan;
   }
 
+  static const char* strip_of(const PrefetchTarget& layer, const Plan& plan, int task) {
+    int matrix = layer.count > 1 ? plan.bands[task / layer.strips].matrix : 0;
+    return layer.start + (matrix * layer.strips + task % layer.strips) * layer.strip_bytes;
+  }
+
+  // Where a thread will begin in the next layer, or null.
+  const char* first_strip_of_next(const Plan& plan, int thread) const {
+    if (next_->count == 1) return strip_of(*next_, plan, pool_.first_task(thread, next_->strips));
+    // Experts most likely have the routes of the experts before them. After anything else, nobody knows which will run.
+    if (next_->count != count_ || plan.bands.empty()) return nullptr;
+    return strip_of(*next_, plan, pool_.first_task(thread, plan.bands.size() * next_->strips));
+  }
+
   // What the thread that has this task will read next. After its last, that is its first strip of the next layer.
   const char* strip_after(const Plan& plan, int task) const {
-    auto strip_of = [&](const PrefetchTarget& layer, int task) {
-      int matrix = layer.count > 1 ? plan.bands[task / layer.strips].matrix : 0;
-      return layer.start + (matrix * layer.strips + task % layer.strips) * layer.strip_bytes;
-    };
-    int bands = plan.bands.size(), thread = pool_.owner(task, bands * strips_);
-    if (task + 1 < pool_.first_task(thread + 1, bands * strips_)) return strip_of(as_target(), task + 1);
-    if (next_->count == 1) return strip_of(*next_, pool_.first_task(thread, next_->strips));
-    // Experts most likely have the routes of the experts before them. After anything else, nobody knows which will run.
-    if (next_->count == count_) return strip_of(*next_, pool_.first_task(thread, bands * next_->strips));
-    return strip_of(as_target(), task);
+    int tasks = plan.bands.size() * strips_, thread = pool_.owner(task, tasks);
+    if (task + 1 < pool_.first_task(thread + 1, tasks)) return strip_of(as_target(), plan, task + 1);
+    const char* next = first_strip_of_next(plan, thread);
+    return next ? next : strip_of(as_target(), plan, task);
   }
 
   // One of a tile's rows, into [blocks][rows][BLOCK]. A tile then reads all from one pointer, and no two from one set.

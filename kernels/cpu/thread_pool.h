@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "float_mode.h"
@@ -52,6 +53,20 @@ class Signal {
   std::condition_variable woken_;
 };
 
+// Memory that a thread fetches into its L2 cache while it waits, in streams side by side. It is never read through.
+struct ReadAhead {
+  static constexpr size_t STREAMS = 8, STREAM_BYTES = 32 << 10;
+  const char* start = nullptr;
+  size_t fetched = 0;  // of each stream
+
+  void step() {
+    if (!start || fetched == STREAM_BYTES) return;
+    for (size_t stream = 0; stream < STREAMS; stream++)
+      __builtin_prefetch(start + stream * STREAM_BYTES + fetched, 0, 2);
+    fetched += 64;
+  }
+};
+
 class ThreadPool {
  public:
   explicit ThreadPool(int threads) : shares_(threads) {
@@ -69,6 +84,9 @@ class ThreadPool {
   // A thread begins with a run of consecutive tasks, so that it streams through memory and its prefetches are of use.
   int first_task(int thread, int count) const { return int64_t(count) * thread / threads(); }
   int owner(int task, int count) const { return (int64_t(task + 1) * threads() - 1) / count; }
+
+  // What this thread will most likely read after the next job. It fetches that while the caller is busy elsewhere.
+  void read_ahead(int thread, const char* start) { shares_[thread].ahead = {start}; }
 
   // Runs task(0) .. task(count - 1) and returns when all are done. One caller at a time; tasks must not throw.
   template <class Task>
@@ -94,6 +112,7 @@ class ThreadPool {
   };
   struct alignas(64) Share {
     std::atomic<Range> left;
+    ReadAhead ahead;
 
     // A task, or -1. Other threads take from the end, which leaves the owner's run of tasks unbroken.
     int take(bool own) {
@@ -111,14 +130,21 @@ class ThreadPool {
 
   void serve(int self) {
     DefaultFloatMode mode;  // a thread starts in that of its parent
+    ReadAhead ahead;
     for (uint64_t last = 0;;) {
       uint64_t phase = last;
-      opened_.wait([&] { return stopping_ || (phase = phase_) != last; });
+      opened_.wait([&] {
+        ahead.step();
+        return stopping_ || (phase = phase_) != last;
+      });
       if (stopping_) return;
       last = phase;
       if (phase % 2 == 0) continue;
       joined_++;
-      if (phase_ == phase) work(self);  // otherwise the job closed before this thread joined
+      if (phase_ == phase) {  // otherwise the job closed before this thread joined
+        if (shares_[self].ahead.start) ahead = std::exchange(shares_[self].ahead, {});
+        work(self);
+      }
       if (--joined_ == 0) left_.notify();
     }
   }

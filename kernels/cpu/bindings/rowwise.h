@@ -70,6 +70,12 @@ void bind_activations(nb::module_ m) {
                         [=](Floats v, Floats up) { return activate(activation, v, up); });
       },
       IN_DEFAULT_MODE);
+  m.def(
+      "scale",
+      [](Context& context, Rows x, float factor) {
+        return map_rows(context, x, false, [=](Floats v, Floats) { return v * factor; });
+      },
+      IN_DEFAULT_MODE);
   m.def("soft_cap", [](Context& context, Rows x, float cap) {
     require(cap > 0, "the cap must be positive");
     return map_rows(context, x, false, [=](Floats v, Floats) { return soft_cap(v, cap); });
