@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("image", type=Path)
     image = parser.parse_args().image
-    figure = Figure(figsize=(10, 3), layout="constrained")
+    figure = Figure(figsize=(10, 3.3), layout="constrained")
     panels = dict(zip(PANELS, figure.subplots(1, 2), strict=True))
     for seed in range(3):
         for forward, (way, colour) in WAYS.items():
@@ -35,7 +35,7 @@ def main() -> None:
     for column, axes in panels.items():
         axes.set(title=PANELS[column], xlabel="step")
         axes.spines[["top", "right"]].set_visible(False)
-    panels["reward"].legend(frameon=False)
+    figure.legend(*panels["reward"].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "samebit"}):
         figure.savefig(image, metadata={"Date": None})
 
