@@ -278,7 +278,7 @@ class Matrices {
       for (int word = 0; word < BLOCK / PER_WORD<T>; word++) {
 #pragma GCC unroll 4
         for (int line = word * LINES; line < (word + 1) * LINES; line++) {
-          __builtin_prefetch(address + line % STREAMS * stream);
+          prefetch_to_l2(address + line % STREAMS * stream);
           if (line % STREAMS == STREAMS - 1) address += step;
         }
         tile.add_word(x + k * ROWS + word * PER_WORD<T>, BLOCK, columns, (k + word * PER_WORD<T>)*PANEL);

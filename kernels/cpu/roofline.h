@@ -57,7 +57,7 @@ inline double peak_reading(ThreadPool& pool, size_t bytes) {
                          uint64_t total = 0;
                          for (size_t line = 0, length = BLOCK / streams; line < length; line += 64)
                            for (size_t at = line; at < BLOCK; at += length) {
-                             __builtin_prefetch(start + at + 2048, 0, 2);
+                             prefetch_to_l2(start + at + 2048);
                              total += load<uint64_t>(start + at);
                            }
                          [[maybe_unused]] volatile uint64_t kept = total;

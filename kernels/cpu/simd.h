@@ -39,6 +39,9 @@ ALWAYS_INLINE T narrow(float x) {
   }
 }
 
+// For all that streams in from memory. A strip of weights is larger than L1, and a Zen 4 reads faster this way.
+ALWAYS_INLINE void prefetch_to_l2(const char* address) { __builtin_prefetch(address, 0, 2); }
+
 ALWAYS_INLINE Floats splat(float x) { return x - Floats{}; }
 
 ALWAYS_INLINE Ints lane_numbers() {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "float_mode.h"
+#include "simd.h"
 
 namespace ISA {
 
@@ -61,8 +62,7 @@ struct ReadAhead {
 
   void step() {
     if (!start || fetched == STREAM_BYTES) return;
-    for (size_t stream = 0; stream < STREAMS; stream++)
-      __builtin_prefetch(start + stream * STREAM_BYTES + fetched, 0, 2);
+    for (size_t stream = 0; stream < STREAMS; stream++) prefetch_to_l2(start + stream * STREAM_BYTES + fetched);
     fetched += 64;
   }
 };

@@ -52,7 +52,7 @@ struct Tile {
       offset += width * PER_WORD<T>;
     }
     for (; x != end; x += PER_WORD<T>, offset += width * PER_WORD<T>) {
-      for (const char* start : ahead) __builtin_prefetch(start + fetched);
+      for (const char* start : ahead) prefetch_to_l2(start + fetched);
       fetched += 64;
       add<0, multiply_add>(x, x_stride, columns, offset);
       if constexpr (PER_WORD<T> == 2) add<1, multiply_add>(x + 1, x_stride, columns, offset);
