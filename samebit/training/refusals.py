@@ -28,6 +28,9 @@ def refuse_arguments(options: Mapping[str, Any], has_positions: bool) -> None:
     for name in sorted(options.keys() - _HARMLESS - (_PACKING if has_positions else set())):
         if options[name] is not None and options[name] is not False:
             raise ValueError(f"an attached policy does not take {name}{_ADVICE.get(name, '')}")
+    # transformers 5.0 passes no cache in `generate`, but counts on the model to have kept one.
+    if (places := options.get("cache_position")) is not None and places[:1].any():
+        raise ValueError(f"cache_position must begin at 0, since an attached policy keeps no cache{_NO_CACHE}")
 
 
 def refuse_backbone(*_: object, **__: object) -> NoReturn:

@@ -181,6 +181,7 @@ def tiny_opt():
         (lambda policy: policy(IDS, output_routed_experts=True), "not a mixture of experts"),
         (lambda policy: policy(IDS, cu_seq_lens_q=torch.tensor([0, 9, 21])), "pack by position_ids"),
         (lambda policy: policy.generate(IDS, max_new_tokens=2), "use_cache=False"),
+        (lambda policy: policy(IDS[:, -1:], cache_position=torch.tensor([20])), "use_cache=False"),
         (lambda policy: policy(IDS[0]), r"\[batch, length\]"),
         (lambda policy: policy(-IDS), "input_ids has -106"),
         (lambda policy: policy(IDS.repeat(1, 13)), "273 tokens, but the model has 256"),
