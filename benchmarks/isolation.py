@@ -27,6 +27,7 @@ from samebit.config.model_files import find_model
 
 POOL = 32768
 PATIENCE = 30  # seconds, after which the costly request's client leaves
+PAIRS = 41  # with and without bad words; one pair is often a tenth off
 PLAIN = {"prompt": "The tide", "ignore_eos": True, "seed": 1}
 _Client = aiohttp.ClientSession
 
@@ -120,7 +121,7 @@ async def measure(url: str, pid: int, only: str) -> None:
         if only in "ratios":
             words = bad_words()
             ratios = [
-                await seconds_per_token(client, bad_words=words) / await seconds_per_token(client) for _ in range(7)
+                await seconds_per_token(client, bad_words=words) / await seconds_per_token(client) for _ in range(PAIRS)
             ]
             print(f"a token with 1,024 bad words costs {statistics.median(ratios):.2f}x")
             ratios = [
