@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from samebit.base.generation import FinishReason, GenerationParams
+from samebit.base.generation import FinishReason, GenerationParams, TokenResult
 from samebit.detokenizer.stop_strings import Match, StopMatcher
 from samebit.detokenizer.thought import HarmonyTracker, ThinkTracker, ThoughtTracker
 from samebit.protocol.fingerprint import weights_digest_in
@@ -42,6 +42,16 @@ class Chunker:
         self._cuts: deque[tuple[int, int]] = deque()  # (tokens, characters) so far, wherever no character is split
         self._length = 0
         self._fingerprint: str | None = None  # of all the tokens that were released
+        self._given = 0  # tokens that the reader has already
+
+    def replay(self, output: Sequence[int]) -> str | int | None:
+        """Takes in the output so far, which no chunk will repeat. Returns its stop string, if it has ended on one."""
+        for position, token in enumerate(output):
+            chunk = self.feed(Sampled(self._request, self._choice, position, TokenResult(token), None, ""))
+            if chunk and chunk.finish_reason:
+                return chunk.stop_reason
+        self._given = len(output)
+        return None
 
     def feed(self, sampled: Sampled) -> Chunk | None:
         """The tokens that this one lets go, if any. Nothing may follow a chunk with a finish reason."""
@@ -98,13 +108,17 @@ class Chunker:
 
     def _release(
         self, end: int, text_end: int, finish_reason: FinishReason | None = None, stop_reason: str | int | None = None
-    ) -> Chunk:
+    ) -> Chunk | None:
         released = []
         while self._held and self._held[0].sampled.position < end:
-            released.append(self._held.popleft())
+            if (held := self._held.popleft()).sampled.position >= self._given:
+                released.append(held)
+        if not released:
+            return None
         tokens = [held.sampled for held in released]
         for token in tokens:
-            is_unmixed = not token.stale_kv and (token.position == 0 or token.fingerprint == self._fingerprint)
+            is_first = token.position == self._given
+            is_unmixed = not token.stale_kv and (is_first or token.fingerprint == self._fingerprint)
             self._fingerprint = token.fingerprint if is_unmixed else None
         return Chunk(
             request=self._request,
@@ -112,7 +126,7 @@ class Chunker:
             start=tokens[0].position,
             end=end,
             results=tuple(token.result for token in tokens),
-            text="".join(held.text for held in released)[: text_end - released[0].offset],
+            text="".join(held.text for held in released)[: max(0, text_end - released[0].offset)],
             text_offsets=tuple(min(held.offset, text_end) for held in released),
             finish_reason=finish_reason,
             stop_reason=stop_reason,

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from samebit.base.faults import log_fault
-from samebit.base.generation import GenerationParams
 from samebit.detokenizer.chunker import Chunker
 from samebit.protocol.messages import (
     Abort,
@@ -23,7 +24,7 @@ from samebit.text.vocabulary import Vocabulary
 
 @dataclass(slots=True)
 class _Request:
-    params: GenerationParams
+    opened: Opened
     unfinished: int
     chunkers: dict[int, Chunker] = field(default_factory=dict)
 
@@ -56,7 +57,7 @@ class Detokenizer:
             case Prefilled():
                 return [message, *self._start(message)]
             case Opened():
-                self.requests[message.request] = _Request(message.params, message.choices)
+                self.requests[message.request] = _Request(message, message.choices)
             case Abort():
                 self.requests.pop(message.request, None)
             case Hello():
@@ -70,14 +71,18 @@ class Detokenizer:
 
     def _start(self, prefilled: Prefilled) -> Iterator[Chunk]:
         request = self.requests[prefilled.request]
-        params = request.params
+        params, outputs = request.opened.params, request.opened.outputs
+        output = outputs[(prefilled.first_choice - request.opened.first_choice) // params.n] if outputs else ()
+        origin = prefilled.weight_version, prefilled.fingerprint
         for choice in range(prefilled.first_choice, prefilled.first_choice + prefilled.choices):
             if params.max_tokens == 0:
-                origin = prefilled.weight_version, prefilled.fingerprint
-                yield self._finish(Chunk.empty(prefilled.request, choice, 0, "length", *origin))
-            else:
-                chunker = Chunker(prefilled.request, choice, params, self._vocabulary, prefilled.last_tokens)
-                request.chunkers[choice] = chunker
+                yield self._finish(Chunk.empty(prefilled.request, choice, len(output), "length", *origin))
+                continue
+            chunker = Chunker(prefilled.request, choice, params, self._vocabulary, prefilled.last_tokens)
+            request.chunkers[choice] = chunker
+            if stop := chunker.replay(output):
+                last = Chunk.empty(prefilled.request, choice, len(output), "stop", *origin)
+                yield self._finish(replace(last, stop_reason=stop))
 
     def _cut(self, sampled: Sampled) -> Iterator[Chunk]:
         request = self.requests.get(sampled.request)

@@ -206,7 +206,9 @@ class Scheduler:
         except BaseException as error:
             return self._outbox.append(Failed(request.request, request.first_choice, log_fault(error)))
         self._outbox += [Compiled(request.request)] if grammar else []
-        self._outbox.append(Opened(request.request, len(request.seeds), request.params))
+        self._outbox.append(
+            Opened(request.request, len(request.seeds), request.params, request.first_choice, request.outputs)
+        )
         for sequence in sequences:
             self._register(sequence)
             self.policy.enqueue(sequence)

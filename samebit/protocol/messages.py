@@ -47,6 +47,11 @@ class Generate(_Message, frozen=True):
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output must not contain
     priority: int = 0  # lower goes first
     adapter: str | None = None  # its name, which stands for the weights that it has when the scheduler gets this
+    # Each prompt's output so far, if there is any. Its choices go on from there, and so do their positions.
+    outputs: tuple[tuple[int, ...], ...] = ()
+
+    def output_of(self, prompt: int) -> tuple[int, ...]:
+        return self.outputs[prompt] if self.outputs else ()
 
 
 class Abort(_Message, frozen=True):
@@ -199,6 +204,8 @@ class Opened(_Message, frozen=True):
     request: int
     choices: int
     params: GenerationParams
+    first_choice: int = 0
+    outputs: tuple[tuple[int, ...], ...] = ()
 
 
 class Prefilled(_Message, frozen=True):

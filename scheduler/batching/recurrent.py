@@ -52,7 +52,7 @@ class RecurrentKVManager(KVManager):
         self.look_up(sequence)
         parting = super()._resumes_at(sequence)  # where two prompts part, a third may follow
         super().attach(sequence)
-        sequence.resume_points = {parting - parting % PAGE_SIZE, resume_point(sequence, len(sequence.prompt))}
+        sequence.resume_points = {parting - parting % PAGE_SIZE, resume_point(sequence, sequence.given)}
         if node := _node_before(sequence.path, sequence.computed):
             sequence.states = {sequence.computed: self.cache.hold_slot(node)}
             self.cache.protect([node])
@@ -128,7 +128,7 @@ class RecurrentKVManager(KVManager):
         if at in sequence.resume_points:
             self.cache.protect([node])
         previous = _node_before(sequence.path, before := at - PAGE_SIZE)
-        if previous and before >= len(sequence.prompt) and before % self._interval and previous in self.cache.passed:
+        if previous and before >= sequence.given and before % self._interval and previous in self.cache.passed:
             self.cache.drop_slot(previous)
 
     def _let_go(self, sequence: Sequence, positions: Iterable[int]) -> None:

@@ -18,7 +18,8 @@ from samebit.weights.adapter import Adapter
 class Sequence:
     """One choice in the scheduler: its tokens, its pages and its sampler.
 
-    Until it is computed, a prompt's first choice stands for all of them; then it forks.
+    Until it is computed, a prompt's first choice stands for all of them; then it forks. An output that was given with
+    the request is computed with the prompt, and is output in all else.
 
     Preemption takes away its pages and how far it has computed. All else lasts, so the choice goes on as it would have.
     """
@@ -28,6 +29,7 @@ class Sequence:
     prompt: tuple[int, ...]
     tokens: list[int]  # the prompt, then the output
     sampler: Sampler
+    given: int  # how many of its tokens came with the request
     adapter: Adapter | None = None
     adapter_slot: int = NO_ADAPTER  # in its latest step
     pages: list[int] = field(default_factory=list)
@@ -48,15 +50,16 @@ class Sequence:
     def first_of(
         cls, request: Generate, number: int, rules: SamplingRules, order: PriorityOrder, adapter: Adapter | None = None
     ) -> Sequence:
-        params, prompt = request.params, request.prompts[number]
+        params, prompt, output = request.params, request.prompts[number], request.output_of(number)
         unscored = () if params.prompt_logprobs is None else prompt[: params.prompt_logprobs_start + 1]
         choice, scores = request.first_choice + number * params.n, [TokenResult(token) for token in unscored]
         return cls(
             request,
             order.priority_of(request, choice),
             prompt,
-            list(prompt),
-            Sampler(rules, prompt),
+            [*prompt, *output],
+            Sampler(rules, prompt, output),
+            len(prompt) + len(output),
             adapter,
             scores=scores,
         )
@@ -64,7 +67,9 @@ class Sequence:
     def siblings(self, count: int, order: PriorityOrder) -> Iterator[Sequence]:
         for choice, sampler in enumerate(self.sampler.siblings(count), start=self.choice + 1):
             priority = order.priority_of(self.request, choice)
-            yield Sequence(self.request, priority, self.prompt, list(self.prompt), sampler, self.adapter)
+            yield Sequence(
+                self.request, priority, self.prompt, self.tokens[: self.given], sampler, self.given, self.adapter
+            )
 
     def restart_prompt(self) -> None:
         """Forgets what it has learnt of its prompt so far, so that all of that comes from one set of weights."""
@@ -86,7 +91,7 @@ class Sequence:
 
     @property
     def in_prompt(self) -> bool:
-        return len(self.tokens) == len(self.prompt)
+        return len(self.tokens) == self.given
 
     @property
     def choices(self) -> int:

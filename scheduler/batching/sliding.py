@@ -68,7 +68,7 @@ class SlidingKVManager(KVManager):
         super().advance(sequence, tokens)
         for number in range(published, len(sequence.path)):
             pages[number] = self.cache.add_slot(sequence.path[number], pages[number])
-        if sequence.computed == len(sequence.prompt):
+        if sequence.computed == sequence.given:
             self._protect(sequence.path)
         self._let_go(sequence, range(first, self._first_held(sequence.computed)))
 

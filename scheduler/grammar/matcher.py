@@ -25,6 +25,8 @@ class Matcher:
         self._worker: Worker | None = None
         self._asked = True
         self._receive(grammar.first)
+        if output:
+            self.advance()
 
     def advance(self) -> None:
         """After the output has got another token."""

@@ -48,8 +48,8 @@ class Sampler:
     The noise is keyed by the seed and a hash of all tokens so far, whichever of them came as the prompt.
     """
 
-    def __init__(self, rules: SamplingRules, prompt: tuple[int, ...]) -> None:
-        self.output: list[int] = []
+    def __init__(self, rules: SamplingRules, prompt: tuple[int, ...], output: Iterable[int] = ()) -> None:
+        self.output = list(output)
         self.matcher = Matcher(rules.grammar, self.output) if rules.grammar else None
         self._rules = rules
         self._prompt = prompt
@@ -57,7 +57,7 @@ class Sampler:
 
     def siblings(self, count: int) -> list[Sampler]:
         """For other choices of the same prompt, before this one accepts a token."""
-        siblings = [Sampler(self._rules, self._prompt) for _ in range(count)]
+        siblings = [Sampler(self._rules, self._prompt, self.output) for _ in range(count)]
         for sibling in siblings:
             sibling._context_hash = self._context_hash
         return siblings
@@ -91,8 +91,8 @@ class Sampler:
         return Refusal("allowed_token_ids, bad_words, min_tokens and the grammar together leave no token to draw")
 
     def accept(self, token: int) -> FinishReason | None:
-        self.output.append(token)
         self._context_hash = _roll(self._context_hash, token)
+        self.output.append(token)
         if self.matcher:
             self.matcher.advance()
         if self._history is not None:
@@ -104,7 +104,7 @@ class Sampler:
     @functools.cached_property
     def _context_hash(self) -> int:
         """Not before the first draw, so that a large batch's prompts are hashed over many steps and not in one."""
-        return functools.reduce(_roll, self._prompt, 0)
+        return functools.reduce(_roll, (*self._prompt, *self.output), 0)
 
     def _allowed(self) -> NDArray[np.uint8] | None:
         return self._rules.mask.after(self.output, self.matcher.reply if self.matcher else None)

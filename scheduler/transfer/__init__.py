@@ -1,0 +1,1 @@
+"""What a replica fetches from another, and gives to another: cached prefixes, weights and adapters."""
