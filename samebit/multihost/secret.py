@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+from typing import Any
 
 import zmq
 from zmq.auth.asyncio import AsyncioAuthenticator
@@ -16,7 +17,7 @@ class RingSecret:
         keys = hashlib.scrypt(text.strip().encode(errors="surrogateescape"), salt=b"samebit ring", n=2**14, r=8, p=1)
         self._server, self._client = z85.encode(keys[:32]), z85.encode(keys[32:])
 
-    def guard(self, inbox: zmq.Socket[bytes]) -> AsyncioAuthenticator:
+    def guard(self, inbox: zmq.Socket[Any]) -> AsyncioAuthenticator:
         """Without the authenticator that this starts, CURVE would take any client's key."""
         authenticator = AsyncioAuthenticator(inbox.context)
         authenticator.start()
@@ -28,6 +29,6 @@ class RingSecret:
         """For the authenticator."""
         return hmac.compare_digest(key, zmq.curve_public(self._client))
 
-    def present(self, outbox: zmq.Socket[bytes]) -> None:
+    def present(self, outbox: zmq.Socket[Any]) -> None:
         outbox.curve_serverkey = zmq.curve_public(self._server)
         outbox.curve_publickey, outbox.curve_secretkey = zmq.curve_public(self._client), self._client
