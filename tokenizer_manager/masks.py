@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from samebit.base.errors import InvalidRequest
-from samebit.base.generation import GenerationParams
+from samebit.base.generation import GenerationParams, truncates
 from samebit.config.settings import Settings
 from samebit.tokenizer_manager.request import Request, check_token_ids
 
@@ -27,8 +27,7 @@ def with_masks(
 
 
 def _returns_mask(params: GenerationParams, request: Request, vocab: int, settings: Settings) -> bool:
-    cuts = params.temperature == 0 or params.top_k or params.top_p < 1 or params.min_p
-    narrows = bool(cuts or params.allowed_token_ids or request.grammar or params.max_tokens == 0)
+    narrows = bool(truncates(params) or params.allowed_token_ids or request.grammar or params.max_tokens == 0)
     if params.return_sampling_mask and not narrows:
         raise InvalidRequest(
             "return_sampling_mask needs top_k, top_p, min_p, allowed_token_ids, a grammar or a temperature of 0; "

@@ -1,12 +1,12 @@
 """vLLM's sampling fields, which the OpenAI routes, the token route and the Python engine all have."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import msgspec
 
 from samebit.base.errors import InvalidRequest
-from samebit.base.generation import GenerationParams, LogprobsMode, WrittenLogprobsMode
+from samebit.base.generation import GenerationParams, WrittenLogprobsMode, logprobs_mode
 from samebit.protocol.grammar import DEFAULT_WHITESPACE, Format, Grammar
 from samebit.tokenizer_manager.request import Request
 
@@ -123,10 +123,6 @@ def to_token_request(fields: TokenSamplingFields, prompt: str | tuple[int, ...],
     listed = None if rows is None else [[token for token in row if token != PADDING] for row in rows]
     width = max(map(len, rows or ()), default=0)
     return to_request(fields, [prompt], params, listed_rows=listed, listed_width=width, **own)
-
-
-def logprobs_mode(written: WrittenLogprobsMode) -> LogprobsMode:
-    return cast(LogprobsMode, written.removesuffix("_logprobs"))
 
 
 def stop_strings(stop: str | list[str] | None) -> tuple[str, ...]:

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from samebit.base.errors import InvalidRequest
-from samebit.base.generation import GenerationParams, WrittenLogprobsMode
+from samebit.base.generation import GenerationParams, WrittenLogprobsMode, logprobs_mode, truncates
 from samebit.base.nulls import without_nulls
 from samebit.frontend.dialects.prompts import as_prompts, is_batch
-from samebit.frontend.dialects.sampling import grammar_for, logprobs_mode, only_format, stop_strings
+from samebit.frontend.dialects.sampling import grammar_for, only_format, stop_strings
 from samebit.frontend.dialects.sampling_masks import slime_asks
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json
@@ -58,10 +58,6 @@ class _Sampling(msgspec.Struct, kw_only=True, omit_defaults=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     custom_params: dict[str, Any] = {}
-
-    @property
-    def truncates(self) -> bool:
-        return self.temperature == 0 or self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
 
 class GenerateBody(msgspec.Struct, kw_only=True):
@@ -145,7 +141,7 @@ def _requests(
     scoring = map(
         _scoring, *map(each, ["return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob"])
     )
-    of_slime = (slime_asks(sampling.custom_params) and sampling.truncates for sampling in each("sampling_params"))
+    of_slime = (slime_asks(sampling.custom_params) and truncates(sampling) for sampling in each("sampling_params"))
     spellings = list(map(MaskSpellings, each("return_sampling_mask"), of_slime))
     params = map(
         functools.partial(_params, body), each("sampling_params"), scoring, spellings, each("sampling_logprobs_mode")

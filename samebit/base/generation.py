@@ -1,6 +1,6 @@
 """What to generate, and what each token came to. The API, the messages and the kernels all use these."""
 
-from typing import Literal
+from typing import Literal, Protocol, cast
 
 import msgspec
 
@@ -10,6 +10,27 @@ WrittenLogprobsMode = Literal["raw", "tempered", "processed", "raw_logprobs", "p
 FinishReason = Literal["stop", "length", "abort"]
 Logprobs = tuple[tuple[int, float], ...]
 """(token, logprob) pairs."""
+
+
+def logprobs_mode(written: str) -> LogprobsMode:
+    """samebit's name for a mode that may be written in vLLM's way. It does not check that there is such a mode."""
+    return cast(LogprobsMode, written.removesuffix("_logprobs"))
+
+
+class _Truncation(Protocol):
+    @property
+    def temperature(self) -> float: ...
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def top_p(self) -> float: ...
+    @property
+    def min_p(self) -> float: ...
+
+
+def truncates(sampling: _Truncation) -> bool:
+    """Whether a draw with these fields rules out the less likely tokens."""
+    return sampling.temperature == 0 or sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
 
 
 class Support(msgspec.Struct, frozen=True, array_like=True, gc=False):

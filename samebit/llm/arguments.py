@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from samebit.base.generation import LogprobsMode, WrittenLogprobsMode
+from samebit.base.generation import LogprobsMode, WrittenLogprobsMode, logprobs_mode
 from samebit.base.nulls import without_nulls
 from samebit.base.spelling import nearest
 from samebit.config.config_json import BadConfig, parse_object
 from samebit.config.foreign_options import FOREIGN, notes_on
 from samebit.config.lora_options import OTHER_NAMES, named_paths, target_modules
 from samebit.config.settings import DTYPE_ALIASES, Settings
-from samebit.frontend.dialects.sampling import logprobs_mode
 from samebit.protocol.weight_versions import checked_version
 
 _SETTING_OF = {

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from samebit.base.generation import logprobs_mode
 from samebit.cli.verify import sampling_masks
 from samebit.cli.verify.choice import NAMES
 from samebit.cli.verify.claims import BadRecord
@@ -79,7 +80,7 @@ def _provenance(record: _Json, has_masks: bool) -> _Json:
     sampling = record["sampling_params"] if isinstance(record.get("sampling_params"), dict) else {}
     mode = fields["logprobs_mode"] or sampling.get("logprobs_mode")
     mode = mode or ("processed" if has_masks else "tempered" if is_sglangs(sampling) else None)
-    fields["logprobs_mode"] = mode.removesuffix("_logprobs") if isinstance(mode, str) else mode
+    fields["logprobs_mode"] = logprobs_mode(mode) if isinstance(mode, str) else mode
     if fields["logprobs_mode"] == "tempered" and fields["temperature"] is None:
         fields["temperature"] = sampling.get("temperature")
     versions = record.get("weight_versions")
