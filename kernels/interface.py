@@ -32,6 +32,9 @@ Array = Any
 Weights: TypeAlias = "NDArray[Any]"
 """In host memory: float64, float32, float16, or ml_dtypes' bfloat16."""
 
+Contents: TypeAlias = "NDArray[np.uint8]"
+"""In host memory: a row of bytes for each of some pages or slots, laid out as `Stored` says."""
+
 PerToken: TypeAlias = "tuple[NDArray[np.int32], NDArray[np.float32]]"
 """Some token ids, each at most once, and a value for each."""
 
@@ -117,6 +120,11 @@ class DeltaShape(NamedTuple):
     def state_bytes(self) -> int:
         """Of one sequence in one layer: each head's matrix and the convolution's last inputs, all in float32."""
         return 4 * (self.value_heads * self.key_size * self.value_size + (self.taps - 1) * self.channels)
+
+    @property
+    def head_bytes(self) -> int:
+        """Of one value head in one layer of a slot's contents. Each repeats its key head's inputs."""
+        return 4 * (self.key_size * self.value_size + (self.taps - 1) * (2 * self.key_size + self.value_size))
 
 
 class Factors(NamedTuple):
@@ -242,8 +250,24 @@ class Norm(Protocol):
     def __call__(self, x: Array, /) -> Array: ...
 
 
-class Attention(Protocol):
-    """Causal attention for some layers of one shape, together with the pool of pages for their keys and values."""
+class Stored(Protocol):
+    """A pool whose pages or slots can be read and written whole, in a layout that is the same on every back end.
+
+    Each kind of pool gives that layout. The heads are outermost in it, so a rank's part is one run of the bytes.
+    """
+
+    def read(self, places: Sequence[int], /) -> Array:
+        """[places, bytes] in uint8. It is a copy."""
+
+    def write(self, places: Sequence[int], contents: Contents, /) -> None:
+        """The contents start at a multiple of four bytes."""
+
+
+class Attention(Stored, Protocol):
+    """Causal attention for some layers of one shape, together with the pool of pages for their keys and values.
+
+    A page's contents are [kv_heads, layers, 2, PAGE_SIZE, head_size] in the model's dtype, keys before values.
+    """
 
     def __call__(
         self,
@@ -265,8 +289,11 @@ class Attention(Protocol):
     def copy_page(self, source: int, target: int, /) -> None: ...
 
 
-class LatentAttention(Protocol):
-    """Causal attention in which all heads share one key for each position, and the key's latent part is the value."""
+class LatentAttention(Stored, Protocol):
+    """Causal attention in which all heads share one key for each position, and the key's latent part is the value.
+
+    A page's contents are [layers, PAGE_SIZE, rotary_size + rank] in the model's dtype.
+    """
 
     def __call__(
         self, layer: int, rotary: Array, absorbed: Array, keys: Array, batch: Batch, scale: float, rotations: Array
@@ -280,10 +307,13 @@ class LatentAttention(Protocol):
     def copy_page(self, source: int, target: int, /) -> None: ...
 
 
-class DeltaNet(Protocol):
+class DeltaNet(Stored, Protocol):
     """A short convolution and the gated delta rule for some layers of one shape, with the pool of their states.
 
     A span reads its `state` and writes only its `saves`, which no span of the batch reads. So it can be run again.
+
+    A slot's contents are float32. Each of [value_heads, layers] has its matrix, as [key_size, value_size], and then
+    the convolution's last `taps - 1` inputs, the oldest first: those of its query, its key and its value.
     """
 
     def __call__(

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "batch.h"
+#include "contents.h"
 #include "memory.h"
 #include "rope.h"
 #include "softmax.h"
@@ -40,6 +41,19 @@ class Attention {
   void copy_page(int from, int to) {
     for (size_t part = 0; part < size_t(layers) * kv_heads * 2; part++)
       std::memmove(blocks(part) + to * block_size(), blocks(part) + from * block_size(), block_size() * sizeof(T));
+  }
+
+  int places() const { return pages; }
+  size_t plain_size() const { return size_t(kv_heads) * layers * 2 * PAGE * head_size; }
+
+  // plain: [kv_heads][layers][2][PAGE][head_size].
+  template <class Plain>
+  void transfer(int page, Plain* plain) {
+    for (int head = 0; head < kv_heads; head++)
+      for (int layer = 0; layer < layers; layer++, plain += 2 * PAGE * head_size) {
+        transfer_columns(keys(layer, head) + page * block_size(), plain, head_size);
+        transfer_rows(values(layer, head) + page * block_size(), width_, plain + PAGE * head_size, head_size);
+      }
   }
 
   // qkv: [rows][heads + 2 * kv_heads][head_size], rotated in place. rotations: [rows][rotated], or null.

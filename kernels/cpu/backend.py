@@ -23,6 +23,7 @@ from samebit.kernels.interface import (
     Array,
     Attention,
     Batch,
+    Contents,
     DeltaNet,
     DeltaShape,
     Draw,
@@ -94,6 +95,12 @@ class _Pool:
     def __init__(self, native: Any, table: str | None) -> None:
         self._native = native
         self.table = table  # the field of a span that has this pool's pages. None for a pool of states
+
+    def read(self, places: Sequence[int], /) -> Array:
+        return self._native.read(places)
+
+    def write(self, places: Sequence[int], contents: Contents, /) -> None:
+        self._native.write(places, contents)
 
     def _rows(self, batch: Batch) -> Any:
         return cast(_Batch, batch).by_table[self.table]

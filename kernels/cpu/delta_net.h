@@ -4,9 +4,11 @@
 // stays in L1 while all of a span's rows go through it.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "batch.h"
+#include "contents.h"
 #include "elementary.h"
 #include "memory.h"
 #include "thread_pool.h"
@@ -37,6 +39,29 @@ class DeltaNet : public DeltaShape {
         matrices_size_(size_t(value_heads) * strips_ * strip_size()),
         state_size_(matrices_size_ + round_up(size_t(taps - 1) * channels, 16)),
         storage_(map_zeroed((size_t(slots) * layers + 1) * state_size_ * sizeof(float))) {}
+
+  int places() const { return slots; }
+  size_t plain_size() const {
+    return size_t(value_heads) * layers * (key_size * value_size + (taps - 1) * (2 * key_size + value_size));
+  }
+
+  // plain: [value_heads][layers], each a matrix of [key_size][value_size] and then [taps - 1][query, key, value].
+  template <class Plain>
+  void transfer(int slot, Plain* plain) {
+    auto next = [&](float* stored, int count) { transfer_run(stored, std::exchange(plain, plain + count), count); };
+    for (int head = 0; head < value_heads; head++)
+      for (int layer = 0, key_head = head / (value_heads / key_heads); layer < layers; layer++) {
+        float *matrix = state(layer, slot) + head * strips_ * strip_size(), *last = state(layer, slot) + matrices_size_;
+        for (int key = 0; key < key_size; key++)
+          for (int strip = 0; strip < strips_; strip++)
+            next(matrix + strip * strip_size() + key * STRIP, std::min(STRIP, value_size - strip * STRIP));
+        for (int tap = 0; tap < taps - 1; tap++, last += channels) {
+          next(last + key_head * key_size, key_size);
+          next(last + (key_heads + key_head) * key_size, key_size);
+          next(last + 2 * key_heads * key_size + head * value_size, value_size);
+        }
+      }
+  }
 
   // x: [rows][columns]. y: [rows][value_heads][value_size].
   void apply(int layer, const Batch& batch, const float* x, const DeltaWeights& weights, float* y) {

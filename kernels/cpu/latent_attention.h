@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "batch.h"
+#include "contents.h"
 #include "memory.h"
 #include "rope.h"
 #include "softmax.h"
@@ -39,6 +40,16 @@ class LatentAttention {
   void copy_page(int from, int to) {
     for (int layer = 0; layer < layers; layer++)
       std::memmove(block(layer, to), block(layer, from), block_size() * sizeof(T));
+  }
+
+  int places() const { return pages; }
+  size_t plain_size() const { return size_t(layers) * PAGE * size_; }
+
+  // plain: [layers][PAGE][size_].
+  template <class Plain>
+  void transfer(int page, Plain* plain) {
+    for (int layer = 0; layer < layers; layer++, plain += PAGE * size_)
+      transfer_rows(block(layer, page), width_, plain, size_);
   }
 
   // y: [rows][heads][rank].

@@ -5,6 +5,8 @@ and decode run the same loop, and a state is float32 in registers and in the poo
 The values of a head do not mix, so each few get a warp of their own, and one long prompt has the whole GPU.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -15,8 +17,8 @@ from samebit.kernels.gpu import UNFUSED
 from samebit.kernels.gpu.activation import activated
 from samebit.kernels.gpu.batch import StateRow, batch_for
 from samebit.kernels.gpu.card import Card
-from samebit.kernels.gpu.transfer import dense
-from samebit.kernels.interface import DeltaShape
+from samebit.kernels.gpu.transfer import dense, upload_contents, upload_places
+from samebit.kernels.interface import Contents, DeltaShape
 
 _STATE_ROW = tl.constexpr(len(StateRow._fields))
 _CONVOLVED_AT_ONCE = 1024  # elements
@@ -169,3 +171,27 @@ class DeltaNet:
             *self._tile, _STAGES, num_warps=1, **UNFUSED,
         )  # fmt: skip
         return y
+
+    def read(self, places: Sequence[int], /) -> torch.Tensor:
+        slots = upload_places(places, self.slots, self._matrices.device)
+        matrices = self._matrices[:, slots].permute(1, 2, 0, 4, 3)
+        history = self._history[:, slots][..., self._channels_by_head()].permute(1, 3, 0, 2, 4)
+        return torch.cat([matrices.flatten(3), history.flatten(3)], 3).contiguous().flatten(1).view(torch.uint8)
+
+    def write(self, places: Sequence[int], contents: Contents, /) -> None:
+        slots, shape = upload_places(places, self.slots, self._matrices.device), self._shape
+        sizes, channels = (len(places), shape.value_heads, len(self._layers)), self._channels_by_head()
+        heads = upload_contents(contents, self._matrices, (*sizes, shape.head_bytes // 4))
+        matrices, inputs = heads.tensor_split([shape.key_size * shape.value_size], 3)
+        self._matrices[:, slots] = matrices.view(*sizes, shape.key_size, shape.value_size).permute(2, 0, 1, 4, 3)
+        history = self._history[:, slots]
+        history[..., channels] = inputs.view(*sizes, shape.taps - 1, channels.shape[1]).permute(2, 0, 3, 1, 4)
+        self._history[:, slots] = history
+
+    def _channels_by_head(self) -> torch.Tensor:
+        """For each value head, the convolution's channels of its query, its key and its value."""
+        shape = self._shape
+        channels, keys = torch.arange(shape.channels, device=self._history.device), shape.key_heads * shape.key_size
+        group = shape.value_heads // shape.key_heads
+        shared = channels[: 2 * keys].view(2, shape.key_heads, -1).repeat_interleave(group, 1)
+        return torch.cat([*shared, channels[2 * keys :].view(shape.value_heads, -1)], 1)

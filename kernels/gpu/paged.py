@@ -1,6 +1,7 @@
 """What both kinds of attention share: a pool of pages, and the merging of segments, each one online softmax."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ import triton.language as tl
 
 from samebit.kernels.gpu import UNFUSED
 from samebit.kernels.gpu.batch import PARTS, Inputs, Job, Merge
+from samebit.kernels.gpu.transfer import upload_contents, upload_places
+from samebit.kernels.interface import PAGE_SIZE, Contents
 
 _JOB, _MERGE = tl.constexpr(len(Job._fields)), tl.constexpr(len(Merge._fields))
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -116,6 +119,19 @@ class Paged:
             raise ValueError("a page is outside the pool")
         layers, kinds, _, *page = self._pool.shape
         _copy_page[(layers * kinds,)](self._pool, source, target, self.pages, math.prod(page), 4096)
+
+    def read(self, places: Sequence[int], /) -> torch.Tensor:
+        pages = self._by_page()[upload_places(places, self.pages, self._pool.device)]
+        return pages.contiguous().flatten(1).view(torch.uint8)
+
+    def write(self, places: Sequence[int], contents: Contents, /) -> None:
+        pool, pages = self._by_page(), upload_places(places, self.pages, self._pool.device)
+        pool[pages] = upload_contents(contents, pool, (len(places), *pool.shape[1:]))
+
+    def _by_page(self) -> torch.Tensor:
+        """The pool, seen as [pages, heads, layers, kinds, PAGE_SIZE, size]. Latents count as one head."""
+        layers, kinds, *_, size = self._pool.shape
+        return self._pool.view(layers, kinds, self.pages, -1, PAGE_SIZE, size).permute(2, 3, 0, 1, 4, 5)
 
     def _merge(self, y: torch.Tensor, inputs: Inputs, sinks: torch.Tensor | None, group: int, programs: int) -> None:
         """Writes the rows that were spread. Each `group` of heads gets so many `programs`."""

@@ -1,6 +1,7 @@
 """Moves weights and a step's inputs to the device, and results back, through pinned memory."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -72,6 +73,20 @@ def upload(weights: NDArray[Any] | torch.Tensor, device: torch.device, dtype: to
     for target, piece in zip(torch.split(sent.view(-1), _PIECE), torch.split(host.view(-1), _PIECE), strict=True):
         target.copy_(piece.pin_memory().to(device, non_blocking=True))  # the next is pinned while this one travels
     return sent
+
+
+def upload_places(places: Sequence[int], size: int, device: torch.device) -> torch.Tensor:
+    """An index into a pool of so many pages or slots. One that is outside would be a fault on the device."""
+    if not all(0 <= place < size for place in places):
+        raise ValueError("a page or a slot is outside the pool")
+    return upload(np.array(places, np.int64), device, torch.int64, copy=False)
+
+
+def upload_contents(contents: NDArray[np.uint8], pool: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The bytes as elements of this pool."""
+    if contents.shape != (shape[0], math.prod(shape[1:]) * pool.element_size()):
+        raise ValueError("the contents do not match")
+    return upload(contents, pool.device, torch.uint8, copy=False).view(pool.dtype).view(*shape)
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:

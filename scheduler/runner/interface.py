@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from samebit.kernels.interface import Draw, Score, Span, TokenResults, Weights
+from samebit.kernels.interface import Contents, Draw, Score, Span, TokenResults, Weights
 from samebit.protocol.messages import RunnerInfo
 from samebit.scheduler.runner.fingerprint import Fingerprinter
 from samebit.weights.adapter import Adapter
 from samebit.weights.parameters import Layout
+
+Store = Literal["pages", "slots"]
+"""The pools that share one numbering: those of the full pages, or else those of the window pages or of the states."""
 
 
 class PageCopy(NamedTuple):
@@ -60,6 +63,7 @@ class Runner(Protocol):
     fingerprinter: Fingerprinter  # whoever writes weights gives it their hashes
     vocab_size: int
     info: RunnerInfo
+    contents_bytes: Mapping[Store, int]  # of one page or slot. It is 0 if the model has no such layers
     overlaps: bool  # whether to plan a forward pass while the one before it runs
     heartbeat: Callable[[], None]  # to be called again and again while a step gets on
 
@@ -71,6 +75,12 @@ class Runner(Protocol):
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """Into a slot that no step in flight uses. The adapter must fit the layout."""
+
+    def read(self, store: Store, places: list[int]) -> Contents:
+        """Some pages or slots, the same on any kernels and number of ranks. It comes after all that was submitted."""
+
+    def write(self, store: Store, places: list[int], contents: Contents) -> None:
+        """The reverse. It too comes after all that was submitted, and before all that will be."""
 
     # For the rest, all that was submitted must have been answered.
     def write_weights(self, tensors: Mapping[str, Weights]) -> None:

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from samebit.kernels.interface import ELEMENT_BYTES, DeltaShape, Kernels, Pool
+from samebit.kernels.interface import ELEMENT_BYTES, PAGE_SIZE, DeltaShape, Kernels, Pool
 from samebit.parallel.ranks import Ranks
-from samebit.parallel.shares import head_shares, scaled
-from samebit.scheduler.runner.interface import PageCopy
+from samebit.parallel.shares import Heads, head_shares, scaled
+from samebit.scheduler.runner.interface import PageCopy, Store
 from samebit.scheduler.runner.pool_sizes import TokenBytes
 from samebit.weights.mixers import DeltaLayer, LatentLayer, Mixer
 
@@ -27,10 +27,18 @@ class _Attention:
     kv_heads: int
     head_size: int
     sliding: bool
+    shares: tuple[Heads, ...]
+
+    @property
+    def store(self) -> Store:
+        return "slots" if self.sliding else "pages"
 
     @property
     def elements(self) -> int:
         return 2 * self.kv_heads * self.head_size
+
+    def held_bytes(self, layers: int, dtype: str) -> list[range]:
+        return [scaled(own.kv, layers * 2 * PAGE_SIZE * self.head_size * ELEMENT_BYTES[dtype]) for own in self.shares]
 
     def open(self, kernels: Kernels, layers: int, capacity: Capacity) -> Pool:
         pages = capacity.window_pages if self.sliding else capacity.pages
@@ -42,11 +50,16 @@ class _Latent:
     heads: int
     rotary_size: int
     rank: int
+    shares: tuple[Heads, ...]
     sliding = False
+    store: ClassVar[Store] = "pages"
 
     @property
     def elements(self) -> int:
         return self.rotary_size + self.rank
+
+    def held_bytes(self, layers: int, dtype: str) -> list[range]:
+        return [range(layers * PAGE_SIZE * self.elements * ELEMENT_BYTES[dtype]) for _ in self.shares]
 
     def open(self, kernels: Kernels, layers: int, capacity: Capacity) -> Pool:
         return kernels.latent_attention(layers, self.heads, self.rotary_size, self.rank, capacity.pages)
@@ -55,13 +68,22 @@ class _Latent:
 @dataclass(frozen=True)
 class _Recurrent:
     shape: DeltaShape
+    shares: tuple[Heads, ...]
+    store: ClassVar[Store] = "slots"
+
+    def held_bytes(self, layers: int, dtype: str) -> list[range]:
+        return [scaled(own.queries, layers * self.shape.head_bytes) for own in self.shares]
 
     def open(self, kernels: Kernels, layers: int, capacity: Capacity) -> Pool:
         return kernels.delta_net(layers, self.shape, capacity.states)
 
 
 Kind = _Attention | _Latent | _Recurrent
-"""What the layers of one pool have in common. The heads are this rank's, and `elements` are those of one position."""
+"""What the layers of one pool have in common. The heads are this rank's, and `elements` are those of one position.
+
+`shares` are all ranks' heads, so every rank has the same layers in a pool. `held_bytes` says what part of a page's or
+a slot's contents each rank has.
+"""
 
 
 class Place(NamedTuple):
@@ -77,31 +99,31 @@ class Pools:
 
     def __init__(self, layers: Sequence[Mixer], context_length: int, kernels: Kernels, ranks: Ranks) -> None:
         self._kernels, self._ranks, self._context_length = kernels, ranks, context_length
-        self._counts: Counter[Kind] = Counter()
+        self.counts: Counter[Kind] = Counter()  # of layers
         self.places: list[Place] = []  # by the layer's number
         self.window = 0  # the widest that a context can outgrow. The sliding pools share one page table
         for layer in layers:
             kind, shares = self._kind_of(layer)
-            self.places.append(Place(kind, self._counts[kind], shares))
-            self._counts[kind] += 1
-        self._paged = [kind for kind in self._counts if not isinstance(kind, _Recurrent)]
+            self.places.append(Place(kind, self.counts[kind], shares))
+            self.counts[kind] += 1
+        self._paged = [kind for kind in self.counts if not isinstance(kind, _Recurrent)]
         self.of_kind: dict[Kind, Any] = {}
         self.allocate(Capacity())
 
     @property
     def state_bytes(self) -> int:
         """Of one sequence's recurrent state. It is 0 for a model without."""
-        return sum(kind.shape.state_bytes * n for kind, n in self._counts.items() if isinstance(kind, _Recurrent))
+        return sum(kind.shape.state_bytes * n for kind, n in self.counts.items() if isinstance(kind, _Recurrent))
 
     def token_bytes(self, dtype: str) -> TokenBytes:
         sizes = [0, 0]
         for kind in self._paged:
-            sizes[kind.sliding] += self._counts[kind] * kind.elements * ELEMENT_BYTES[dtype]
+            sizes[kind.sliding] += self.counts[kind] * kind.elements * ELEMENT_BYTES[dtype]
         return TokenBytes(*sizes)
 
     def allocate(self, capacity: Capacity) -> None:
         """In place of those that it has."""
-        self.of_kind = {kind: kind.open(self._kernels, count, capacity) for kind, count in self._counts.items()}
+        self.of_kind = {kind: kind.open(self._kernels, count, capacity) for kind, count in self.counts.items()}
 
     def copy_pages(self, copies: list[PageCopy]) -> None:
         for kind in self._paged:
@@ -114,12 +136,12 @@ class Pools:
         if isinstance(layer, DeltaLayer):
             heads = head_shares(layer.shape.value_heads, layer.shape.key_heads, size)
             shape = layer.shape._replace(key_heads=len(heads[rank].kv), value_heads=len(heads[rank].queries))
-            return _Recurrent(shape), [scaled(own.queries, shape.value_size) for own in heads]
+            return _Recurrent(shape, tuple(heads)), [scaled(own.queries, shape.value_size) for own in heads]
         if isinstance(layer, LatentLayer):
             heads = head_shares(layer.heads, 1, size)
-            return _Latent(len(heads[rank].queries), layer.rotary_size, layer.rank), []
+            return _Latent(len(heads[rank].queries), layer.rotary_size, layer.rank, tuple(heads)), []
         window = layer.window if layer.window and layer.window < self._context_length else 0
         self.window = max(self.window, window)
         heads = head_shares(layer.heads, layer.kv_heads, size)
-        kind = _Attention(len(heads[rank].queries), len(heads[rank].kv), layer.head_size, window > 0)
+        kind = _Attention(len(heads[rank].queries), len(heads[rank].kv), layer.head_size, window > 0, tuple(heads))
         return kind, [scaled(own.queries, layer.head_size) for own in heads]

@@ -7,10 +7,10 @@ from typing import NoReturn
 import msgspec
 import numpy as np
 
-from samebit.kernels.interface import Array, Factors, Span, Weights
+from samebit.kernels.interface import Array, Contents, Factors, Span, Weights
 from samebit.processes.ipc import IpcLink
 from samebit.protocol.commands import Ping, Tensor
-from samebit.scheduler.runner.interface import PageCopy
+from samebit.scheduler.runner.interface import PageCopy, Store
 from samebit.scheduler.runner.shard import NoRoom, Pass, Shard
 
 
@@ -22,6 +22,21 @@ class CopyPages(_Order, frozen=True):
     """An order for Shard.copy_pages."""
 
     copies: list[PageCopy]
+
+
+class ReadContents(_Order, frozen=True):
+    """An order to give this rank's heads of some pages or slots."""
+
+    store: Store
+    places: list[int]
+
+
+class WriteContents(_Order, frozen=True):
+    """An order to write this rank's heads of some pages or slots."""
+
+    store: Store
+    places: list[int]
+    parts: list[Tensor]  # one for each pool
 
 
 class Forward(_Order, frozen=True):
@@ -65,7 +80,10 @@ class MoveWeights(_Order, frozen=True):
     to_host: bool
 
 
-Order = Ping | CopyPages | Forward | Logits | Write | LoadSlot | ReleasePool | RestorePool | MoveWeights
+Order = (
+    Ping | CopyPages | ReadContents | WriteContents | Forward | Logits
+    | Write | LoadSlot | ReleasePool | RestorePool | MoveWeights
+)  # fmt: skip
 
 
 class OutOfStep(BaseException):
@@ -85,6 +103,16 @@ class Leader:
     def copy_pages(self, copies: list[PageCopy]) -> None:
         with self._together(CopyPages(copies)):
             self._shard.copy_pages(copies)
+
+    def read(self, store: Store, places: list[int]) -> Contents:
+        with self._together(ReadContents(store, places)):
+            return self._shard.read(store, places)
+
+    def write(self, store: Store, places: list[int], contents: Contents) -> None:
+        for rank, send in enumerate(self._followers, start=1):
+            parts = self._shard.contents.cut(store, contents, rank)
+            send([WriteContents(store, places, [_sent(store, part) for part in parts])])
+        self._shard.write(store, places, contents)
 
     def forward(self, prepared: Pass) -> None:
         with self._together(Forward(prepared.spans, prepared.wanted)):
@@ -138,6 +166,10 @@ def follow(shard: Shard, link: IpcLink[Order]) -> NoReturn:
             match order:
                 case CopyPages():
                     shard.copy_pages(order.copies)
+                case ReadContents():
+                    shard.contents.gather(order.store, order.places)
+                case WriteContents():
+                    shard.contents.write(order.store, order.places, [*map(_received, order.parts)])
                 case Forward():
                     shard.forward(shard.prepare(order.spans, order.wanted))
                 case Logits():

@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
+import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.kernels.cpu.float_mode import in_default_float_mode
-from samebit.kernels.interface import PAGE_SIZE, Array, Draw, QueryResults, Score, Weights
+from samebit.kernels.interface import PAGE_SIZE, Array, Contents, Draw, QueryResults, Score, Weights
 from samebit.parallel.ranks import Ranks
 from samebit.protocol.messages import RunnerInfo, SlidingPool, StatePool
 from samebit.scheduler.devices import Device
 from samebit.scheduler.runner.fingerprint import Fingerprinter, check_ranks_agree, device_kind
-from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending, Results
+from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending, Results, Store
 from samebit.scheduler.runner.padding import padded_sizes
 from samebit.scheduler.runner.pool_sizes import Windows, size_pools
 from samebit.scheduler.runner.pools import Capacity
@@ -42,6 +43,7 @@ class ModelRunner:
         self.heartbeat: Callable[[], None] = lambda: None
         self.shard = Shard(config, settings, device, ranks, lambda: self.heartbeat())
         self.layout = self.shard.parameters.layout
+        self.contents_bytes = self.shard.contents.sizes
         kind = device_kind(device.kernels, device.card)
         self.fingerprinter = Fingerprinter(self.layout, kind, self.shard.parameters.hasher.hashes())
         check_ranks_agree(self.fingerprinter.fingerprint(), ranks)
@@ -78,6 +80,15 @@ class ModelRunner:
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         self._shards.load_adapter(slot, adapter.factors)
+
+    def read(self, store: Store, places: list[int]) -> Contents:
+        if not (places and self.contents_bytes[store]):
+            return np.empty((len(places), self.contents_bytes[store]), np.uint8)
+        return self._shards.read(store, places)
+
+    def write(self, store: Store, places: list[int], contents: Contents) -> None:
+        if contents.size:
+            self._shards.write(store, places, contents)
 
     def release_pool(self) -> None:
         self._shards.release_pool()

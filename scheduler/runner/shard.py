@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
-from samebit.kernels.interface import NO_ADAPTER, Array, Batch, Factors, Kernels, Span, Weights
+from samebit.kernels.interface import NO_ADAPTER, Array, Batch, Contents, Factors, Kernels, Span, Weights
 from samebit.models import build_model, spellings_of
 from samebit.models.interface import Model
 from samebit.parallel.ranks import Ranks
 from samebit.scheduler.devices import Device
 from samebit.scheduler.devices.host import fits
+from samebit.scheduler.runner.contents import PoolContents
 from samebit.scheduler.runner.context import PagedContext
-from samebit.scheduler.runner.interface import PageCopy
+from samebit.scheduler.runner.interface import PageCopy, Store
 from samebit.scheduler.runner.padding import blank, pad
 from samebit.scheduler.runner.pools import Capacity, Pools
 from samebit.scheduler.runner.route_recorder import RouteRecorder, route_format
@@ -54,6 +55,7 @@ class Shard:
         self._model, self.parameters = load_model(config, settings, device.dtype, device.kernels, ranks, self._adapters)
         self.heartbeat = heartbeat
         self.pools = Pools(self.parameters.mixers, config.context_length, device.kernels, ranks)
+        self.contents = PoolContents(self.pools, device.dtype, device.kernels, ranks)
         self._device = device
         self._ranks = ranks
         self._hidden: Array = None  # the last forward pass's wanted rows
@@ -93,6 +95,12 @@ class Shard:
 
     def copy_pages(self, copies: list[PageCopy]) -> None:
         self.pools.copy_pages(copies)
+
+    def read(self, store: Store, places: list[int]) -> Contents:
+        return self.contents.download(self.contents.gather(store, places))
+
+    def write(self, store: Store, places: list[int], contents: Contents) -> None:
+        self.contents.write(store, places, self.contents.cut(store, contents, self._ranks.rank))
 
     def prepare(self, spans: list[Span], wanted: list[int]) -> Pass:
         rows = sum(len(span.tokens) for span in spans)

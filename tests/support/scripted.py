@@ -88,6 +88,7 @@ class ScriptedRunner:
         self._drifts = []  # for each of those, how far its state is from the one that goes with its context
         self._routes = None
         self.restore_pool()
+        self.contents_bytes = {"pages": 8 * PAGE_SIZE, "slots": 8 if states else 8 * PAGE_SIZE if sliding else 0}
         self._kernels = CpuKernels("auto", "float32", 1)
 
     def heartbeat(self):
@@ -98,6 +99,16 @@ class ScriptedRunner:
 
     def load_adapter(self, slot, adapter):
         self.adapters[slot], self.loads = int(adapter.factors["proj"].down[0, 0]), self.loads + 1
+
+    def read(self, store, places):
+        return self._bytes_of(store)[places]
+
+    def write(self, store, places, contents):
+        self._bytes_of(store)[places] = contents
+
+    def _bytes_of(self, store):
+        pool = self._pages if store == "pages" else self.states if self.info.states else self.window_pages
+        return pool.view(np.uint8).reshape(len(pool), self.contents_bytes[store])
 
     def release_pool(self):
         self._pages = self.states = None

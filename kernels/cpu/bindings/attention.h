@@ -4,6 +4,7 @@
 #include "../attention.h"
 #include "../latent_attention.h"
 #include "arguments.h"
+#include "contents.h"
 
 namespace ISA {
 
@@ -54,7 +55,9 @@ void bind_attention(nb::module_ m) {
           },
           "layer"_a, "qkv"_a, "batch"_a, "scale"_a, "rotations"_a.none(), "window"_a.none(), "soft_cap"_a.none(),
           "sinks"_a.none(), IN_DEFAULT_MODE)
-      .def("copy_page", copy_page<Attention<T>>);
+      .def("copy_page", copy_page<Attention<T>>)
+      .def("read", read_contents<T, Attention<T>>)
+      .def("write", write_contents<T, Attention<T>>);
 }
 
 template <class T>
@@ -86,7 +89,9 @@ void bind_latent_attention(nb::module_ m) {
             return y;
           },
           IN_DEFAULT_MODE)
-      .def("copy_page", copy_page<LatentAttention<T>>);
+      .def("copy_page", copy_page<LatentAttention<T>>)
+      .def("read", read_contents<T, LatentAttention<T>>)
+      .def("write", write_contents<T, LatentAttention<T>>);
 }
 
 }  // namespace ISA

@@ -3,6 +3,7 @@
 
 #include "../delta_net.h"
 #include "arguments.h"
+#include "contents.h"
 
 namespace ISA {
 
@@ -33,7 +34,9 @@ void bind_delta_net(nb::module_ m) {
             self.apply(layer, batch, x.data(), {convolution.data(), log_rates.data(), step_biases.data()}, y.data());
             return y;
           },
-          IN_DEFAULT_MODE);
+          IN_DEFAULT_MODE)
+      .def("read", read_contents<float, DeltaNet>)
+      .def("write", write_contents<float, DeltaNet>);
 }
 
 }  // namespace ISA
