@@ -1,7 +1,7 @@
 """Gives sequences their pages: from the prefix cache, from the pool, or shared with a sibling."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -9,7 +9,7 @@ from samebit.base.integers import ceil_div
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.kv_cache.pages import PagePool
-from samebit.scheduler.kv_cache.radix_cache import Node, RadixCache, common_length
+from samebit.scheduler.kv_cache.radix_cache import Node, RadixCache, Scoring, common_length
 from samebit.scheduler.runner.interface import PageCopy
 
 
@@ -31,6 +31,11 @@ class KVManager:
     def usage(self) -> float:
         """The share of the pool that sequences hold."""
         return (self.pool.size - self.available) / self.pool.size
+
+    @property
+    def slots(self) -> Mapping[Node, int]:
+        """The cached nodes' places in a second pool, if the model has one."""
+        return {}
 
     def look_up(self, sequence: Sequence) -> int:
         """How many of a waiting sequence's positions the cache would spare it. Its length adds nothing to a repeat."""
@@ -116,6 +121,42 @@ class KVManager:
         for sequence in holders:
             sequence.path, sequence.stale_kv = [], True
 
+    def slots_to_resume(self, path: list[Node], length: int) -> list[int]:
+        """Which nodes' slots a sequence of this length would start from, by their places in its cached `path`."""
+        positions = {min(len(path) * PAGE_SIZE, length - 1)} if path else set()
+        if path and path[-1].scoring:  # if it wants scores, the position before the first unknown one has to run
+            positions.add(len(path) * PAGE_SIZE - 1)
+        return sorted({number for position in positions for number in self._slots_for(path, position)})
+
+    def adopt_pages(
+        self,
+        path: list[Node],
+        namespace: Hashable,
+        tokens: tuple[int, ...],
+        count: int,
+        fill: Callable[[list[int]], None],
+    ) -> None:
+        """Extends the tokens' longest cached `path` by up to `count` idle pages that were computed elsewhere.
+
+        It takes no page from a sequence. The pending copies must have been made.
+        """
+        self.cache.hold(path)  # or it might evict its own end
+        try:
+            pages = [self._allocate() for _ in range(min(count, self.available))]
+            with self.pool.released_on_error(pages):
+                fill(pages)
+            for page in pages:
+                path.append(self.cache.extend(path, namespace, tokens, page))
+        finally:
+            self.cache.release(path)
+
+    def adopt_slots(self, nodes: list[Node], fill: Callable[[list[int]], None]) -> None:
+        """The same for some nodes' slots, if the model has a second pool."""
+
+    def _slots_for(self, path: list[Node], position: int) -> range:
+        """Those that a hit starts from, once it has gone back from this position as far as it must."""
+        return range(0)
+
     def _resumes_at(self, sequence: Sequence) -> int:
         """The position before the first unknown token or score always runs, since its logits are what gives them."""
         first_unknown = len(sequence.scores) if sequence.needs_scores else len(sequence.tokens)
@@ -153,8 +194,9 @@ class KVManager:
         params, scores = sequence.request.params, sequence.scores
         if params.prompt_logprobs is None or params.scores_by_position or not sequence.needs_scores:
             return
+        scoring = Scoring.of(params)
         for number in range(len(scores) // PAGE_SIZE, len(sequence.match)):
-            if not (node := sequence.match[number]).has_scores(params):
+            if not (node := sequence.match[number]).has_scores(scoring):
                 break
             scores += [
                 replace(
@@ -165,6 +207,7 @@ class KVManager:
                 )
                 for result in node.scores[len(scores) % PAGE_SIZE :]
             ]
+        del scores[len(sequence.prompt) :]  # the match may run on into an output that was given
 
     def _write_scores(self, sequence: Sequence, first_page: int) -> None:
         params = sequence.request.params
@@ -173,6 +216,6 @@ class KVManager:
         if params.prompt_logprobs_start:  # the pages up to there lack some scores
             first_page = max(first_page, params.prompt_logprobs_start // PAGE_SIZE + 1)
         for number in range(first_page, min(len(sequence.path), len(sequence.scores) // PAGE_SIZE)):
-            node = sequence.path[number]
-            if not node.has_scores(params):
-                node.keep_scores(sequence.scores[number * PAGE_SIZE : (number + 1) * PAGE_SIZE], params)
+            node, scoring = sequence.path[number], Scoring.of(params)
+            if not node.has_scores(scoring):
+                node.keep_scores(sequence.scores[number * PAGE_SIZE : (number + 1) * PAGE_SIZE], scoring)

@@ -35,6 +35,10 @@ class RecurrentKVManager(KVManager):
     def usage(self) -> float:
         return max(super().usage, self.cache.slot_usage)
 
+    @property
+    def slots(self) -> Mapping[Node, int]:
+        return self.cache.slots
+
     def will_cache_more(self, running: Sequence, waiting: Sequence, cached: int) -> bool:
         """That is a further page, or the snapshot for those that are there."""
         stored = super()._resumes_at(waiting)
@@ -106,11 +110,18 @@ class RecurrentKVManager(KVManager):
             self.state_pool.release(sequence.spare_states.pop())
         super().release(sequence)
 
+    def adopt_slots(self, nodes: list[Node], fill: Callable[[list[int]], None]) -> None:
+        self.cache.adopt_slots(nodes, fill)
+
     def _resumes_at(self, sequence: Sequence) -> int:
-        number = super()._resumes_at(sequence) // PAGE_SIZE
-        while number and sequence.match[number - 1] not in self.cache.slots:
-            number -= 1
-        return number * PAGE_SIZE
+        return self._slots_for(sequence.match, super()._resumes_at(sequence)).stop * PAGE_SIZE
+
+    def _slots_for(self, path: list[Node], position: int) -> range:
+        """The last snapshot, if there is one."""
+        end = position // PAGE_SIZE
+        while end and path[end - 1] not in self.cache.slots:
+            end -= 1
+        return range(max(0, end - 1), end)
 
     def _snapshots_within(self, sequence: Sequence, end: int, waiting: list[Sequence]) -> list[int]:
         """The positions before `end` that are worth one and have none, the most useful first."""

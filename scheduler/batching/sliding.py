@@ -1,6 +1,7 @@
 """The pages of a model with sliding windows. Its sequences let go of those that their window has passed."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 
 from samebit.base.integers import ceil_div
 from samebit.kernels.interface import PAGE_SIZE
@@ -35,6 +36,10 @@ class SlidingKVManager(KVManager):
     @property
     def usage(self) -> float:
         return max(super().usage, self.cache.slot_usage)
+
+    @property
+    def slots(self) -> Mapping[Node, int]:
+        return self.cache.slots
 
     def could_fit(self, sequence: Sequence, spare: int, behind: list[Sequence]) -> bool:
         first = self._first_held(self._resumes_at(sequence))
@@ -84,18 +89,24 @@ class SlidingKVManager(KVManager):
         sequence.window_pages = []
         super().release(sequence)
 
+    def adopt_slots(self, nodes: list[Node], fill: Callable[[list[int]], None]) -> None:
+        self.cache.adopt_slots(nodes, fill)
+
     def held(self, sequence: Sequence) -> range:
         """Which of its window pages are its to read."""
         return range(self._first_held(sequence.computed), len(sequence.window_pages))
 
     def _resumes_at(self, sequence: Sequence) -> int:
+        position = super()._resumes_at(sequence)
+        return min(position, self._slots_for(sequence.match, position).stop * PAGE_SIZE)
+
+    def _slots_for(self, path: list[Node], position: int) -> range:
         """The cache's hit goes back to the last position whose whole window is there."""
-        position, match = super()._resumes_at(sequence), sequence.match
         while True:
             window = range(self._first_held(position), ceil_div(position, PAGE_SIZE))
-            gap = next((number for number in window if match[number] not in self.cache.slots), None)
+            gap = next((number for number in window if path[number] not in self.cache.slots), None)
             if gap is None:
-                return position
+                return window
             position = gap * PAGE_SIZE
 
     def _usable(self, sequence: Sequence) -> list[Node]:

@@ -1,6 +1,7 @@
 """The prefix cache of a model with a second pool: of window pages, or of recurrent states."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 from samebit.scheduler.kv_cache.pages import PagePool
 from samebit.scheduler.kv_cache.radix_cache import Node, RadixCache
@@ -55,6 +56,16 @@ class HybridCache(RadixCache):
         if (kept := self.hold_slot(node)) != slot:
             self._slot_pool.release(slot)
         return kept
+
+    def adopt_slots(self, nodes: list[Node], fill: Callable[[list[int]], None]) -> None:
+        """Gives idle, protected slots to as many of the first nodes as there is room for."""
+        slots = [self.allocate_slot() for _ in nodes[: self.available_slots]]
+        with self._slot_pool.released_on_error(slots):
+            fill(slots)
+        for node, slot in zip(nodes, slots, strict=False):
+            self.add_slot(node, slot)
+            self.protect([node])
+            self.release_slot(node)
 
     def release_slot(self, node: Node) -> None:
         self._slot_pool.release(slot := self.slots[node])

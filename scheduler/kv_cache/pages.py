@@ -1,5 +1,8 @@
 """Who holds which page of the KV pool."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class PagePool:
     """The pages' reference counts. Each sequence that reads a page holds it, and so does the prefix cache."""
@@ -21,3 +24,12 @@ class PagePool:
         self.holders[page] -= 1
         if self.holders[page] == 0:
             self.free.append(page)
+
+    @contextlib.contextmanager
+    def released_on_error(self, pages: list[int]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            for page in pages:
+                self.release(page)
+            raise

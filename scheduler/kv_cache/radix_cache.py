@@ -6,12 +6,27 @@ import bisect
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from samebit.base.generation import GenerationParams, TokenResult
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.kv_cache.pages import PagePool
 
 _Key = tuple[Hashable, tuple[int, ...]]  # a sequence's namespace, and a page's tokens
+
+
+class Scoring(NamedTuple):
+    """What each of some scores has besides its token's logprob, and at which temperature."""
+
+    alternatives: int
+    temperature: float
+    listed: tuple[int, ...]
+    entropy: bool
+
+    @classmethod
+    def of(cls, params: GenerationParams) -> Scoring:
+        alternatives = params.prompt_logprobs or 0
+        return cls(alternatives, params.prompt_logprobs_temperature, params.listed_tokens, params.return_entropy)
 
 
 @dataclass(eq=False, slots=True)
@@ -25,22 +40,19 @@ class Node:
     dropped: bool = False  # from the tree
     # A token's score depends only on the tokens up to it, which the path to its node spells out.
     scores: Sequence[TokenResult] = ()
-    alternatives: int = -1
-    temperature: float = 1.0
-    listed: tuple[int, ...] = ()
-    entropy: bool = False
+    scoring: Scoring | None = None
 
-    def has_scores(self, params: GenerationParams) -> bool:
+    def has_scores(self, wanted: Scoring) -> bool:
         return (
-            self.alternatives >= (params.prompt_logprobs or 0)
-            and self.temperature == params.prompt_logprobs_temperature
-            and params.listed_tokens in ((), self.listed)
-            and self.entropy >= params.return_entropy
+            self.scoring is not None
+            and self.scoring.alternatives >= wanted.alternatives
+            and self.scoring.temperature == wanted.temperature
+            and wanted.listed in ((), self.scoring.listed)
+            and self.scoring.entropy >= wanted.entropy
         )
 
-    def keep_scores(self, scores: Sequence[TokenResult], params: GenerationParams) -> None:
-        self.scores, self.alternatives, self.entropy = scores, params.prompt_logprobs or 0, params.return_entropy
-        self.temperature, self.listed = params.prompt_logprobs_temperature, params.listed_tokens
+    def keep_scores(self, scores: Sequence[TokenResult], scoring: Scoring) -> None:
+        self.scores, self.scoring = scores, scoring
 
 
 class RadixCache:
