@@ -32,7 +32,7 @@ _PIECE_BYTES = 8 << 20
 _HEADER = msgspec.msgpack.Decoder(list[int] | str)
 _FAILURES: dict[int, str] = {
     zmq.Event.CONNECT_RETRIED: "it refused the connection, or cannot be reached",
-    zmq.Event.HANDSHAKE_FAILED_NO_DETAIL: "the handshake failed: it is frozen, or has another --ring-secret",
+    zmq.Event.HANDSHAKE_FAILED_NO_DETAIL: "the handshake failed: it is dead or frozen, or has another --ring-secret",
     zmq.Event.HANDSHAKE_FAILED_PROTOCOL: "the handshake failed: it is no replica, or has another --ring-secret",
     zmq.Event.HANDSHAKE_FAILED_AUTH: "the handshake failed: it has another --ring-secret",
     zmq.Event.DISCONNECTED: "the connection broke, or fell silent",

@@ -77,7 +77,7 @@ def exchange(asker, giver, answer=lambda question: [question], address=None):
     giver.wait()
     giver.serve(answer)
     asker.wait()
-    return future.result(0)
+    return future.result(PATIENCE)
 
 
 def failure(future):
