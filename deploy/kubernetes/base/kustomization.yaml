@@ -8,7 +8,7 @@ resources:
   - service.yaml
   - network-policy.yaml
   - disruption-budget.yaml
-  - autoscaler.yaml
+  - autoscaler
 configMapGenerator:
   - name: samebit
     literals:

@@ -1,4 +1,4 @@
-# By itself, so that the split overlay can use it for each role.
+# By itself, so that overlays can use it for each role.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
