@@ -1,5 +1,6 @@
 """Cuts one choice's tokens into chunks. A token is held back, and released, together with its text and logprob."""
 
+import copy
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,12 +47,19 @@ class Chunker:
 
     def replay(self, output: Sequence[int]) -> str | int | None:
         """Takes in the output so far, which no chunk will repeat. Returns its stop string, if it has ended on one."""
-        for position, token in enumerate(output):
-            chunk = self.feed(Sampled(self._request, self._choice, position, TokenResult(token), None, ""))
-            if chunk and chunk.finish_reason:
-                return chunk.stop_reason
         self._given = len(output)
+        for position, token in enumerate(output):
+            if last := self.feed(Sampled(self._request, self._choice, position, TokenResult(token), None, "")):
+                return last.stop_reason
         return None
+
+    def sibling(self, choice: int) -> "Chunker":
+        """Another choice's, which goes on from the same tokens. However many they are, this costs the same."""
+        twin = copy.copy(self)
+        twin._choice, twin._held = choice, deque(map(copy.copy, self._held))
+        twin._decoder, twin._matcher = copy.copy(self._decoder), copy.copy(self._matcher)
+        twin._thought, twin._matches, twin._cuts = copy.copy(self._thought), self._matches.copy(), self._cuts.copy()
+        return twin
 
     def feed(self, sampled: Sampled) -> Chunk | None:
         """The tokens that this one lets go, if any. Nothing may follow a chunk with a finish reason."""
@@ -113,8 +121,9 @@ class Chunker:
         while self._held and self._held[0].sampled.position < end:
             if (held := self._held.popleft()).sampled.position >= self._given:
                 released.append(held)
-        if not released:
-            return None
+        if not released:  # they were all given
+            nothing = self._request, self._choice, end, end, (), "", ()
+            return Chunk(*nothing, finish_reason, stop_reason) if finish_reason else None
         tokens = [held.sampled for held in released]
         for token in tokens:
             is_first = token.position == self._given

@@ -74,15 +74,17 @@ class Detokenizer:
         params, outputs = request.opened.params, request.opened.outputs
         output = outputs[(prefilled.first_choice - request.opened.first_choice) // params.n] if outputs else ()
         origin = prefilled.weight_version, prefilled.fingerprint
+
+        def fresh(choice: int) -> Chunker:
+            return Chunker(prefilled.request, choice, params, self._vocabulary, prefilled.last_tokens)
+
+        stop = (replayed := fresh(prefilled.first_choice)).replay(output)
         for choice in range(prefilled.first_choice, prefilled.first_choice + prefilled.choices):
-            if params.max_tokens == 0:
-                yield self._finish(Chunk.empty(prefilled.request, choice, len(output), "length", *origin))
-                continue
-            chunker = Chunker(prefilled.request, choice, params, self._vocabulary, prefilled.last_tokens)
-            request.chunkers[choice] = chunker
-            if stop := chunker.replay(output):
-                last = Chunk.empty(prefilled.request, choice, len(output), "stop", *origin)
+            if stop or params.max_tokens == 0:
+                last = Chunk.empty(prefilled.request, choice, len(output), "stop" if stop else "length", *origin)
                 yield self._finish(replace(last, stop_reason=stop))
+            else:
+                request.chunkers[choice] = replayed.sibling(choice) if output else fresh(choice)
 
     def _cut(self, sampled: Sampled) -> Iterator[Chunk]:
         request = self.requests.get(sampled.request)

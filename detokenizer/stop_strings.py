@@ -33,6 +33,11 @@ class StopMatcher:
         self._places: deque[int] = deque()  # of its characters, in the whole text
         self._length = 0
 
+    def __copy__(self) -> "StopMatcher":
+        twin = StopMatcher(self._stops)
+        twin._tail, twin._places, twin._length = self._tail, self._places.copy(), self._length
+        return twin
+
     @property
     def decided(self) -> int:
         """How much of the text no later stop string can begin in."""

@@ -10,6 +10,8 @@ WrittenLogprobsMode = Literal["raw", "tempered", "processed", "raw_logprobs", "p
 FinishReason = Literal["stop", "length", "abort"]
 Logprobs = tuple[tuple[int, float], ...]
 """(token, logprob) pairs."""
+RESUME_FIELD = "resume_token_ids"
+"""In which a client gives a choice's output so far, in every dialect."""
 
 
 def logprobs_mode(written: str) -> LogprobsMode:

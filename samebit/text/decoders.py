@@ -1,6 +1,7 @@
 """Incremental decoding of tokens into text, at constant cost per token."""
 
 import codecs
+import copy
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Protocol
@@ -75,6 +76,11 @@ class StreamDecoder:
         while "\ufffd" in self._decode(self._context):  # byte fallback spoils a whole run that has one stray byte
             del self._context[0]
         self._restart(text_has_begun=bool(context))
+
+    def __copy__(self) -> "StreamDecoder":
+        twin = object.__new__(StreamDecoder)
+        vars(twin).update(vars(self), _pending=list(self._pending), _stream=copy.copy(self._stream))
+        return twin
 
     @property
     def pending(self) -> bool:

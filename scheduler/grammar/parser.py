@@ -13,6 +13,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from samebit.base.errors import InvalidRequest
 from samebit.base.faults import is_panic
+from samebit.base.generation import RESUME_FIELD
 from samebit.protocol.grammar import Format, Grammar, lark_text, param_of
 from samebit.scheduler.grammar.interface import Mask
 from samebit.scheduler.grammar.keyword_arguments import keyword_arguments
@@ -23,6 +24,7 @@ from samebit.text.vocabulary import Vocabulary
 # Every token whose text fits is allowed. Otherwise llguidance would spell fixed text in one way of its own choosing.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LONGEST_REASON = 600
+_NOT_ALLOWED = re.compile("doesn't satisfy the grammar|stopped in consume_token; no error")  # or it is complete
 _PANIC = "llguidance has a fault of its own on it; write it in another way"
 
 
@@ -57,11 +59,18 @@ def compile_grammar(text: str, tokens: LLTokenizer) -> LLMatcher:
 
 
 @_refusing_on_panic()
+def consume(parser: LLMatcher, token: int) -> None:
+    """Raises InvalidRequest. A token that was drawn is always allowed, so any other came with the request."""
+    if not (parser.is_error() or parser.consume_token(token)) and _NOT_ALLOWED.search(parser.get_error()):
+        raise InvalidRequest(f"{RESUME_FIELD} has the token {token} where the grammar does not allow it", RESUME_FIELD)
+
+
+@_refusing_on_panic()
 def next_mask(parser: LLMatcher, token: int | None = None) -> Mask:
     """After the token, or at the start. Raises InvalidRequest."""
     began = time.process_time()
     if token is not None:
-        parser.consume_token(token)
+        consume(parser, token)
     bits, may_end = parser.compute_bitmask(), parser.is_accepting()
     if error := parser.get_error():
         raise InvalidRequest(f"the grammar cannot be followed: {_reason(error).splitlines()[0]}")

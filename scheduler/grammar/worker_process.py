@@ -22,10 +22,11 @@ from samebit.base.errors import InvalidRequest
 from samebit.processes.memory_file import memory_file
 from samebit.scheduler.grammar.channel import Start, receive_order
 from samebit.scheduler.grammar.interface import SLOW_SECONDS, Compile, Follow, Mask, Refusal
-from samebit.scheduler.grammar.parser import compile_grammar, load_tokens, next_mask
+from samebit.scheduler.grammar.parser import compile_grammar, consume, load_tokens, next_mask
 
 _PR_SET_CHILD_SUBREAPER = 36
 _COMPILING_AT_ONCE = 2  # one slow grammar holds up no other, and many leave the steps their cores
+_REPLAYED_IN_A_TURN = 256  # tokens
 _CACHE_SHARE = 1 / 8  # of the memory limit, that a choice's masks may add before its worker is replaced
 
 
@@ -71,13 +72,20 @@ class _Process:
         """A mask leaves a state in the lexer for each token that it tried. Replaying the tokens leaves far fewer."""
         self._lower_priority(order.niceness)
         _end_when_closed(unused)
-        for token in order.tokens:
-            parser.consume_token(token)
+        self._replay(parser, order.tokens)
         mask, bloated = self._first, _address_space() + _CACHE_SHARE * self._limits.max_grammar_memory
         while isinstance(latest := receive_order(channel)[0], int):
             with self._turn_if(mask.seconds > SLOW_SECONDS), self._time_limit():
                 mask = next_mask(parser, latest)
             channel.send(msgspec.msgpack.encode(replace(mask, bloated=_address_space() > bloated)))
+
+    def _replay(self, parser: LLMatcher, tokens: tuple[int, ...]) -> None:
+        """A client may have chosen them, so each has the time limit of a mask, and many choices take turns."""
+        for start in range(0, len(tokens), _REPLAYED_IN_A_TURN):
+            with self._turn_if(len(tokens) > _REPLAYED_IN_A_TURN):
+                for token in tokens[start : start + _REPLAYED_IN_A_TURN]:
+                    with self._time_limit():
+                        consume(parser, token)
 
     def _lower_priority(self, niceness: int) -> None:
         os.nice(max(0, self._niceness + niceness - os.nice(0)))

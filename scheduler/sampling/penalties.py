@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,10 +18,11 @@ class History:
     A list and not a table over the vocabulary, since it travels to the device with every draw.
     """
 
-    def __init__(self, prompt: Iterable[int]) -> None:
-        self._place = {token: place for place, token in enumerate(dict.fromkeys(prompt))}
+    def __init__(self, prompt: Iterable[int], output: Iterable[int] = ()) -> None:
+        counts = dict.fromkeys(prompt, 0) | Counter(output)
+        self._place = {token: place for place, token in enumerate(counts)}
         self._tokens = np.fromiter(self._place, np.int32)
-        self._counts: NDArray[np.float32] = np.zeros(len(self._place), np.float32)
+        self._counts: NDArray[np.float32] = np.fromiter(counts.values(), np.float32)
 
     def count(self, token: int) -> None:
         place = self._place.setdefault(token, len(self._place))

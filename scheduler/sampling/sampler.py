@@ -65,9 +65,7 @@ class Sampler:
     def draws(self, row: int, seeds: Iterable[int]) -> list[Draw]:
         rules = self._rules
         if rules.penalised and self._history is None:
-            self._history = History(self._prompt if rules.params.repetition_penalty != 1 else ())
-            for token in self.output:
-                self._history.count(token)
+            self._history = History(self._prompt if rules.params.repetition_penalty != 1 else (), self.output)
         history = self._history.view() if self._history else None
         allowed = self._allowed()
         return [Draw(row, rules.params, seed, self._context_hash, rules.bias, history, allowed) for seed in seeds]

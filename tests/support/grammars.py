@@ -4,7 +4,7 @@ import functools
 
 from samebit.base.errors import InvalidRequest
 from samebit.scheduler.grammar.interface import Follow, Refusal
-from samebit.scheduler.grammar.parser import compile_grammar, load_tokens, next_mask
+from samebit.scheduler.grammar.parser import compile_grammar, consume, load_tokens, next_mask
 
 _load_tokens = functools.cache(load_tokens)
 
@@ -44,8 +44,7 @@ class LocalWorker:
         self._workers, self._token = workers, None
         self.follows = isinstance(order, Follow)
         if self.follows:
-            self.parser = parent.parser.deep_copy()
-            self.parser.consume_tokens(list(order.tokens))
+            self.parser, self._unreplayed = parent.parser.deep_copy(), list(order.tokens)
         workers.open.add(self)
 
     def fork(self, order):
@@ -61,6 +60,8 @@ class LocalWorker:
                 self.parser, first = self._workers.compile(self.order.grammar)
                 return type(first)(first.bits, first.may_end)  # with no time, which would make a test's steps vary
             if self._token is not None and not self._workers.late(self):
+                while self._unreplayed:
+                    consume(self.parser, self._unreplayed.pop(0))
                 mask, self._token = next_mask(self.parser, self._token), None
                 return type(mask)(mask.bits, mask.may_end)
         except InvalidRequest as error:
