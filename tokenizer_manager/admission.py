@@ -17,6 +17,7 @@ from samebit.protocol.messages import AdapterInfo, Generate, RouteFormat
 from samebit.tokenizer_manager.long_text import TooManyTokens
 from samebit.tokenizer_manager.masks import with_masks
 from samebit.tokenizer_manager.request import Request, check_token_ids, checked_params
+from samebit.tokenizer_manager.resumption import check_output, one_for_each
 from samebit.tokenizer_manager.route_log import RouteLog
 from samebit.tokenizer_manager.seeds import choice_seeds
 from samebit.tokenizer_manager.stream import Choice
@@ -57,6 +58,12 @@ def output_entries(params: GenerationParams, tokens: int) -> int:
     return tokens * (1 + (params.logprobs or 0) + len(params.listed_tokens) + routes)
 
 
+def _known_entries(params: GenerationParams, prompt: Sequence[int], resumed: Sequence[int]) -> int:
+    """Of one choice. The rest of the context is seldom used up, so that is counted as it comes."""
+    to_come = max(0, (params.max_tokens or 0) - len(resumed))
+    return prompt_entries(params, len(prompt)) + len(resumed) + output_entries(params, to_come)
+
+
 def mask_entries(results: Sequence[TokenResult]) -> int:
     """These are known only as they come."""
     if not (results and results[0].support):
@@ -76,7 +83,7 @@ def is_quick(requests: Sequence[Request]) -> bool:
     for request in requests:
         params = request.params
         size += len(params.logit_bias) + len(params.allowed_token_ids or ()) + len(params.listed_tokens)
-        size += sum(len(prompt) + params.n for prompt in request.prompts)
+        size += sum(len(prompt) + params.n for prompt in request.prompts) + sum(map(len, request.outputs))
     slow = (request.grammar or request.bad_words or request.prompt_masks or request.listed_rows for request in requests)
     return size <= _QUICK_SIZE and not any(slow)
 
@@ -104,6 +111,7 @@ class Admission:
         admitted, first_choice, entries = [], 0, 0
         for request in requests:
             params = checked_params(request, self._config.vocab_size, self._settings)
+            outputs = one_for_each(request.outputs, len(request.prompts))
             prompts = [self._prompt(source, request) for source in request.prompts]
             tokens = [prompt.tokens for prompt in prompts]
             params = with_masks(params, request, tokens, self._config.vocab_size, self._settings)
@@ -111,17 +119,17 @@ class Admission:
                 params = replace(params, logprobs_mode=self._settings.logprobs_mode)
             params = self._with_routes(params, min(len(prompt.tokens) for prompt in prompts))
             if one_response:
-                # The rest of the context is seldom used up, so that is counted as it comes.
-                each = (prompt_entries(params, len(prompt.tokens)) for prompt in prompts)
-                entries += params.n * (sum(each) + len(prompts) * output_entries(params, params.max_tokens or 0))
+                entries += params.n * sum(_known_entries(params, *pair) for pair in zip(tokens, outputs, strict=True))
                 self._settings.check("max_response_entries", entries, RESPONSE_ENTRIES, "n" if params.n > 1 else None)
             params = self._fitted(params, [len(prompt.tokens) for prompt in prompts])
             end_tokens = tuple(sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos)}))
+            for output in outputs:
+                check_output(output, params, end_tokens, self._config.vocab_size)
             grammar = self._grammar(request.grammar, end_tokens) if request.grammar else None
             form = self._routes if params.return_routed_experts else None
             choices = [
-                Choice(prompt, seed, params, RouteLog(form) if form else None)
-                for prompt in prompts
+                Choice(prompt, seed, params, RouteLog(form) if form else None, resumed=output)
+                for prompt, output in zip(prompts, outputs, strict=True)
                 for seed in choice_seeds(params.seed, params.n)
             ]
             message = Generate(
@@ -135,6 +143,7 @@ class Admission:
                 grammar=grammar,
                 banned=self._banned(request.bad_words),
                 priority=request.priority,
+                outputs=outputs if any(outputs) else (),
             )
             admitted.append(Admitted(message, choices))
             first_choice += len(choices)

@@ -56,7 +56,7 @@ class Meter:
         length = len(stream.choices[prefilled.first_choice].prompt.tokens)
         self._prompt_tokens.inc(length)
         self._queries.inc(length)
-        self._hits.inc(prefilled.cached_tokens)
+        self._hits.inc(min(prefilled.cached_tokens, length))  # the rest are of an output that was given
         self._prefill.observe(prefilled.seconds)
         self._queue.observe(max(0, self.clock() - stream.began - prefilled.seconds))
 

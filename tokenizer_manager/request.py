@@ -31,6 +31,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 
     prompts: tuple[str | tuple[int, ...], ...]
     params: GenerationParams
+    outputs: tuple[tuple[int, ...], ...] = ()  # each prompt's so far, if the request resumes any
     names_logprobs_mode: bool = True  # if not, --logprobs-mode comes before the route's default in `params`
     prompt_masks: Sequence[Sequence[int] | None] = ()  # for the prompt's last tokens. Empty is no mask, like None
     listed_rows: Sequence[Sequence[int]] | None = None  # the ids to report at each of the prompt's scored tokens

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from samebit.base.errors import RequestError
 from samebit.base.generation import FinishReason, GenerationParams, TokenResult
@@ -27,15 +27,26 @@ class Choice:
     seed: int
     params: GenerationParams
     routes: RouteLog | None = None  # if they were asked for. They are whole once its last chunk has come
+    resumed: tuple[int, ...] = ()  # the output that came with the request. Its chunks begin after that
     adapter: str | None = None
     prefilled: bool = False  # true before the choice's first chunk, and then the next four are set
     scores: tuple[TokenResult, ...] = ()  # of the prompt
     cached_tokens: int = 0
     weight_version: str = ""  # as in its last chunk, like the next
     fingerprint: str | None = None
-    received: int = 0  # tokens
+    received: int = field(init=False)  # tokens, with those that it resumed from
     finish_reason: FinishReason | None = None
     last_token_at: float | None = None  # the meter's
+
+    def __post_init__(self) -> None:
+        self.received = len(self.resumed)
+
+    def drawn_before(self, position: int) -> int:
+        """How many of the output's tokens before that position are this request's own."""
+        return position - len(self.resumed)
+
+    def begins_with(self, chunk: Chunk) -> bool:
+        return chunk.start == len(self.resumed)
 
     @property
     def finished(self) -> bool:
@@ -78,7 +89,8 @@ class OutputStream:
         self.first_token_at: float | None = None
         self.prompt_tokens = 0
         self.cached_tokens = 0
-        self.entries = 0  # tokens and alternatives so far, with each choice's prompt
+        # Tokens and alternatives so far, with each choice's prompt.
+        self.entries = sum(len(choice.resumed) for choice in choices)
         self._unfinished = len(choices)
         self._backlog: dict[int, list[Chunk]] = {}
         self._streamed = False
@@ -91,7 +103,7 @@ class OutputStream:
 
     @property
     def completion_tokens(self) -> int:
-        return sum(choice.received for choice in self.choices)
+        return sum(choice.drawn_before(choice.received) for choice in self.choices)
 
     @property
     def unread_tokens(self) -> int:
@@ -99,14 +111,17 @@ class OutputStream:
         return sum(chunks[-1].end - chunks[0].start for chunks in self._backlog.values()) if self._streamed else 0
 
     def put_prefilled(self, prefilled: Prefilled) -> None:
+        """Only the prompt counts, though a resumed output was computed with it."""
         first = prefilled.first_choice
+        length = len(self.choices[first].prompt.tokens)
+        cached = min(prefilled.cached_tokens, length)
         for choice in self.choices[first : first + prefilled.choices]:
-            choice.prefilled, choice.scores, choice.cached_tokens = True, prefilled.scores, prefilled.cached_tokens
+            choice.prefilled, choice.scores, choice.cached_tokens = True, prefilled.scores, cached
             choice.weight_version, choice.fingerprint = prefilled.weight_version, prefilled.fingerprint
             if choice.routes:
-                choice.routes.add(prefilled.routes)
-        self.prompt_tokens += len(self.choices[first].prompt.tokens)
-        self.cached_tokens += prefilled.cached_tokens
+                choice.routes.add(b"" if choice.resumed else prefilled.routes)  # the reader has those rows
+        self.prompt_tokens += length
+        self.cached_tokens += cached
 
     def put(self, chunk: Chunk) -> None:
         """Raises if the chunk is not the next piece of its choice, so that a loss never looks like a short answer."""
@@ -165,7 +180,7 @@ class OutputStream:
         while True:
             self._changed.clear()
             holds = thinned and self._error is None and (deadline is None or clock() < deadline)
-            due = [choice for choice, chunks in self._backlog.items() if not holds or _is_due(chunks)]
+            due = [choice for choice in self._backlog if not holds or self._is_due(choice)]
             deadline = None if len(due) == len(self._backlog) else deadline or clock() + _LONGEST_HOLD
             if due:
                 yield self._take(due)
@@ -191,7 +206,7 @@ class OutputStream:
     def _take(self, choices: Iterable[int]) -> list[Chunk]:
         return [merge(self._backlog.pop(choice)) for choice in sorted(choices)]
 
-
-def _is_due(backlog: list[Chunk]) -> bool:
-    sent, last = backlog[0].start, backlog[-1]
-    return last.finish_reason is not None or sent < _UNTHINNED_TOKENS or last.end - sent >= sent * _LEAST_GROWTH
+    def _is_due(self, choice: int) -> bool:
+        first, last = self._backlog[choice][0], self._backlog[choice][-1]
+        sent, waiting = self.choices[choice].drawn_before(first.start), last.end - first.start
+        return last.finish_reason is not None or sent < _UNTHINNED_TOKENS or waiting >= sent * _LEAST_GROWTH

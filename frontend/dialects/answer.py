@@ -104,7 +104,7 @@ class Answer(abc.ABC):
             fields["sampling_mask"] = id_lists(supports_of(chunk.results))
         if choice.params.return_entropy:
             fields["entropy"] = [result.entropy for result in chunk.results]
-            if chunk.start == 0 and choice.scores:
+            if choice.begins_with(chunk) and choice.scores:
                 fields["prompt_entropy"] = [result.entropy for result in choice.prompt_results]
         return fields
 
@@ -126,7 +126,7 @@ class Answer(abc.ABC):
 
     def _own_usage(self, chunk: Chunk) -> Json:
         choice = self.stream.choices[chunk.choice]
-        return _usage(len(choice.prompt.tokens), choice.cached_tokens, chunk.end)
+        return _usage(len(choice.prompt.tokens), choice.cached_tokens, choice.drawn_before(chunk.end))
 
 
 def prompt_logprobs(scores: Sequence[TokenResult], alternatives: int | None, label: Label) -> list[Json | None] | None:

@@ -123,6 +123,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    resume_token_ids: list[int] | None = None
     # Not part of return_token_ids, since a client that edits a message and sends it back would then be refused.
     return_message_token_ids: bool = False
 

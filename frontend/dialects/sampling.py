@@ -7,6 +7,7 @@ import msgspec
 
 from samebit.base.errors import InvalidRequest
 from samebit.base.generation import GenerationParams, WrittenLogprobsMode, logprobs_mode
+from samebit.frontend.dialects.prompts import as_outputs
 from samebit.protocol.grammar import DEFAULT_WHITESPACE, Format, Grammar
 from samebit.tokenizer_manager.request import Request
 
@@ -66,6 +67,7 @@ class TokenSamplingFields(SamplingFields, kw_only=True):
     logprobs: int | None = None
     prompt_logprob_token_ids: list[list[int]] | None = None
     prompt_logprob_start: int | None = None
+    resume_token_ids: list[int] | None = None
 
 
 _IN_REQUEST = {"bad_words", "structured_outputs", "prompt_sampling_mask", "truncate_prompt_tokens", "truncation_side"}
@@ -122,7 +124,8 @@ def to_token_request(fields: TokenSamplingFields, prompt: str | tuple[int, ...],
     )
     listed = None if rows is None else [[token for token in row if token != PADDING] for row in rows]
     width = max(map(len, rows or ()), default=0)
-    return to_request(fields, [prompt], params, listed_rows=listed, listed_width=width, **own)
+    outputs = as_outputs(fields.resume_token_ids)
+    return to_request(fields, [prompt], params, outputs=outputs, listed_rows=listed, listed_width=width, **own)
 
 
 def stop_strings(stop: str | list[str] | None) -> tuple[str, ...]:

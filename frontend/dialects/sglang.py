@@ -10,13 +10,14 @@ import msgspec
 from samebit.base.errors import InvalidRequest
 from samebit.base.generation import GenerationParams, WrittenLogprobsMode, logprobs_mode, truncates
 from samebit.base.nulls import without_nulls
-from samebit.frontend.dialects.prompts import as_prompts, is_batch
+from samebit.frontend.dialects.prompts import as_outputs, as_prompts, is_batch
 from samebit.frontend.dialects.sampling import grammar_for, only_format, stop_strings
 from samebit.frontend.dialects.sampling_masks import slime_asks
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json
 from samebit.protocol.grammar import Format
 from samebit.tokenizer_manager.request import Request, check_batch
+from samebit.tokenizer_manager.resumption import one_for_each
 
 _MaskLogprobs = Literal["selected", "support"]
 _NEEDS = {
@@ -65,6 +66,7 @@ class GenerateBody(msgspec.Struct, kw_only=True):
 
     text: str | list[str] | None = None
     input_ids: list[Any] | None = None
+    resume_token_ids: list[Any] | None = None
     sampling_params: _Sampling | list[_Sampling]
     rid: str | list[str] | None = None
     cache_salt: str | list[str | None] | None = None
@@ -146,11 +148,13 @@ def _requests(
     params = map(
         functools.partial(_params, body), each("sampling_params"), scoring, spellings, each("sampling_logprobs_mode")
     )
+    outputs = one_for_each(as_outputs(body.resume_token_ids), len(prompts))
     named = map(each, ["sampling_params", "cache_salt", "rid", "priority", "lora_path"])
     requests = [
         Request(
             prompts=(prompt,),
             params=own,
+            outputs=(output,),
             names_logprobs_mode=bool(sampling.logprobs_mode or body.logprobs_mode or spelled.slime),
             prompt_masks=body.prompt_sampling_mask or (),
             listed_rows=body.token_ids_logprob_rows,
@@ -160,8 +164,8 @@ def _requests(
             adapter=context.adapter(body.model, lora_path),
             label=rid or uuid.uuid4().hex,
         )
-        for prompt, own, spelled, sampling, salt, rid, priority, lora_path in zip(
-            prompts, params, spellings, *named, strict=True
+        for prompt, output, own, spelled, sampling, salt, rid, priority, lora_path in zip(
+            prompts, outputs, params, spellings, *named, strict=True
         )
     ]
     if body.token_ids_logprob_rows is not None and (

@@ -13,11 +13,13 @@ from samebit.frontend.chat_markup.grammar import reply_grammar
 from samebit.frontend.chat_markup.parser import ReplyParser
 from samebit.frontend.chat_markup.parts import ToolCall
 from samebit.frontend.chat_markup.plan import ReplyPlan, plan_reply
+from samebit.frontend.chat_markup.resumption import resume_parsers
 from samebit.frontend.dialects.answer import Answer, prompt_logprobs
 from samebit.frontend.dialects.openai import ChatBody
+from samebit.frontend.dialects.prompts import as_outputs
 from samebit.frontend.dialects.sampling import to_params, to_request
 from samebit.frontend.transport.context import RouteContext
-from samebit.frontend.transport.responses import Json, floored
+from samebit.frontend.transport.responses import Json, floored, off_loop_if
 from samebit.protocol.messages import Chunk
 from samebit.tokenizer_manager.chat.history import short_id
 from samebit.tokenizer_manager.chat_template import Conversation
@@ -43,6 +45,7 @@ async def chat(http: web.Request, context: RouteContext) -> web.StreamResponse:
         body,
         [prompt.source],
         params,
+        outputs=as_outputs(body.resume_token_ids),
         grammar=reply_grammar(plan, answer),
         add_special_tokens=body.add_special_tokens,
         cache_salt=body.cache_salt,
@@ -52,6 +55,8 @@ async def chat(http: web.Request, context: RouteContext) -> web.StreamResponse:
     )
     async with context.generate(request) as stream:
         reply = _Chat(stream, head, body, context, asked, prompt, plan)
+        if body.resume_token_ids:
+            await off_loop_if(True, reply.resume)
         return await reply.send(http, body.stream, body.stream_options)
 
 
@@ -103,6 +108,11 @@ class _Chat(Answer):
         # Ids can be sent back only with a message that they spell all of.
         self._carries_ids = body.return_message_token_ids and conversation.opens_a_turn and not self._echo
 
+    def resume(self) -> None:
+        """Skips what the cut reply has given out."""
+        self._echo = ""
+        resume_parsers((reply.parser for reply in self._replies), self.stream.choices[0], self._tokenizer.vocabulary)
+
     def prompt_fields(self) -> Json:
         choice = self.stream.choices[0]
         return {
@@ -127,7 +137,8 @@ class _Chat(Answer):
                 delta: Json = {"role": self._role, "content": self._echo}
                 delta |= {"token_ids": []} if self._carries_ids else {}
                 opening = {"index": index, "delta": delta, "seed": choice.seed}
-                yield Chunk(0, index, 0, 0, (), "", ()), opening | {"logprobs": None, "finish_reason": None}
+                start = len(choice.resumed)
+                yield Chunk(0, index, start, start, (), "", ()), opening | {"logprobs": None, "finish_reason": None}
         for chunk in chunks:
             reply = self._replies[chunk.choice]
             reply.parser.feed(chunk.text, last=chunk.finish_reason is not None, stop_reason=chunk.stop_reason)

@@ -9,7 +9,7 @@ from samebit.base.generation import TokenResult
 from samebit.frontend.dialects.answer import Answer, Label, prompt_logprobs
 from samebit.frontend.dialects.logprobs import ranked
 from samebit.frontend.dialects.openai import OpenAIBody
-from samebit.frontend.dialects.prompts import as_prompts
+from samebit.frontend.dialects.prompts import as_outputs, as_prompts
 from samebit.frontend.dialects.sampling import grammar_for, to_params, to_request
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, floored, off_loop_if
@@ -22,6 +22,7 @@ class _Body(OpenAIBody, kw_only=True):
     max_tokens: int = 16
     logprobs: int | None = None
     add_special_tokens: bool | None = None
+    resume_token_ids: list[Any] | None = None
 
     def scored_alternatives(self) -> int | None:
         """How many the prompt needs, between prompt_logprobs and an echo with logprobs."""
@@ -42,6 +43,7 @@ async def complete(http: web.Request, context: RouteContext) -> web.StreamRespon
         body,
         await off_loop_if(context.is_large, lambda: as_prompts(body.prompt, "prompt", context.settings)),
         to_params(body, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored, **body.routing()),
+        outputs=await off_loop_if(context.is_large, lambda: as_outputs(body.resume_token_ids)),
         grammar=grammar_for(body.output_format()),
         add_special_tokens=body.add_special_tokens,
         echo=body.echo,
@@ -62,10 +64,10 @@ class _Completion(Answer):
 
     def choice(self, chunk: Chunk) -> Json:
         body, choice = self._body, self.stream.choices[chunk.choice]
-        prompt, first = choice.prompt, chunk.start == 0
+        prompt, first = choice.prompt, choice.begins_with(chunk)
         text, results = chunk.text, chunk.results
         offsets = [len(prompt.text) + offset for offset in chunk.text_offsets]
-        if first and body.echo:
+        if body.echo and chunk.start == 0:  # a resumed choice has had its echo
             text, results, offsets = prompt.text + text, choice.scores + results, [*prompt.text_offsets, *offsets]
         logprobs = None if body.logprobs is None else self._logprobs(results, offsets)
         rendered = {"index": chunk.choice, "text": text, "logprobs": logprobs} | self.ending(chunk)

@@ -78,7 +78,8 @@ class _Reply:
         self._supports: list[Support] = []  # for the forms that come whole, with the last frame
 
     def frame(self, chunk: Chunk) -> Json:
-        choice, first = self._choice, chunk.start == 0
+        choice = self._choice
+        first, drawn = choice.begins_with(chunk), choice.drawn_before(chunk.end)
         lists = {"output_ids": [result.token for result in chunk.results], **self._logprobs("output", chunk.results)}
         if first or self._cumulative:
             lists |= self._logprobs("input", choice.scores if first else ())
@@ -89,9 +90,9 @@ class _Reply:
             "id": self._request.label,
             "finish_reason": _finish_reason(chunk),
             "prompt_tokens": len(choice.prompt.tokens),
-            "completion_tokens": chunk.end,
+            "completion_tokens": drawn,
             "cached_tokens": choice.cached_tokens,
-            "output_token_logprobs_length": chunk.end,
+            "output_token_logprobs_length": drawn,
             "output_token_logprobs_bounds": (chunk.start, chunk.end),
             "seed": choice.seed,
             "system_fingerprint": chunk.fingerprint,
@@ -100,7 +101,7 @@ class _Reply:
         if self._cumulative:
             meta["weight_versions"] = self._versions = joined(self._versions + chunk.weight_versions)
         if self._spellings.sglang:
-            meta["output_token_sampling_mask_length"] = chunk.end
+            meta["output_token_sampling_mask_length"] = drawn
         if chunk.finish_reason:
             meta |= self._flat_masks()
             meta["e2e_latency"] = time.monotonic() - self._began

@@ -56,7 +56,7 @@ NEUTRAL = {
     **_fields("n best_of temperature top_p repetition_penalty length_penalty prompt_logprobs_temperature", 1),
     **_fields("min_tokens min_new_tokens min_p frequency_penalty presence_penalty priority", 0),
     **_fields("top_k", 0, -1),
-    **_fields("stop stop_token_ids stop_regex bad_words logits_processors", []),
+    **_fields("stop stop_token_ids stop_regex bad_words logits_processors resume_token_ids", []),
     **_fields("ignore_eos include_stop_str_in_output no_stop_trim use_beam_search continue_final_message", False),
     **_fields("skip_special_tokens stop_in_reasoning", True),
     **_fields("sampling_params logit_bias custom_params extra_args vllm_xargs", {}),

@@ -44,7 +44,8 @@ async def off_loop_if(large: bool, work: Callable[[], _Result]) -> _Result:
 def _is_large(stream: OutputStream, chunks: list[Chunk]) -> bool:
     # A choice's first chunk may carry its prompt, and its last one all its routed experts or sampling masks.
     ended = (stream.choices[chunk.choice] for chunk in chunks if chunk.finish_reason)
-    if any(chunk.start == 0 for chunk in chunks) or any(one.routes or one.params.return_sampling_mask for one in ended):
+    begun = (stream.choices[chunk.choice].begins_with(chunk) for chunk in chunks)
+    if any(begun) or any(one.routes or one.params.return_sampling_mask for one in ended):
         return stream.entries > _LARGE_ENTRIES
     if sum(mask_entries(chunk.results) for chunk in chunks) > _LARGE_ENTRIES:
         return True

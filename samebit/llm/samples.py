@@ -1,7 +1,7 @@
 """A conversation's replies as a training sample: one sequence, with a mask for the tokens that the model drew."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from samebit.llm.outputs import RequestOutput
@@ -26,7 +26,8 @@ def training_sample(replies: Iterable[Any]) -> Sample:
     """One conversation's replies, in order, as a dict whose JSON is a line for `samebit verify`.
 
     A reply is a response's JSON, the openai SDK's object or a RequestOutput. One with several choices comes as a pair,
-    with the index of the choice that was continued. Raises ValueError if the replies make no single sequence.
+    with the index of the choice that was continued. A resumed reply comes right after the one that was cut.
+    Raises ValueError if the replies make no single sequence.
     """
     runs = _runs(replies)
     if not runs:
@@ -47,15 +48,30 @@ def _runs(replies: Iterable[Any]) -> list[list[_Turn]]:
     if isinstance(replies, Mapping | RequestOutput) or hasattr(replies, "model_dump"):
         raise ValueError("replies must be a list, even of one reply")
     runs: list[list[_Turn]] = []
+    turn = None
     for number, reply in enumerate(replies):
         try:
-            turn = _turn(*reply) if isinstance(reply, tuple) else _turn(reply, None)
+            turn = _following(turn, _turn(*reply) if isinstance(reply, tuple) else _turn(reply, None))
         except ValueError as error:
             raise ValueError(f"replies[{number}] {error}") from None
         if not runs or _break(runs[-1][-1], turn, number):
             runs.append([])
         runs[-1].append(turn)
     return runs
+
+
+def _following(before: _Turn | None, turn: _Turn) -> _Turn:
+    """A resumed turn, as one whose prompt ends in the output that it was given."""
+    if not (turn.versions and (given := turn.versions[0]["start"])):
+        return turn
+    prompt = before.prompt + before.output if before else []
+    if prompt[: len(turn.prompt)] != turn.prompt or len(prompt) != len(turn.prompt) + given:
+        raise ValueError(f"goes on after {given} output tokens, which the replies before it do not have")
+    return replace(turn, prompt=prompt, versions=_moved(turn.versions, -given))
+
+
+def _moved(versions: list[dict[str, Any]], by: int) -> list[dict[str, Any]]:
+    return [part | {"start": part["start"] + by, "end": part["end"] + by} for part in versions]
 
 
 def _break(before: _Turn, turn: _Turn, number: int) -> str | None:
@@ -82,7 +98,7 @@ def _sample(turns: list[_Turn]) -> Sample:
         logprobs[drawn] = turn.logprobs or []
         if turn.sampling_mask is not None:
             masks[drawn] = [*map(list, turn.sampling_mask)]
-        versions += [part | {"start": start + part["start"], "end": start + part["end"]} for part in turn.versions]
+        versions += _moved(turn.versions, start)
     sample = {
         "prompt_ids": list(first.prompt),
         "completion_ids": completion,

@@ -132,7 +132,7 @@ VALUES = {
         ("model cache_salt request_id rid regex ebnf json_schema guided_json guided_regex guided_grammar", "m"),
         ("lora_path", "m"),
         ("stop bad_words guided_choice", ["a"]),
-        ("stop_token_ids allowed_token_ids input_ids token_ids_logprob", [1]),
+        ("stop_token_ids allowed_token_ids input_ids token_ids_logprob resume_token_ids", [1]),
         ("truncate_prompt_tokens", 1),
         ("truncation_side", "left"),
         ("return_message_token_ids", True),

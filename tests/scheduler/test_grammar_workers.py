@@ -14,7 +14,7 @@ import pytest
 from costly_requests import GRAMMARS
 
 from samebit.config.limits import Limits
-from samebit.scheduler.grammar import workers
+from samebit.scheduler.grammar import worker_process, workers
 from samebit.scheduler.grammar.interface import Refusal
 from samebit.scheduler.grammar.workers import WorkerProcess
 
@@ -165,3 +165,19 @@ def test_a_workers_last_answer_counts_even_if_its_end_is_reported_first():
     answer = Refusal("it has look-around")
     channel = mock.Mock(**{"recv.side_effect": [b"", msgspec.msgpack.encode(answer)]})
     assert WorkerProcess(Limits(), channel).receive(0) == answer
+
+
+async def test_a_given_output_is_replayed_and_a_wrong_token_in_it_is_named(client):
+    body = ENDLESS | {"max_tokens": 610, "n": 2, "resume_token_ids": [97] * 600}
+    async with serving() as (_, real):
+        assert (await whole(real, **body))["choices"] == (await whole(client, **body))["choices"]
+        _, message = await refusal(real, **body | {"resume_token_ids": [97] * 300 + [49, 97]})
+        assert "resume_token_ids has the token 49" in message
+
+
+def test_each_token_of_a_replay_has_the_time_limit(monkeypatch):
+    process, timers = object.__new__(worker_process._Process), []
+    process._limits = Limits(max_grammar_ms=9000)
+    monkeypatch.setattr(worker_process, "consume", lambda *_: timers.append(signal.getitimer(signal.ITIMER_PROF)[0]))
+    process._replay(None, (1, 2, 3))
+    assert [round(seconds) for seconds in timers] == [9] * 3
