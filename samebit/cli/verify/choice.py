@@ -30,6 +30,7 @@ class Choice(msgspec.Struct, kw_only=True):
 
     prompt_ids: list[int]
     output_ids: list[int]
+    start: int | None = None  # where a response says that its tokens begin in the output
     logprobs: list[float | None] | None = None
     loss_mask: list[bool] | None = None
     sampling_mask: list[list[int] | None] | None = None

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from samebit.cli.verify.origin import Origin
 from samebit.cli.verify.replay import Resampling
 
+LACKS_ITS_START = (
+    "it is one event of a stream, or a resumed reply; join a stream's events into one record first, "
+    "and save a resumed reply with its token ids and its request"
+)
+
 
 class BadRecord(ValueError):
     """A record that cannot be read or rescored."""

@@ -12,6 +12,7 @@ from samebit.cli.verify.choice import Choice, Part
 from samebit.cli.verify.claims import BadRecord, Claim, Entry, Masked, Rollout, Unchecked
 from samebit.cli.verify.origin import Origin
 from samebit.cli.verify.replay import NotReplayable, WrongSeed, resampling
+from samebit.cli.verify.resumed import with_resumed
 
 _Json = dict[str, Any]
 _NEUTRAL = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
@@ -22,8 +23,8 @@ _NO_TEMPERATURE = "the record does not name the temperature of its logprobs, so 
 
 def claims_of(record: Any, replay: bool = False) -> list[Entry]:
     try:
-        choices = enumerate(map(Choice.of, _choices(record)))
-        return [entry for number, choice in choices for entry in _claims(number, choice, replay)]
+        choices = (with_resumed(Choice.of(fields), number) for number, fields in enumerate(_choices(record)))
+        return [entry for number, choice in enumerate(choices) for entry in _claims(number, choice, replay)]
     except (BadRecord, WrongSeed, msgspec.ValidationError) as error:
         raise BadRecord(str(error)) from None
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError) as error:
@@ -135,16 +136,18 @@ def _ids(mask: list[int] | None) -> list[int] | None:
 
 
 def _rollouts(number: int, choice: Choice, parts: list[Part]) -> Iterator[Rollout | Unchecked]:
-    """Each turn up to its first update. To go on from there, output would become prompt, which penalties tell apart."""
+    """Each turn up to its first update."""
     turns = choice.turns()
     seeds = choice.seed if isinstance(choice.seed, list) else [choice.seed, *[None] * len(turns)][: len(turns)]
     if len(seeds) != len(turns):
         raise BadRecord(f"it has {len(seeds)} seeds for {len(turns)} runs of tokens that are not masked")
     for (start, end), seed in zip(turns, seeds, strict=True):
         part = next(part for part in parts if part.start <= start < part.end)
-        prompt, output = choice.prompt_ids + choice.output_ids[:start], choice.output_ids[start : min(end, part.end)]
+        before, output = choice.output_ids[:start], choice.output_ids[start : min(end, part.end)]
+        prompt, resumed = (choice.prompt_ids, before) if choice.start else (choice.prompt_ids + before, [])
         try:
-            request = resampling(choice.request, number, seed, prompt, len(output), is_later_turn=start > 0)
+            is_later_turn = len(prompt) > len(choice.prompt_ids)
+            request = resampling(choice.request, number, seed, prompt, resumed, len(output), is_later_turn)
             yield Rollout(number, start, prompt, output, request, part.origin)
         except NotReplayable as lack:
             yield Unchecked(len(output), str(lack), by_replay=True)

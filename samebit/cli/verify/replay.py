@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from samebit.base.generation import RESUME_FIELD
 from samebit.base.nulls import without_nulls
 from samebit.tokenizer_manager.seeds import choice_seeds
 
@@ -13,6 +14,7 @@ _DELIVERY = {"model", "stream", "stream_options", "rid", "request_id", "priority
 _DELIVERY |= {"logprobs", "top_logprobs", "prompt_logprobs", "max_completion_tokens", "extra_body"}
 _DELIVERY |= {"prompt_sampling_mask"}  # which the server takes only with the prompt's logprobs
 _DELIVERY |= {"lora_path"}  # like `model`, it is set for the server that checks
+_DELIVERY |= {RESUME_FIELD}  # which may be a whole batch's, so it is set for the one choice
 
 
 class NotReplayable(Exception):
@@ -32,25 +34,29 @@ class Resampling:
 
 
 def resampling(
-    request: object, number: int, seed: object, prompt: list[int], length: int, is_later_turn: bool
+    request: object, number: int, seed: object, prompt: list[int], resumed: list[int], length: int, is_later_turn: bool
 ) -> Resampling:
-    """For the `length` tokens of choice `number` that follow `prompt`. `request` is the saved body of any route."""
-    sampling = sampling_in(request, number)
+    """For the `length` tokens of choice `number` that follow `prompt` and the output that it `resumed` from.
+
+    `request` is the saved body of any route.
+    """
+    sampling, length = sampling_in(request, number), len(resumed) + length
+    given = {RESUME_FIELD: resumed} if resumed else {}
     request = _as_sent(request)
     if "messages" in request:
         if is_later_turn:
             raise NotReplayable("of a later turn than their `request`'s messages; save its `sampling_params` instead")
-        return Resampling("/v1/chat/completions", _openai(sampling, seed, length) | {"return_token_ids": True})
+        return Resampling("/v1/chat/completions", _openai(sampling, seed, length) | given | {"return_token_ids": True})
     if "prompt" in request:
         return Resampling(
-            "/v1/completions", _openai(sampling, seed, length) | {"prompt": prompt, "return_token_ids": True}
+            "/v1/completions", _openai(sampling, seed, length) | given | {"prompt": prompt, "return_token_ids": True}
         )
     if "token_ids" in request:
         return Resampling(
-            "/inference/v1/generate", {"token_ids": prompt, "sampling_params": _openai(sampling, seed, length)}
+            "/inference/v1/generate", {"token_ids": prompt, "sampling_params": _openai(sampling, seed, length) | given}
         )
     own = _one_choice(sampling, seed, length, "sampling_seed", "min_new_tokens", "max_new_tokens")
-    return Resampling("/generate", {"input_ids": prompt, "sampling_params": own})
+    return Resampling("/generate", {"input_ids": prompt, "sampling_params": own} | given)
 
 
 def sampling_in(request: object, number: int) -> _Json:
@@ -85,6 +91,17 @@ def names_in(request: object, number: int) -> _Json:
         sampling = fields.get("sampling_params") or {}
         names = names[_prompt_of(sampling if isinstance(sampling, list) else [sampling] * len(names), number)]
     return {"model": fields.get("model"), "lora_path": names}
+
+
+def resumed_in(request: object, number: int) -> Any:
+    """The output so far that choice `number` was given."""
+    fields = _as_sent(request)
+    sampling = fields.get("sampling_params") or fields
+    samplings = sampling if isinstance(sampling, list) else [sampling]
+    given = fields.get(RESUME_FIELD) or samplings[0].get(RESUME_FIELD) or []
+    if not (given and isinstance(given[0], list)):
+        return given
+    return given[_prompt_of(samplings if isinstance(sampling, list) else samplings * len(given), number)]
 
 
 def is_sglangs(sampling: _Json) -> bool:

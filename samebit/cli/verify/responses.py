@@ -3,7 +3,7 @@
 from typing import Any
 
 from samebit.cli.verify import sampling_masks
-from samebit.cli.verify.claims import BadRecord
+from samebit.cli.verify.claims import LACKS_ITS_START, BadRecord
 
 _Json = dict[str, Any]
 _ASK_FOR_IDS = "ask with return_token_ids (on /generate, return_prompt_token_ids)"
@@ -14,11 +14,10 @@ _OF_SERVER = ("system_fingerprint", "model")
 def of_choice(choice: _Json, response: _Json) -> _Json:
     """On the OpenAI routes and the token route."""
     prompt, output = choice.get("prompt_token_ids") or response.get("prompt_token_ids"), choice.get("token_ids")
-    _check_whole(
-        response.get("object") != "chat.completion.chunk", choice.get("finish_reason"), choice.get("token_bounds")
-    )
+    _check_whole(response.get("object") != "chat.completion.chunk", choice.get("finish_reason"))
+    start = (choice.get("token_bounds") or [0])[0]
     if prompt is None or output is None:
-        raise BadRecord(f"it has no token ids; {_ASK_FOR_IDS}")
+        raise BadRecord(LACKS_ITS_START if start else f"it has no token ids; {_ASK_FOR_IDS}")
     listed = choice.get("logprobs")
     of_prompt: list[float | None] = []
     logprobs = listed and (
@@ -35,7 +34,7 @@ def of_choice(choice: _Json, response: _Json) -> _Json:
     mode = choice.get("logprobs_mode") or ("raw" if "token_bounds" in choice else "processed" if masks else None)
     return (
         _numbers(prompt, output, logprobs, of_prompt)
-        | {"sampling_mask": masks, "logprobs_mode": mode}
+        | {"sampling_mask": masks, "logprobs_mode": mode, "start": start}
         | {name: choice.get(name) for name in _PROVENANCE}
         | {name: response.get(name) for name in _OF_SERVER}
     )
@@ -45,7 +44,7 @@ def of_generate(reply: _Json) -> _Json:
     meta: _Json = reply["meta_info"]
     inputs, outputs = meta.get("input_token_logprobs") or [], meta.get("output_token_logprobs") or []
     output = reply["output_ids"] if "output_ids" in reply else [token for _, token, *_ in outputs]
-    _check_whole(len(output) == meta.get("completion_tokens", len(output)), meta.get("finish_reason"), None)
+    _check_whole(len(output) == meta.get("completion_tokens", len(output)), meta.get("finish_reason"))
     prompt = reply.get("prompt_token_ids") or [token for _, token, *_ in inputs]
     if not prompt or len(prompt) != meta.get("prompt_tokens", len(prompt)):
         raise BadRecord(f"it lacks the prompt's token ids; {_ASK_FOR_IDS}")
@@ -59,6 +58,7 @@ def of_generate(reply: _Json) -> _Json:
         _numbers(prompt, output, logprobs, [logprob for logprob, *_ in inputs])
         | {"sampling_mask": slimes, "logprobs_mode": meta.get("logprobs_mode") or unnamed}
         | sampling_masks.of_sglang(meta, output)
+        | {"start": max(0, (meta.get("output_token_logprobs_bounds") or [0, 0])[1] - len(output))}
         | {name: meta.get(name) for name in _PROVENANCE + _OF_SERVER}
     )
 
@@ -69,6 +69,6 @@ def _numbers(prompt: list[int], output: list[int], logprobs: object, of_prompt: 
     return ids | {"logprobs": logprobs, "prompt_logprobs": of_prompt}
 
 
-def _check_whole(looks_whole: bool, finish_reason: object, bounds: list[int] | None) -> None:
-    if not (looks_whole and finish_reason) or (bounds and int(bounds[0])):
+def _check_whole(looks_whole: bool, finish_reason: object) -> None:
+    if not (looks_whole and finish_reason):
         raise BadRecord("it is one event of a stream; join a stream's events into one record first")
