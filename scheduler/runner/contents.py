@@ -44,7 +44,8 @@ class PoolContents:
         return gathered
 
     def download(self, gathered: list[Array]) -> Contents:
-        sections = [self._kernels.download([section])()[:, 0] for section in gathered]
+        """A CPU's arrays are in host memory already, and a second copy would take longer than the first."""
+        sections = [one if isinstance(one, np.ndarray) else self._kernels.download([one])()[:, 0] for one in gathered]
         return sections[0] if len(sections) == 1 else np.concatenate(sections, axis=1)
 
     def cut(self, store: Store, contents: Contents, rank: int) -> list[Contents]:

@@ -43,7 +43,7 @@ class ModelRunner:
         self.heartbeat: Callable[[], None] = lambda: None
         self.shard = Shard(config, settings, device, ranks, lambda: self.heartbeat())
         self.layout = self.shard.parameters.layout
-        self.contents_bytes = self.shard.contents.sizes
+        self.contents_bytes: Mapping[Store, int] = self.shard.contents.sizes
         kind = device_kind(device.kernels, device.card)
         self.fingerprinter = Fingerprinter(self.layout, kind, self.shard.parameters.hasher.hashes())
         check_ranks_agree(self.fingerprinter.fingerprint(), ranks)

@@ -22,7 +22,7 @@ TESTS = {
     "kernels": [
         "gpu/test_triton_kernels.py", "gpu/test_triton_experts.py", "gpu/test_triton_rows.py",
         "gpu/test_triton_latent_attention.py", "gpu/test_triton_delta_net.py", "gpu/test_triton_adapters.py",
-        "kernels/test_sampling.py",
+        "gpu/test_triton_contents.py", "kernels/test_sampling.py",
     ],
     "exactness": ["e2e/test_exactness.py"],
     "models": ["gpu/test_triton_models.py", "models/test_families.py", "scheduler/test_real_routes.py"],

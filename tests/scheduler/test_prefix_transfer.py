@@ -86,7 +86,8 @@ async def test_pages_that_are_here_get_the_scores_and_the_slots_that_they_lack(m
     for node in [*pair.receiver.scheduler.kv_manager.slots]:
         pair.receiver.scheduler.kv_manager.cache.drop_slot(node)
     assert pair.fetch() == 0
-    assert await run_checked(pair.receiver, request(PROMPT, prompt_logprobs=2)) >= [11 * PAGE_SIZE]
+    [cached] = await run_checked(pair.receiver, request(PROMPT, prompt_logprobs=2))
+    assert cached >= 11 * PAGE_SIZE
 
 
 @every_model
