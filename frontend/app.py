@@ -121,7 +121,7 @@ def make_app(
         )
         if kind != "work":
             return await route(http, context((await read_body(http, settings) or b"{}") if kind == "admin" else b""))
-        with load_limit.admit(manager().open_choices) as count:
+        with load_limit.admit(manager().open_choices, len(manager().replica_loads) or 1) as count:
             return await route(http, context(await read_body(http, settings, count), count))
 
     probes, info = ({path for _, path, _, kind in _ROUTES if kind == wanted} for wanted in ("probe", "info"))
@@ -134,12 +134,14 @@ def make_app(
     return app
 
 
-def make_probes(is_loaded: Callable[[], bool]) -> web.Application:
-    """All that a scheduler or a detokenizer serves by itself."""
+def make_probes(is_loaded: Callable[[], bool], why_idle: Callable[[], str] = str) -> web.Application:
+    """All that a scheduler, a detokenizer or a replica serves by itself. `why_idle` is empty if it is given work."""
 
     async def probe(http: web.Request) -> web.Response:
         if not (http.path == "/live" or is_loaded()):
             raise Unavailable("the server is starting")
+        if http.path == "/ready" and why_idle():
+            raise Unavailable(why_idle())
         return web.Response()
 
     app = web.Application(middlewares=[_errors_as_json])

@@ -21,6 +21,8 @@ from samebit.config.model_files import (
     require_config,
 )
 from samebit.config.settings import Settings
+from samebit.fleet.link import FleetLink
+from samebit.fleet.local import LocalFleet
 from samebit.kernels.cpu.backend import choose_build
 from samebit.models.config import read_model_config
 from samebit.multihost.tcp_link import TcpLink
@@ -33,6 +35,7 @@ from samebit.tokenizer_manager.tokenizer import Tokenizer
 from samebit.tokenizer_manager.tokenizer_files import load_tokenizer
 from samebit.tokenizer_manager.turn_end import warn_of_endless_turns
 
+_Ring = Supervisor | TcpLink | FleetLink
 _log = logging.getLogger(__name__)
 
 
@@ -58,7 +61,7 @@ def prepare_model(settings: Settings) -> ModelConfig:
 
 
 def _computes(settings: Settings) -> bool:
-    return settings.role in ("all", "scheduler")
+    return settings.role in ("all", "scheduler", "replica")
 
 
 def _needs_weights(settings: Settings) -> bool:
@@ -92,25 +95,28 @@ def _prepare_in(folder: Path, settings: Settings) -> ModelConfig:
 class Engine:
     """The three roles running together, behind the HTTP server or the Python classes.
 
-    It serves in sessions, each from a Hello until the ring breaks. On one host there is just one.
+    It serves in sessions, each from a Hello until the ring breaks. On one host, and with a fleet, there is
+    just one.
     """
 
     runner_info: RunnerInfo  # once it is ready
 
-    def __init__(self, settings: Settings, config: ModelConfig, neighbours: TcpLink | None = None) -> None:
-        """Without `neighbours`, it starts the scheduler and the detokenizer."""
+    def __init__(self, settings: Settings, config: ModelConfig, neighbours: TcpLink | FleetLink | None = None) -> None:
+        """Without `neighbours`, it starts a scheduler and a detokenizer for each of --dp-size."""
         self.ready = asyncio.Event()  # for the first time
         self.meter = Meter(settings.model_name)
         self._settings = settings
         self._config = config
-        self._neighbours = neighbours
+        self._neighbours = neighbours or (LocalFleet(settings, config) if settings.dp_size > 1 else None)
+        self._fleet = self._neighbours.fleet if isinstance(self._neighbours, FleetLink) else None
         self._manager: TokenizerManager | None = None
         self._unavailable = "the server is starting"
         self._last_state: State | None = None  # as the last session left it
 
     def manager(self) -> TokenizerManager:
         if self._manager is None:
-            raise Unavailable(self._unavailable)
+            awaits_replica = self._fleet and self._settings.role != "all" and not self._fleet.is_open
+            raise Unavailable(self._fleet.members.outage if self._fleet and awaits_replica else self._unavailable)
         return self._manager
 
     async def run(self, farewell: str = "the server is shutting down") -> NoReturn:
@@ -127,7 +133,7 @@ class Engine:
             finally:
                 self._end_session(reason)
 
-    async def _serve(self, ring: Supervisor | TcpLink) -> NoReturn:
+    async def _serve(self, ring: _Ring) -> NoReturn:
         tokenizer = await self._load_tokenizer()
         while True:
             try:
@@ -149,14 +155,14 @@ class Engine:
         loader.shutdown(wait=False)
         return await asyncio.wrap_future(loading)
 
-    async def _serve_session(self, ring: Supervisor | TcpLink, tokenizer: Tokenizer) -> NoReturn:
+    async def _serve_session(self, ring: _Ring, tokenizer: Tokenizer) -> NoReturn:
         ring.send([Hello(session := secrets.randbits(63), tokenizer.json)])
         ready = None
         while ready is None:  # the ring keeps its order, so all that comes before the answer is of earlier sessions
             messages = iter(await ring.receive())
             ready = next((one for one in messages if isinstance(one, Ready) and one.session == session), None)
         self._manager = manager = TokenizerManager(
-            self._config, tokenizer, ready, ring.send, self._settings, self.meter
+            self._config, tokenizer, ready, ring.send, self._settings, self.meter, self._fleet
         )
         manager.receive(messages)
         if self._last_state:

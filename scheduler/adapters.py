@@ -1,8 +1,10 @@
 """The adapters in host memory, by name, and the commands that load and unload them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from samebit.adapters.reading import adapter_from_tensors, read_adapter
 from samebit.adapters.rules import AdapterRules
@@ -10,9 +12,9 @@ from samebit.base.errors import FatalError, InvalidRequest
 from samebit.config.settings import Settings
 from samebit.protocol.commands import LoadAdapter
 from samebit.protocol.fingerprint import with_adapter
-from samebit.protocol.messages import AdapterInfo, State
+from samebit.protocol.messages import AdapterInfo, Generate, State
 from samebit.scheduler.runner.interface import Runner
-from samebit.scheduler.updates.job import Job, Reader
+from samebit.scheduler.updates.job import Reader
 from samebit.scheduler.updates.shared import shared_tensors
 from samebit.weights.adapter import Adapter
 
@@ -28,46 +30,61 @@ class Loaded:
     version: str | None
 
 
+Names = Mapping[str, Loaded]
+
+
 class Adapters:
-    """The names in use. An adapter is read and checked beside the steps, and until then nothing changes."""
+    """The names in use. An adapter is read and checked beside the steps, and nothing changes until `serve`."""
 
     def __init__(self, runner: Runner, settings: Settings, offer: Callable[[Adapter], None]) -> None:
-        self.loaded: dict[str, Loaded] = {}
+        self.loaded: Names = {}
+        self.by_digest: dict[str, Adapter] = {}  # those, and the ones that a fleet's open requests began with
         self._runner, self._settings, self._offer = runner, settings, offer
         self._reader = Reader()
         for name, path in settings.lora_paths.items():
             try:
                 self._check(action := LoadAdapter(name, path))
-                self._add(action, _read(action, self._rules()))
+                self.serve(self._with(action, _read(action, self.rules())))
             except InvalidRequest as error:
                 raise FatalError(f"cannot load the adapter {name!r}: {error}") from None
 
-    def load(self, action: LoadAdapter) -> Job:
+    def load(self, action: LoadAdapter) -> Generator[None, None, Names]:
+        """The names as they would be afterwards, like the next."""
         if not self._settings.enable_lora:
             raise InvalidRequest("adapters need a server that was started with --enable-lora")
-        adapter = yield from self._reader.run(functools.partial(_read, action, self._rules()))
+        adapter = yield from self._reader.run(functools.partial(_read, action, self.rules()))
         self._check(action)  # only now, since earlier commands may have changed the names
-        self._add(action, adapter)
-        return f"LoRA adapter '{action.name}' added successfully."
+        return self._with(action, adapter)
 
-    def unload(self, name: str) -> Job:
+    def unload(self, name: str) -> Generator[None, None, Names]:
         yield from self._reader.run(lambda: None)  # after the loads that came before it
         if name == self._settings.default_adapter:
             raise InvalidRequest(f"the adapter {name!r} is the served model; it can be replaced, but not unloaded")
         self.named(name)
-        del self.loaded[name]
-        return f"LoRA adapter '{name}' removed successfully."
+        return {other: loaded for other, loaded in self.loaded.items() if other != name}
+
+    def serve(self, names: Names, unnamed: Iterable[Adapter] = ()) -> None:
+        for name, loaded in names.items():
+            if loaded is not self.loaded.get(name):
+                self._offer(loaded.adapter)
+        self.loaded = names
+        self.by_digest = {one.digest: one for one in [*unnamed, *(loaded.adapter for loaded in names.values())]}
 
     def named(self, name: str) -> Loaded:
         if name not in self.loaded:
             raise InvalidRequest(f"no adapter is loaded as {name[:_LONGEST_NAME]!r}")
         return self.loaded[name]
 
-    def infos(self, state: State) -> tuple[AdapterInfo, ...]:
-        return tuple(
-            AdapterInfo(name, one.path, one.adapter.rank, one.adapter.digest, *origin(one, state))
-            for name, one in self.loaded.items()
-        )
+    def of(self, request: Generate) -> Loaded | None:
+        if (pinned := request.pinned_adapter) is None:
+            return None if request.adapter is None else self.named(request.adapter)
+        if pinned.digest not in self.by_digest:
+            raise InvalidRequest(f"the adapter that was loaded as {pinned.name!r} is gone")
+        return Loaded(self.by_digest[pinned.digest], pinned.path, pinned.own_version)
+
+    def rules(self) -> AdapterRules:
+        runner, modules = self._runner, self._settings.lora_target_modules
+        return AdapterRules(runner.layout, runner.info.max_lora_rank, modules, dict(runner.fingerprinter.hashes))
 
     def _check(self, action: LoadAdapter) -> None:
         name, settings = action.name, self._settings
@@ -80,13 +97,16 @@ class Adapters:
         if name not in self.loaded and len(self.loaded) >= settings.max_cpu_loras:
             raise InvalidRequest(f"{len(self.loaded)} adapters are loaded, which is --max-cpu-loras; unload one")
 
-    def _rules(self) -> AdapterRules:
-        runner, modules = self._runner, self._settings.lora_target_modules
-        return AdapterRules(runner.layout, runner.info.max_lora_rank, modules, dict(runner.fingerprinter.hashes))
+    def _with(self, action: LoadAdapter, adapter: Adapter) -> Names:
+        return {**self.loaded, action.name: Loaded(adapter, action.path, action.version)}
 
-    def _add(self, action: LoadAdapter, adapter: Adapter) -> None:
-        self.loaded[action.name] = Loaded(adapter, action.path, action.version)
-        self._offer(adapter)
+
+def with_adapters(state: State, names: Names) -> State:
+    infos = (
+        AdapterInfo(name, one.path, one.adapter.rank, one.adapter.digest, *origin(one, state), one.version)
+        for name, one in names.items()
+    )
+    return replace(state, adapters=tuple(infos))
 
 
 def origin(loaded: Loaded | None, state: State) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Carries out a trainer's commands between steps: pausing, releasing memory, and changing weights or adapters."""
 
-import itertools
 import json
+from collections.abc import Container
 
 from msgspec.structs import replace
 
@@ -10,6 +10,7 @@ from samebit.config.settings import Settings
 from samebit.protocol.commands import (
     Action,
     Continue,
+    EndPause,
     GetHashes,
     LoadAdapter,
     Pause,
@@ -20,13 +21,14 @@ from samebit.protocol.commands import (
     SetVersion,
     UnloadAdapter,
 )
-from samebit.protocol.messages import Command, CommandResult, State
-from samebit.scheduler.adapters import Adapters
+from samebit.protocol.messages import Command, CommandResult, Commit, Stage, State
+from samebit.scheduler.adapters import Adapters, Names, with_adapters
 from samebit.scheduler.batching.kv_manager import KVManager
 from samebit.scheduler.batching.pipeline import Pipeline
 from samebit.scheduler.batching.policy import BatchPolicy
 from samebit.scheduler.devices.host import fits
 from samebit.scheduler.runner.interface import Runner
+from samebit.scheduler.transfer.replication import Change, Replication
 from samebit.scheduler.updates.job import Job
 from samebit.scheduler.updates.staging import Staging
 from samebit.scheduler.updates.updater import Updater
@@ -36,6 +38,8 @@ class Control:
     """The state that commands change, and the commands that are under way.
 
     A command is refused by InvalidRequest. Any other fault leaves the weights in doubt, so it ends the process.
+
+    With `replication` it is one of a fleet. A command's Change is then only staged, until the fleet commits it.
     """
 
     def __init__(
@@ -46,9 +50,10 @@ class Control:
         kv_manager: KVManager,
         adapters: Adapters,
         settings: Settings,
+        replication: Replication | None = None,
     ) -> None:
-        self.state = State(settings.weight_version, settings.model_path, str(runner.fingerprinter.fingerprint()))
-        self.state = replace(self.state, adapters=adapters.infos(self.state))
+        base = State(settings.weight_version, settings.model_path, str(runner.fingerprinter.fingerprint()))
+        self.state = with_adapters(base, adapters.loaded)
         self.jobs: dict[int, Job] = {}  # by the command's number
         self._adapters = adapters
         self._runner = runner
@@ -56,7 +61,8 @@ class Control:
         self._policy = policy
         self._kv_manager = kv_manager
         self._updater = Updater(runner.layout, self, settings.weight_update_timeout)
-        self._updates = itertools.count(1)
+        self._replication = replication
+        self._change: Change | None = None  # of the job that is ending
 
     def start(self, command: Command) -> list[CommandResult]:
         self.jobs[command.number] = self._carry_out(command.action)
@@ -66,6 +72,30 @@ class Control:
         return [done for number in list(self.jobs) for done in self._resume(number)]
 
     def swap(self, staging: Staging, version: str | None, suffix: str = "", path: str = "") -> str:
+        """Makes the tensors the Change of the command that is ending."""
+        state = replace(
+            self.state,
+            weight_version=(version or f"update-{self.state.updates + 1}") + suffix,
+            model_path=path or self.state.model_path,
+            system_fingerprint=str(
+                self._runner.fingerprinter.fingerprint(staging.hasher.hashes(self._runner.heartbeat))
+            ),
+            updates=self.state.updates + 1,
+        )
+        self._propose(state, self._adapters.loaded, staging)
+        return f"Now serving weight version {state.weight_version}."
+
+    def _propose(self, state: State, names: Names, staging: Staging | None = None) -> None:
+        state = with_adapters(replace(state, changes=state.changes + 1), names)
+        self._change = Change(state, names, staging, self._adapters.by_digest)
+
+    def _apply(self, change: Change, in_use: Container[str] = ()) -> None:
+        if change.staging:
+            self._write_weights(change.staging)
+        self._adapters.serve(change.names, (one for digest, one in change.adapters.items() if digest in in_use))
+        self.state = replace(change.state, paused=self.state.paused, released=self.state.released)
+
+    def _write_weights(self, staging: Staging) -> None:
         """The one place where weights change. Nothing that the old ones computed is left, unless it is marked stale."""
         self._pipeline.drain()
         in_place = self.state.paused == "in_place"
@@ -74,15 +104,7 @@ class Control:
             sequence.restart_prompt()
         self._kv_manager.outdate(self._policy.admitted)
         self._runner.write_weights(staging.tensors)
-        self._runner.fingerprinter.update(staging.hasher.hashes(self._runner.heartbeat))
-        numbered = f"update-{next(self._updates)}"
-        self.state = replace(
-            self.state,
-            weight_version=(version or numbered) + suffix,
-            model_path=path or self.state.model_path,
-            system_fingerprint=str(self._runner.fingerprinter.fingerprint()),
-        )
-        return f"Now serving weight version {self.state.weight_version}."
+        self._runner.fingerprinter.update(staging.hasher.hashes())
 
     def _resume(self, number: int) -> list[CommandResult]:
         try:
@@ -93,10 +115,15 @@ class Control:
         except InvalidRequest as error:
             ok, message = False, str(error).encode(errors="replace").decode()  # it may quote a file's name
         del self.jobs[number]
-        self.state = replace(self.state, adapters=self._adapters.infos(self.state))
+        change, self._change = self._change, None
+        if change and self._replication:
+            self._replication.staged[number] = change
+            return [CommandResult(number, ok, message, self.state, change.state)]
+        if change:
+            self._apply(change)
         return [CommandResult(number, ok, message, self.state)]
 
-    def _carry_out(self, action: Action) -> Job:
+    def _carry_out(self, action: Action | Stage | Commit) -> Job:
         match action:
             case Ping():
                 return ""
@@ -106,9 +133,14 @@ class Control:
                 self.state = replace(self.state, paused=action.mode)
                 return "Generation is paused."
             case Continue():
-                closed = self._updater.end_pause()
+                closed = "" if self._replication else self._updater.end_pause()
+                if self._change:  # while the pause still says which sequences keep their pages
+                    self._apply(self._change)
+                    self._change = None
                 self.state = replace(self.state, paused=None)
                 return f"{closed} Generation continues.".lstrip()
+            case EndPause():
+                return self._updater.end_pause()
             case ResetCache():
                 self._vacate_pool()
                 return "The cache is empty."
@@ -117,14 +149,27 @@ class Control:
             case ResumeMemory():
                 return self._take_back(action)
             case SetVersion():
-                self.state = replace(self.state, weight_version=action.version)
+                self._propose(replace(self.state, weight_version=action.version), self._adapters.loaded)
                 return f"The weights are now version {action.version}."
             case GetHashes():
                 return json.dumps(self._runner.fingerprinter.hashes, sort_keys=True)
             case LoadAdapter():
-                return (yield from self._adapters.load(action))
+                names = yield from self._adapters.load(action)
+                self._propose(self.state, names)
+                return f"LoRA adapter '{action.name}' added successfully."
             case UnloadAdapter():
-                return (yield from self._adapters.unload(action.name))
+                names = yield from self._adapters.unload(action.name)
+                self._propose(self.state, names)
+                return f"LoRA adapter '{action.name}' removed successfully."
+            case Stage():
+                assert self._replication is not None
+                self._change = yield from self._replication.gather(action)
+                return ""
+            case Commit():
+                assert self._replication is not None
+                if change := self._replication.commit(action.staged):
+                    self._apply(change, action.in_use)
+                return ""
         return (yield from self._updater.carry_out(action))
 
     def _vacate_pool(self) -> None:

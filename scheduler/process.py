@@ -5,7 +5,9 @@ import signal
 from pathlib import Path
 
 from samebit.base.errors import FatalError
-from samebit.processes.child import join_parent
+from samebit.multihost.address import Address
+from samebit.multihost.transfer import ZmqTransport
+from samebit.processes.child import ChildConfig, join_parent
 from samebit.processes.heartbeat import BEAT_SECONDS, Heartbeat
 from samebit.processes.ipc import IpcLink
 from samebit.protocol.messages import ToScheduler
@@ -25,8 +27,8 @@ def main() -> None:
         if settings.tp_size > 1:
             runner.lead([link.sender(inbox_of(rank)) for rank in range(1, settings.tp_size)])
         try:
-            scheduler = Scheduler(runner, settings)
-        except FatalError as error:  # of an adapter
+            scheduler = Scheduler(runner, settings, transport=_transport(child_config, link))
+        except FatalError as error:  # of an adapter, or of the transport's port
             give_up(link.send, str(error))
         gc.freeze()  # otherwise each full collection walks all that was imported
         runner.heartbeat = beat = Heartbeat("scheduler", link.send)
@@ -34,6 +36,14 @@ def main() -> None:
             beat()
             patience = 0 if scheduler.stepping else _WORKER_POLL if scheduler.awaits_workers else BEAT_SECONDS
             link.send(scheduler.step(link.receive(patience)))
+
+
+def _transport(child_config: ChildConfig, link: IpcLink[ToScheduler]) -> ZmqTransport | None:
+    if (replica := child_config.replica) is None:
+        return None
+    return ZmqTransport(
+        Address(replica.host, replica.port), replica.secret, child_config.settings.peer_timeout, link.waker()
+    )
 
 
 if __name__ == "__main__":

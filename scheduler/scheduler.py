@@ -47,6 +47,10 @@ from samebit.scheduler.grammar.workers import WorkerProcesses
 from samebit.scheduler.kv_cache.route_store import RouteStore
 from samebit.scheduler.runner.interface import Runner
 from samebit.scheduler.sampling.sampler import SamplingRules
+from samebit.scheduler.transfer.interface import Transport
+from samebit.scheduler.transfer.peers import Peers
+from samebit.scheduler.transfer.prefixes import Prefixes
+from samebit.scheduler.transfer.replication import Replication
 
 _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer gets
 
@@ -55,6 +59,7 @@ class Scheduler:
     """The scheduler's work loop: it takes messages, plans a step, runs it, and turns its results into messages.
 
     `workers` follow grammars beside the steps. The `clock` is only for the metrics, and decides nothing.
+    With a `transport` to the others, it is a replica in a fleet.
     """
 
     def __init__(
@@ -63,6 +68,7 @@ class Scheduler:
         settings: Settings,
         workers: Callable[[str, int, Limits], Workers] = WorkerProcesses,
         clock: Callable[[], float] = time.monotonic,
+        transport: Transport | None = None,
     ) -> None:
         info = runner.info
         self.kv_manager = _kv_manager_for(info, caching=not settings.disable_radix_cache)
@@ -78,7 +84,11 @@ class Scheduler:
         self.requests: dict[int, dict[int, Sequence]] = {}
         self._runner = runner
         self._pipeline = Pipeline(runner, self)
-        self.control = Control(runner, self._pipeline, self.policy, self.kv_manager, self._adapters, settings)
+        self.peers = self._peers_on(transport, settings) if transport else None
+        replication = self.peers.replication if self.peers else None
+        self.control: Control = Control(
+            runner, self._pipeline, self.policy, self.kv_manager, self._adapters, settings, replication
+        )
         self._workers, self._limits = workers, settings
         self.grammars = self._new_compiler("")  # until a session brings its tokenizer
         self._stalled = False  # every sequence waits for a mask
@@ -97,12 +107,15 @@ class Scheduler:
     @property
     def awaits_workers(self) -> bool:
         """Whether something that is done beside the steps has to be looked at again soon."""
-        return bool(self.grammars.busy or self.control.jobs or (self.requests and not self.control.state.halted))
+        busy = self.grammars.busy or self.control.jobs or (self.peers and self.peers.fetching)
+        return bool(busy or (self.requests and not self.control.state.halted))
 
     def step(self, messages: Iterable[ToScheduler]) -> list[ToDetokenizer]:
         for message in messages:
             self._receive(message)
             self._runner.heartbeat()
+        for fetched in self.peers.advance() if self.peers else ():
+            self._compile(fetched)
         for request, grammar in self.grammars.finished():
             self._open(request, grammar)
         self._outbox.extend(self.control.finish_jobs())
@@ -140,8 +153,8 @@ class Scheduler:
         self._apply(sequence, entry.tokens, scores, draws)
         self._apply_draft(sequence, entry.draft, along_draft)
 
-    def fail(self, sequence: Sequence, reason: str, by_request: bool = False) -> None:
-        self._outbox.append(Failed(sequence.request_id, sequence.choice, reason, by_request))
+    def fail(self, sequence: Sequence, reason: str, by_request: bool = False, param: str | None = None) -> None:
+        self._outbox.append(Failed(sequence.request_id, sequence.choice, reason, by_request, param))
         self._end(sequence)
 
     def _receive(self, message: ToScheduler) -> None:
@@ -161,23 +174,44 @@ class Scheduler:
                 self._end_session()
                 self.grammars.close()
                 self.grammars = self._new_compiler(message.tokenizer_json)
-                self._outbox += [message, Ready(message.session, self._runner.info, self.control.state)]
+                address = self.peers.address if self.peers else ""
+                self._outbox += [message, Ready(message.session, self._runner.info, self.control.state, address)]
                 self._reported = Load()  # as a new session has it
             case Goodbye():
                 self._end_session()
                 self._outbox.append(message)
 
     def _arrive(self, request: Generate) -> None:
-        if request.adapter is not None:
-            try:
-                self.adapter_of[request.request] = self._adapters.named(request.adapter)
-            except InvalidRequest as error:  # it was unloaded while the request was on its way
-                return self._outbox.append(Failed(request.request, request.first_choice, str(error), by_request=True))
+        try:
+            if loaded := self._adapters.of(request):
+                self.adapter_of[request.request] = loaded
+        except InvalidRequest as error:  # it was unloaded while the request was on its way
+            return self._outbox.append(Failed(request.request, request.first_choice, str(error), by_request=True))
         self.order.arrive(request, self.policy.serving)
+        if self.peers and request.fetch_from:
+            self.peers.fetch(request, request.fetch_from, loaded.adapter.digest if loaded else None)
+        else:
+            self._compile(request)
+
+    def _compile(self, request: Generate) -> None:
         if request.grammar is None:
             self._open(request, None)
         else:
             self.grammars.add(request, self.order.priority_of(request, request.first_choice))
+
+    def _peers_on(self, transport: Transport, settings: Settings) -> Peers:
+        runner, drain = self._runner, self._pipeline.drain
+        prefixes = Prefixes(
+            runner,
+            self.kv_manager,
+            self._routes,
+            transport,
+            lambda: self.control.state,
+            drain,
+            settings.watchdog_timeout,
+        )
+        replication = Replication(runner, self._adapters, transport, settings.weight_update_timeout)
+        return Peers(transport, prefixes, replication)
 
     def _new_compiler(self, tokenizer_json: str) -> GrammarCompiler:
         workers = self._workers(tokenizer_json, self._runner.vocab_size, self._limits)
@@ -186,9 +220,13 @@ class Scheduler:
     def _end_session(self) -> None:
         for request in [*self.order.arrivals]:
             self._forget(request)
+        if self.peers:
+            self.peers.replication.commit(None)
 
     def _forget(self, request: int) -> None:
         self.grammars.forget(request)
+        if self.peers:
+            self.peers.forget(request)
         for sequence in list(self.requests.get(request, {}).values()):
             self._end(sequence)
         self.order.forget(request)
@@ -224,7 +262,7 @@ class Scheduler:
     def _apply(self, sequence: Sequence, tokens: int, scores: TokenResults, draws: TokenResults) -> None:
         if not (_all_finite(scores) and _all_finite(draws)):
             cause = sequence.sampler.dead_end() or Refusal("the logits are NaN", by_request=False)
-            return self.fail(sequence, f"choice {sequence.choice}: {cause.reason}", cause.by_request)
+            return self.fail(sequence, f"choice {sequence.choice}: {cause.reason}", cause.by_request, cause.param)
         sequence.scores += scores
         self.kv_manager.advance(sequence, tokens)
         if sequence.uncomputed:
@@ -297,13 +335,15 @@ class Scheduler:
         running, waiting = self.policy.count_choices()
         load = Load(
             running=running,
-            waiting=waiting,
+            waiting=waiting + (self.peers.waiting_choices if self.peers else 0),
             waiting_tokens=self.policy.waiting_tokens,
             used_pages=used,
             usage=self.kv_manager.usage,
             preemptions=self.policy.preemptions,
             drafted_tokens=self.speculator.drafted,
             accepted_tokens=self.speculator.accepted,
+            transferred_tokens=self.peers.prefixes.tokens if self.peers else 0,
+            transfer_failures=self.peers.prefixes.failures if self.peers else 0,
         )
         if load != self._reported:
             self._outbox.append(load)

@@ -36,7 +36,7 @@ class Commands:
             if done.ok:
                 answer.set_result(done.message)
             else:
-                answer.set_exception(InvalidRequest(done.message))
+                answer.set_exception((Unavailable if done.unavailable else InvalidRequest)(done.message))
 
     def shut_down(self, reason: str) -> None:
         self._shut_down = reason

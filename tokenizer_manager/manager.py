@@ -11,6 +11,7 @@ from samebit.base.errors import InvalidRequest, RequestError, Unavailable
 from samebit.base.faults import log_fault
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
+from samebit.fleet.fleet import Fleet
 from samebit.protocol.messages import (
     Abort,
     AdapterInfo,
@@ -23,6 +24,7 @@ from samebit.protocol.messages import (
     Load,
     Prefilled,
     Ready,
+    RunnerInfo,
     State,
     StopMatched,
     ToManager,
@@ -70,11 +72,14 @@ class TokenizerManager:
         send: Callable[[list[ToScheduler]], None],
         settings: Settings,
         meter: Meter,
+        fleet: Fleet | None = None,
     ) -> None:
+        """If `send` leads to a `fleet`, that is asked for its figures, and whether any replica serves."""
+        self.fleet = fleet
         self.config = config
         self.tokenizer = tokenizer
         self.runner_info = info = ready.runner_info
-        self.load = Load()
+        self._load = Load()
         self.max_length = min(config.context_length, info.kv_pages * info.page_size)  # of a prompt plus its output
         self.labels = tokenizer.vocabulary.labels(config.vocab_size)
         self.requests: dict[int, _Open] = {}
@@ -92,6 +97,21 @@ class TokenizerManager:
         self._ids = itertools.count()
         self._heard = asyncio.Event()
         self._shut_down: str | None = None
+
+    @property
+    def load(self) -> Load:
+        return self.fleet.load if self.fleet else self._load
+
+    @property
+    def replica_loads(self) -> list[tuple[Load, RunnerInfo]]:
+        if self.fleet is None:
+            return [(self._load, self.runner_info)]
+        return [(one.load, one.ready.runner_info) for one in self.fleet.members.in_phase("serving")]
+
+    @property
+    def outage(self) -> str:
+        """Why no request can be served. Empty if one can."""
+        return self._shut_down or (self.fleet.members.outage if self.fleet else "")
 
     @property
     def has_lora(self) -> bool:
@@ -124,7 +144,7 @@ class TokenizerManager:
         """
         began = self._meter.clock()
         admitted, aborts = await self._admit(requests, one_response, prepare)
-        self._check_serving()
+        self.check_serving()
         if self.refusing:
             raise Unavailable("generation is paused, and takes no new requests until /resume or /wake_up")
         adapters = [adapter_for(request.adapter, self.commands.state, self._settings) for request in requests]
@@ -172,12 +192,16 @@ class TokenizerManager:
     async def next_message(self) -> None:
         """Returns when anything more has come round the ring."""
         await self._heard.wait()
-        self._check_serving()
+        self.check_serving()
+
+    def check_serving(self) -> None:
+        if outage := self.outage:
+            raise Unavailable(outage)
 
     def receive(self, messages: Iterable[ToManager]) -> None:
         for message in messages:
             if isinstance(message, Load):
-                self.load = message
+                self._load = message
             elif isinstance(message, CommandResult):
                 self.commands.receive(message)
             elif isinstance(message, _OfRequest) and (request := self.requests.get(message.request)):
@@ -203,7 +227,7 @@ class TokenizerManager:
         self, requests: Sequence[Request], one_response: bool, prepare: Callable[[], Awaitable[None]] | None
     ) -> tuple[list[Admitted], list[Container[str | None] | None]]:
         """Also returns the aborts that came in the meantime."""
-        self._check_serving()
+        self.check_serving()
         aborts = self._aborts_meanwhile[key := object()] = []
         try:
             if is_quick(requests):
@@ -240,7 +264,8 @@ class TokenizerManager:
                     self._meter.prefilled(request.stream, message)
             # A choice that a stop string has ended can only fail in tokens that nobody will see.
             case Failed() if not request.stream.choices[message.choice].finished:
-                raise (InvalidRequest if message.by_request else RequestError)(message.reason, message.param)
+                kind = InvalidRequest if message.by_request else Unavailable if message.unavailable else RequestError
+                raise kind(message.reason, message.param)
 
     def _abort(self, request_ids: Iterable[int], labels: Container[str | None] | None) -> None:
         matching = [
@@ -261,10 +286,6 @@ class TokenizerManager:
         verdict = self._verdicts[request.stream].get(request.message.request)
         if verdict and not verdict.done():
             verdict.set_result(error)
-
-    def _check_serving(self) -> None:
-        if self._shut_down is not None:
-            raise Unavailable(self._shut_down)
 
     def _wake(self) -> None:
         self._heard.set()

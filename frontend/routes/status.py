@@ -7,11 +7,13 @@ from aiohttp import web
 
 from samebit.base.errors import Unavailable
 from samebit.base.generation import GenerationParams
+from samebit.fleet.replica import Replica
 from samebit.frontend.routes.vllm_info import vllm_config
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, json_response
 from samebit.protocol.commands import Ping
 from samebit.protocol.fingerprint import Fingerprint
+from samebit.protocol.messages import Load, RunnerInfo
 from samebit.tokenizer_manager.request import Request
 
 _PROBE = Request(prompts=((0,),), params=GenerationParams(max_tokens=1, temperature=0))
@@ -23,7 +25,7 @@ async def live(http: web.Request, context: RouteContext) -> web.Response:
 
 
 async def health(http: web.Request, context: RouteContext) -> web.Response:
-    context.find_manager()
+    context.manager.check_serving()
     return web.Response()
 
 
@@ -78,20 +80,25 @@ async def weight_version(http: web.Request, context: RouteContext) -> web.Respon
 
 
 async def loads(http: web.Request, context: RouteContext) -> web.Response:
-    return json_response({"loads": [_load(context)]})
+    return json_response({"loads": _loads(context)})
 
 
 async def old_loads(http: web.Request, context: RouteContext) -> web.Response:
-    load = _load(context)
-    open_choices = load["num_running_reqs"] + load["num_waiting_reqs"]
-    tokens = load["num_used_tokens"] + load["num_waiting_tokens"]  # routers compare this, so a queue has to show
-    return json_response([load | {"num_reqs": open_choices, "num_tokens": tokens}])
+    loads = _loads(context)
+    for load in loads:
+        load["num_reqs"] = load["num_running_reqs"] + load["num_waiting_reqs"]
+        # Routers compare this, so a queue has to show.
+        load["num_tokens"] = load["num_used_tokens"] + load["num_waiting_tokens"]
+    return json_response(loads)
 
 
-def _load(context: RouteContext) -> Json:
-    load, info = context.manager.load, context.manager.runner_info
+def _loads(context: RouteContext) -> list[Json]:
+    return [_load(rank, *one) for rank, one in enumerate(context.manager.replica_loads)]
+
+
+def _load(rank: int, load: Load, info: RunnerInfo) -> Json:
     return {
-        "dp_rank": 0,
+        "dp_rank": rank,
         "num_running_reqs": load.running,
         "num_waiting_reqs": load.waiting,
         "num_used_tokens": load.used_pages * info.page_size,
@@ -124,9 +131,21 @@ async def server_info(http: web.Request, context: RouteContext) -> web.Response:
         "fingerprint": Fingerprint.parse(manager.served.system_fingerprint),
         "base_system_fingerprint": manager.commands.state.system_fingerprint,
         "tp_size": info.tp_size,
-        "dp_size": 1,
+        "dp_size": len(manager.replica_loads),
+        "replicas": [_described(replica) for replica in manager.fleet.members.replicas] if manager.fleet else None,
         "version": context.version,
         "vllm_config": vllm_config(context),
-        "internal_states": [{"num_running_reqs": manager.load.running, "num_waiting_reqs": manager.load.waiting}],
+        "internal_states": [
+            {"num_running_reqs": load.running, "num_waiting_reqs": load.waiting} for load, _ in manager.replica_loads
+        ],
     }
     return json_response(msgspec.structs.asdict(context.settings) | derived)
+
+
+def _described(replica: Replica) -> Json:
+    described: Json = {"name": replica.name, "mode": replica.mode, "phase": replica.phase, "problem": replica.problem}
+    if replica.is_ready:
+        info = replica.ready.runner_info
+        described |= {"system_fingerprint": replica.state.system_fingerprint, "kernels": info.kernels}
+        described |= {"tp_size": info.tp_size, "max_total_num_tokens": replica.pool_tokens}
+    return described

@@ -22,6 +22,7 @@ def vllm_config(context: RouteContext) -> Json:
             "return_sampling_mask": settings.return_sampling_mask,
         },
         "lora_config": lora if manager.has_lora else None,
+        # A fleet is one server to a trainer, and just one replica joins its group.
         "parallel_config": {"tensor_parallel_size": info.tp_size, "pipeline_parallel_size": 1, "data_parallel_size": 1},
         # With anything else, TRL would wait for the server in vLLM's NCCL group, and not see that it was refused.
         "weight_transfer_config": None,

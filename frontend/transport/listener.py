@@ -39,6 +39,7 @@ class Listener:
         with contextlib.suppress(OSError):  # `send` times only long responses, but unread short ones add up too
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _unread_milliseconds(settings))
         host, port = self._socket.getsockname()[:2]
+        self.port: int = port
         self.on_loopback = ipaddress.ip_address(host).is_loopback
         host = "127.0.0.1" if host in ("0.0.0.0", "::") else host  # a host with IPv6 switched off has no ::1
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

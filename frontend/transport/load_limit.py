@@ -27,10 +27,10 @@ class LoadLimit:
         self._empty = asyncio.Event()
 
     @contextlib.contextmanager
-    def admit(self, open_choices: int) -> Iterator[Callable[[int], None]]:
+    def admit(self, open_choices: int, replicas: int = 1) -> Iterator[Callable[[int], None]]:
         """Yields a function that counts the request's bytes as they come."""
         self.check_open()
-        self._check("max_queued_requests", self.requests + 1 - self._settings.max_running_requests)
+        self._check("max_queued_requests", self.requests + 1 - replicas * self._settings.max_running_requests)
         self._check("max_queued_bytes", self._bytes + _BYTES_PER_CHOICE * open_choices)
         own = 0
 

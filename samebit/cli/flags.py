@@ -8,14 +8,14 @@ import sys
 import typing
 from collections.abc import Sequence
 
-from samebit.base.generation import LogprobsMode
+from samebit.base.generation import LogprobsMode, logprobs_mode
 from samebit.cli.foreign_flags import add_foreign_flags, log_notes, normalise_argv, refuse_unknown, take_foreign_flags
 from samebit.cli.parsing import Parser, number, whole_number
 from samebit.config.config_json import BadConfig, parse_object
 from samebit.config.keys import Key, Keys
 from samebit.config.limits import Limits, flag
 from samebit.config.lora_options import OTHER_NAMES, named_paths, target_modules
-from samebit.config.settings import DTYPE_ALIASES, Role, Settings
+from samebit.config.settings import DTYPE_ALIASES, ReplicaMode, Role, Settings
 from samebit.multihost.address import Address
 from samebit.protocol.weight_versions import checked_version
 
@@ -80,10 +80,18 @@ def _lora_settings(parser: Parser, values: dict[str, typing.Any]) -> dict[str, t
 
 def _check_role(parser: Parser, settings: Settings, secret: str | None) -> None:
     addresses = [Address.parse(text) for text in (settings.ring_listen, settings.ring_next) if text]
+    if settings.disaggregation_mode != "mixed" and settings.role not in ("replica", "tokenizer-manager"):
+        parser.error("--disaggregation-mode needs --role replica")
+    if settings.disaggregation_mode != "mixed" and settings.disable_radix_cache:
+        parser.error("--disaggregation-mode needs the prefix cache, through which its pages travel")
+    if settings.dp_size > 1 and settings.role != "all":
+        parser.error("--dp-size is for one host; with roles, start each replica with --role replica")
     if settings.role == "all":
         if addresses:
             parser.error("--ring-listen and --ring-next need a --role")
-    elif len(addresses) < 2:
+    elif settings.role == "tokenizer-manager" and not settings.ring_listen:
+        parser.error("--role tokenizer-manager needs --ring-listen, and --ring-next unless replicas join it")
+    elif settings.role != "tokenizer-manager" and len(addresses) < 2:
         parser.error(f"--role {settings.role} needs --ring-listen and --ring-next")
     elif secret is None:
         if not all(address.on_loopback for address in addresses):
@@ -144,6 +152,8 @@ def _hardware(parser: Parser) -> None:
     add("--threads", type=whole_number(1, 1024), metavar="N", help="of each rank (default: its share of the cores)")
     ranks = "GPUs or CPU processes that share the model, with the same bits (default: %(default)s)"
     add("--tp-size", "--tensor-parallel-size", "--tp", type=whole_number(1, 64), metavar="N", help=ranks)
+    replicas = "copies of the model on this host, behind one endpoint (default: %(default)s)"
+    add("--dp-size", "--data-parallel-size", "--dp", type=whole_number(1, 256), metavar="N", help=replicas)
     add("--max-total-tokens", **_COUNT, help="tokens in the KV pool (default: by the memory)")
     add("--max-mamba-cache-size", **_COUNT, help="states in a recurrent model's pool (default: by the memory)")
     share = "of a GPU's memory, for the weights and the KV pool (default: %(default)s)"
@@ -206,11 +216,28 @@ def _service(parser: Parser) -> None:
 
 def _roles(parser: Parser) -> None:
     add = parser.add_argument_group("roles on separate hosts").add_argument
-    ring = "run just this one of the ring: tokenizer-manager -> scheduler -> detokenizer -> tokenizer-manager"
-    add("--role", type=lambda text: text.replace("_", "-"), choices=["all", *typing.get_args(Role)], help=ring)
-    add("--ring-listen", type=_address, metavar="HOST:PORT", help="where the role before this one connects")
-    add("--ring-next", type=_address, metavar="HOST:PORT", help="where the role after this one listens")
-    add("--ring-secret", metavar="SECRET", help="the same for all three; or set SAMEBIT_RING_SECRET")
+    ring = "a fleet's tokenizer-manager or replica, or one of the ring tokenizer-manager -> scheduler -> detokenizer"
+    add(
+        "--role",
+        type=lambda text: text.replace("_", "-"),
+        choices=["all", "replica", *typing.get_args(Role)],
+        help=ring,
+    )
+    add(
+        "--ring-listen",
+        type=_address,
+        metavar="HOST:PORT",
+        help="where the role before this one connects, or the replicas do",
+    )
+    add(
+        "--ring-next",
+        type=_address,
+        metavar="HOST:PORT",
+        help="where the role after this one listens, or a replica's manager",
+    )
+    add("--ring-secret", metavar="SECRET", help="the same for all; or set SAMEBIT_RING_SECRET")
+    modes = "a replica's part, where prefill and decode are apart (default: both)"
+    add("--disaggregation-mode", type=_replica_mode, choices=typing.get_args(ReplicaMode), help=modes)
     silence = "for a role that has gone silent (default: %(default)s)"
     add("--peer-timeout", type=number(1, 3600), metavar="SECONDS", help=silence)
 
@@ -248,6 +275,10 @@ def _truth(text: str) -> bool:
     return text.lower() == "true"
 
 
+def _replica_mode(text: str) -> str:
+    return "mixed" if text == "null" else text  # SGLang's word
+
+
 def _defaults_source(text: str) -> str:
     return {"vllm": "openai", "auto": "model"}.get(text, text)
 
@@ -255,7 +286,7 @@ def _defaults_source(text: str) -> str:
 def _logprobs_mode(text: str) -> str:
     if text in ("raw_logits", "processed_logits"):
         raise argparse.ArgumentTypeError(f"{text} is not supported: samebit returns logprobs, and never logits")
-    return text.removesuffix("_logprobs")
+    return logprobs_mode(text)
 
 
 def _object(text: str) -> dict[str, typing.Any]:

@@ -8,6 +8,7 @@ import logging
 import os
 import resource
 import shlex
+import socket
 import sys
 import threading
 from typing import NoReturn
@@ -22,6 +23,8 @@ from samebit.config.keys import Keys
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.engine import Engine, prepare
+from samebit.fleet.hub import Hub
+from samebit.fleet.relay import ReplicaRelay
 from samebit.frontend.app import make_app, make_probes
 from samebit.frontend.transport.auth import Auth
 from samebit.frontend.transport.listener import Listener
@@ -45,19 +48,15 @@ def serve(settings: Settings, keys: Keys) -> None:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     listener = Listener(settings)  # first, so that nobody waits for a download to learn that the port is taken
     settings, config = prepare(settings)
-    link = None if settings.role == "all" else TcpLink(settings, config, keys.ring)
+    has_api = settings.role in ("all", "tokenizer-manager")
     with contextlib.suppress(asyncio.CancelledError):
-        if link is None or settings.role == "tokenizer-manager":
-            uvloop.run(_serve_api(settings, config, keys, listener, link))
-        else:
-            uvloop.run(_serve_probes(settings, config, listener, link))
+        uvloop.run((_serve_api if has_api else _serve_probes)(settings, config, keys, listener))
 
 
-async def _serve_api(
-    settings: Settings, config: ModelConfig, keys: Keys, listener: Listener, link: TcpLink | None
-) -> None:
+async def _serve_api(settings: Settings, config: ModelConfig, keys: Keys, listener: Listener) -> None:
+    link = None if settings.role == "all" else (TcpLink if settings.ring_next else Hub)(settings, config, keys.ring)
     engine, load_limit = Engine(settings, config, link), LoadLimit(settings)
-    if link:
+    if isinstance(link, TcpLink):
         link.is_busy = lambda: load_limit.requests > 0
 
     async def once_ready() -> NoReturn:
@@ -74,8 +73,14 @@ async def _serve_api(
         tending.cancel()
 
 
-async def _serve_probes(settings: Settings, config: ModelConfig, listener: Listener, link: TcpLink) -> None:
-    relay = Relay(settings, config, link)
+async def _serve_probes(settings: Settings, config: ModelConfig, keys: Keys, listener: Listener) -> None:
+    relay: Relay | ReplicaRelay
+    if settings.role == "replica":
+        relay = ReplicaRelay(settings, config, keys.ring, f"{socket.gethostname()}:{listener.port}")
+        probes = make_probes(relay.ready.is_set, relay.why_idle)
+    else:
+        relay = Relay(settings, config, TcpLink(settings, config, keys.ring))
+        probes = make_probes(relay.ready.is_set)
 
     async def once_ready() -> None:
         await relay.ready.wait()
@@ -83,7 +88,7 @@ async def _serve_probes(settings: Settings, config: ModelConfig, listener: Liste
 
     announcing = asyncio.create_task(once_ready())
     try:
-        await listener.serve(make_probes(relay.ready.is_set), relay.run, relay.drain)
+        await listener.serve(probes, relay.run, relay.drain)
     finally:
         announcing.cancel()
 
@@ -105,6 +110,7 @@ def _ready_line(engine: Engine, model_name: str, url: str) -> str:
     info = engine.runner_info
     hardware = f"threads: {info.threads}" if info.device == "cpu" else info.device
     ranks = f", ranks: {info.tp_size}" if info.tp_size > 1 else ""
+    ranks += f", replicas: {replicas}" if (replicas := len(engine.manager().replica_loads)) > 1 else ""
     return (
         f"samebit is ready at {url} ({model_name}, {info.dtype}, {info.kernels}, {hardware}{ranks}, "
         f"KV tokens: {info.kv_pages * info.page_size}). Try: curl {url}/v1/completions -d {example}"

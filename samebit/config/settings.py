@@ -8,6 +8,7 @@ from samebit.base.generation import LogprobsMode
 from samebit.config.limits import Limits
 
 Role = Literal["tokenizer-manager", "scheduler", "detokenizer"]
+ReplicaMode = Literal["mixed", "prefill", "decode"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CallParser = Literal[
     "auto", "hermes", "llama3", "mistral", "deepseekv3", "deepseekv31", "granite", "phi4_mini_json",
@@ -27,7 +28,8 @@ class Settings(Limits, frozen=True, kw_only=True):
     weight_version: str = "default"
     host: str = "127.0.0.1"
     port: int = 30000
-    role: Role | Literal["all"] = "all"
+    role: Role | Literal["all", "replica"] = "all"
+    disaggregation_mode: ReplicaMode = "mixed"
     ring_listen: str | None = None
     ring_next: str | None = None
     log_level: Literal["info", "warning", "error"] = "info"
@@ -38,6 +40,7 @@ class Settings(Limits, frozen=True, kw_only=True):
     kernels: str = "auto"
     threads: Annotated[int, msgspec.Meta(gt=0, le=1024)] | None = None
     tp_size: Annotated[int, msgspec.Meta(gt=0, le=64)] = 1
+    dp_size: Annotated[int, msgspec.Meta(gt=0, le=256)] = 1
     context_length: _Count | None = None
     max_total_tokens: _Count | None = None
     max_mamba_cache_size: _Count | None = None
@@ -74,6 +77,11 @@ class Settings(Limits, frozen=True, kw_only=True):
     weight_update_timeout: float = 300
     peer_timeout: float = 10
     watchdog_timeout: Annotated[float, msgspec.Meta(ge=1)] = 60
+
+    @property
+    def ranks_on_host(self) -> int:
+        """The processes that share its cores and its memory."""
+        return self.tp_size * self.dp_size
 
     @property
     def model_name(self) -> str:

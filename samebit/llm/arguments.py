@@ -27,6 +27,7 @@ _SETTING_OF = {
     "gpu_memory_utilization": "mem_fraction_static",
     "enforce_eager": "disable_cuda_graph",
     "tensor_parallel_size": "tp_size",
+    "data_parallel_size": "dp_size",
     "tokenizer": "tokenizer_path",
     "hf_overrides": "json_model_override_args",
     **{
@@ -53,7 +54,10 @@ _SETTING_OF = {
     },
 }
 # SGLang's names, which are the settings' own.
-_ALIASES = {setting: name for name, setting in _SETTING_OF.items()} | {"random_seed": "seed"}
+_ALIASES = {setting: name for name, setting in _SETTING_OF.items()} | {
+    "random_seed": "seed",
+    "dp": "data_parallel_size",
+}
 _ALIASES |= {other: name for name, others in OTHER_NAMES.items() for other in others}
 _OWN = {"seed", "logprobs_mode", "enable_prefix_caching"}  # foreign to a launch line alone
 _ROPE_ARGUMENTS = "rope_scaling", "rope_theta"  # older vLLM's way to override these keys
@@ -109,6 +113,7 @@ class AsyncEngineArgs:
     gpu_memory_utilization: float | None = None
     enforce_eager: bool | None = None
     tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
     enable_prefix_caching: bool | None = None
     seed: int | None = None  # for the requests that have none: they get theirs from it, in the order of the calls
     logprobs_mode: str = "raw_logprobs"  # for the requests that set none
@@ -136,7 +141,6 @@ class AsyncEngineArgs:
     # Refused unless they ask for nothing.
     pipeline_parallel_size: int = 1
     quantization: str | None = None
-    data_parallel_size: int = 1
     tokenizer_mode: str = "auto"
     kv_cache_dtype: str = "auto"
     skip_tokenizer_init: bool = False

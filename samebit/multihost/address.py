@@ -39,3 +39,9 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if self.is_ipv6 else f"{self.host}:{self.port}"
+
+
+def listening(text: str) -> Address:
+    """As --ring-listen means it."""
+    host, port = Address.parse(text)
+    return Address(listening_host(host), port)

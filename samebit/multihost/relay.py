@@ -28,7 +28,7 @@ class Relay:
 
     async def run(self) -> NoReturn:
         """Serves until it is cancelled, or raises FatalError."""
-        assert self._settings.role != "all"
+        assert self._settings.role != "all" and self._settings.role != "replica"
         async with self._link, Supervisor.start([self._settings.role], self._settings, self._config) as child:
             await until_one_fails(child.watch(), self._link.watch(), self._carry_in(child), self._carry_out(child))
 

@@ -5,27 +5,23 @@ import contextlib
 import itertools
 import logging
 import secrets
-import socket
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import msgspec
 import zmq
-import zmq.asyncio
 
 from samebit.base.errors import FatalError, RingBroken
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
-from samebit.multihost.address import Address, listening_host
+from samebit.multihost.address import Address, listening
 from samebit.multihost.identity import identity_of
 from samebit.multihost.link_monitor import Header, LinkMonitor
-from samebit.multihost.secret import RingSecret
+from samebit.multihost.sockets import Sockets
 from samebit.processes.heartbeat import BEAT_SECONDS
 from samebit.processes.ipc import INCOMING
 from samebit.processes.supervisor import until_one_fails
 
-_CONNECT_MILLISECONDS = 2000  # left to the system, the tries would come ever more rarely
-_FAREWELL_MILLISECONDS = 1000
 _IDLE_SECONDS = 1  # several beats
 _log = logging.getLogger(__name__)
 
@@ -37,14 +33,13 @@ class TcpLink:
     """
 
     def __init__(self, settings: Settings, config: ModelConfig, secret: str | None) -> None:
-        assert settings.role != "all" and settings.ring_listen and settings.ring_next
+        assert settings.role != "all" and settings.role != "replica" and settings.ring_listen and settings.ring_next
         self.own_error = "" if settings.role == "tokenizer-manager" else f"the {settings.role} is starting"
         self.is_busy: Callable[[], bool] = lambda: self._monitor.busy  # the tokenizer manager knows better
         self._role = settings.role
-        host, port = Address.parse(settings.ring_listen)
-        self._listen, self._next = Address(listening_host(host), port), Address.parse(settings.ring_next)
+        self._listen, self._next = listening(settings.ring_listen), Address.parse(settings.ring_next)
         self._seconds = settings.peer_timeout
-        self._secret = None if secret is None else RingSecret(secret)
+        self._secret = secret
         self._identity = identity_of(settings, config)
         self._monitor = LinkMonitor(settings.role, self._identity, settings.peer_timeout, self._on_change)
         self._sender, self._numbers = secrets.randbits(63), itertools.count()
@@ -56,21 +51,9 @@ class TcpLink:
 
     async def __aenter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            context = zmq.Context()
-            stack.callback(context.destroy)
-            context.sndhwm = context.rcvhwm = context.linger = 0  # as on one host, nothing may block
-            context.ipv6 = self._listen.is_ipv6 or self._next.is_ipv6
-            # These close a connection that has died, which tcp alone would go on trying for many minutes.
-            context.heartbeat_ivl, context.heartbeat_timeout = round(250 * self._seconds), round(1000 * self._seconds)
-            inbox, self._outbox = context.socket(zmq.PULL), context.socket(zmq.PUSH)
-            self._outbox.immediate, self._outbox.connect_timeout = True, _CONNECT_MILLISECONDS
-            self._outbox.linger = _FAREWELL_MILLISECONDS
-            if self._secret:
-                stack.callback(self._secret.guard(inbox).stop)
-                self._secret.present(self._outbox)
-            self._bind(inbox)
-            self._inbox = stack.enter_context(zmq.asyncio.Socket.from_socket(inbox))
-            self._outbox.connect(f"tcp://{self._next}")  # a name is looked up again for each try
+            sockets = stack.enter_context(Sockets(self._seconds, self._secret))
+            self._inbox = sockets.awaitable(sockets.bound(zmq.PULL, self._listen))
+            self._outbox = sockets.connected(zmq.PUSH, self._next, ipv6=self._listen.is_ipv6)
             self._closing = stack.pop_all()
         return self
 
@@ -110,15 +93,6 @@ class TcpLink:
 
     async def watch(self) -> NoReturn:
         await until_one_fails(self._read(), self._beat())
-
-    def _bind(self, inbox: zmq.Socket[bytes]) -> None:
-        try:
-            host = socket.getaddrinfo(self._listen.host, None, type=socket.SOCK_STREAM)[0][4][0]
-            address = Address(str(host), self._listen.port)
-            inbox.ipv6 = address.is_ipv6
-            inbox.bind(f"tcp://{address}")
-        except (OSError, UnicodeError, zmq.ZMQError) as error:
-            raise FatalError(f"cannot listen on {self._listen} (--ring-listen): {error}") from None
 
     async def _read(self) -> NoReturn:
         while True:

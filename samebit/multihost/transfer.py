@@ -24,6 +24,7 @@ from zmq.utils.monitor import parse_monitor_message
 from samebit.base.errors import FatalError
 from samebit.multihost.address import Address, listening_host
 from samebit.multihost.secret import RingSecret
+from samebit.multihost.sockets import bind
 
 Frames = Sequence[bytes | memoryview]
 
@@ -124,13 +125,7 @@ class ZmqTransport:
         inbox = self._inbox = context.socket(zmq.ROUTER)
         if self._secret:
             stack.callback(self._secret.guard(inbox).stop)
-        try:
-            host = str(socket.getaddrinfo(self._listen.host, None, type=socket.SOCK_STREAM)[0][4][0])
-            inbox.ipv6 = ":" in host
-            inbox.bind(f"tcp://{Address(host, self._listen.port)}")
-        except (OSError, UnicodeError, zmq.ZMQError) as error:
-            raise FatalError(f"cannot listen on {self._listen} (--ring-listen): {error}") from None
-        return Address(host, int(inbox.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
+        return bind(inbox, self._listen)
 
     async def _read(self) -> None:
         while True:

@@ -26,12 +26,22 @@ _PR_SET_PDEATHSIG = 1
 _DYING_SECONDS = 5  # one that is stuck in a driver may never end, and nothing else should hang with it
 
 
+class ReplicaConfig(msgspec.Struct, frozen=True):
+    """Where a replica listens for the others of its fleet, and which of the host's GPUs are its own."""
+
+    host: str
+    port: int  # 0 picks a free one
+    secret: str | None
+    gpus: str | None = None  # as in CUDA_VISIBLE_DEVICES. None leaves that as it is
+
+
 class ChildConfig(msgspec.Struct, frozen=True):
     """What a child process is told when it starts."""
 
     socket_folder: str
     settings: Settings
     config: ModelConfig
+    replica: ReplicaConfig | None = None
 
 
 @contextlib.asynccontextmanager
@@ -72,6 +82,8 @@ def join_parent(when_orphaned: signal.Signals) -> ChildConfig:
     if not line:
         sys.exit(1)
     child_config = msgspec.json.decode(line, type=ChildConfig)
+    if child_config.replica and child_config.replica.gpus is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = child_config.replica.gpus
     log_to_stderr(child_config.settings)
     threading.Thread(target=_exit_with_parent, args=[Path(child_config.socket_folder)], daemon=True).start()
     return child_config

@@ -79,6 +79,13 @@ class IpcLink(Generic[_In]):
 
         return send
 
+    def waker(self) -> Callable[[], None]:
+        """For one other thread of this process, to end a wait in `receive`."""
+        self._inbox.bind("inproc://waker")
+        outbox, nothing = self._context.socket(zmq.PUSH), msgspec.msgpack.encode([])
+        outbox.connect("inproc://waker")
+        return lambda: outbox.send(nothing)
+
     def receive(self, timeout: float | None) -> list[_In]:
         """All that has arrived, after waiting so many seconds for the first frame. None waits as long as it takes."""
         messages: list[_In] = []

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from samebit.base.errors import FatalError
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Role, Settings
-from samebit.processes.child import ChildConfig, child
+from samebit.processes.child import ChildConfig, ReplicaConfig, child
 from samebit.processes.heartbeat import Watchdog
 from samebit.processes.ipc import INCOMING, NEXT, IpcLink, socket_folder
 from samebit.protocol.messages import Alive, Fatal, Ready
@@ -34,12 +34,14 @@ class Supervisor:
 
     @classmethod
     @contextlib.asynccontextmanager
-    async def start(cls, roles: Sequence[Role], settings: Settings, config: ModelConfig) -> AsyncIterator["Supervisor"]:
+    async def start(
+        cls, roles: Sequence[Role], settings: Settings, config: ModelConfig, replica: ReplicaConfig | None = None
+    ) -> AsyncIterator["Supervisor"]:
         async with contextlib.AsyncExitStack() as stack:
             folder = stack.enter_context(socket_folder())
             link: IpcLink[Any] = IpcLink(Path(folder), NEXT[roles[-1]], INCOMING[NEXT[roles[-1]]], roles[0])
             stack.callback(link.close)
-            child_config = ChildConfig(folder, settings, config)
+            child_config = ChildConfig(folder, settings, config, replica)
             ends = [await stack.enter_async_context(child(*one, child_config)) for one in _processes(roles, settings)]
             yield cls(Path(folder), link, ends, Watchdog(roles, settings.watchdog_timeout))
 

@@ -28,6 +28,10 @@ class Continue(_Action, frozen=True):
     """Ends a pause."""
 
 
+class EndPause(_Action, frozen=True):
+    """The part of Continue that may swap in buckets, which a fleet has to commit before any replica steps."""
+
+
 class ResetCache(_Action, frozen=True):
     """Empties the cache even while requests run. They give up their pages, and are computed again."""
 
@@ -156,6 +160,7 @@ Action = (
     Ping
     | Pause
     | Continue
+    | EndPause
     | ResetCache
     | ReleaseMemory
     | ResumeMemory

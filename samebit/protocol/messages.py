@@ -19,6 +19,35 @@ class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True, gc=False)
     pass
 
 
+class AdapterInfo(msgspec.Struct, frozen=True):
+    """A loaded adapter."""
+
+    name: str
+    path: str  # empty if it came as tensors
+    rank: int
+    digest: str
+    weight_version: str  # that its requests report, like the next
+    system_fingerprint: str
+    own_version: str | None = None  # None if it goes by the base model's
+
+
+class State(msgspec.Struct, frozen=True):
+    """What commands change."""
+
+    weight_version: str
+    model_path: str  # the last checkpoint that was read
+    system_fingerprint: str
+    paused: PauseMode | None = None
+    released: bool = False  # the KV pool's memory
+    adapters: tuple[AdapterInfo, ...] = ()
+    updates: int = 0  # of the weights, since the start
+    changes: int = 0  # of the weights, their version or the adapters
+
+    @property
+    def halted(self) -> bool:
+        return self.released or self.paused is not None
+
+
 # From the tokenizer manager
 
 
@@ -49,6 +78,9 @@ class Generate(_Message, frozen=True):
     adapter: str | None = None  # its name, which stands for the weights that it has when the scheduler gets this
     # Each prompt's output so far, if there is any. Its choices go on from there, and so do their positions.
     outputs: tuple[tuple[int, ...], ...] = ()
+    # A fleet sets these.
+    pinned_adapter: AdapterInfo | None = None  # in place of the name, which may have other weights by now
+    fetch_from: str | None = None  # the address of a replica that has the prompts in its cache
 
     def output_of(self, prompt: int) -> tuple[int, ...]:
         return self.outputs[prompt] if self.outputs else ()
@@ -71,40 +103,30 @@ class FlushCache(_Message, frozen=True):
     """Drops every cached prefix that no request is reading."""
 
 
+class Stage(msgspec.Struct, frozen=True, tag=True):
+    """Has a replica gather what it lacks of this state. Nothing that it serves changes until Commit."""
+
+    state: State
+    source: str | None  # the address of a replica that serves the state, or has staged it
+    folder_first: bool = False  # the weights have just been read from the state's `model_path`
+    in_use: tuple[str, ...] = ()  # the digests of the open requests' adapters, which may have lost their names
+
+
+class Commit(msgspec.Struct, frozen=True, tag=True):
+    """Has a replica serve what an earlier command staged, and drop all else that is staged."""
+
+    staged: int | None  # that command's number. None commits nothing
+    in_use: tuple[str, ...] = ()  # as in Stage
+
+
 class Command(_Message, frozen=True):
-    """A trainer's action, with the number that its result will have."""
+    """A trainer's action or a fleet's, with the number that its result will have."""
 
     number: int
-    action: Action
+    action: Action | Stage | Commit
 
 
 # From the scheduler
-
-
-class AdapterInfo(msgspec.Struct, frozen=True):
-    """A loaded adapter."""
-
-    name: str
-    path: str  # empty if it came as tensors
-    rank: int
-    digest: str
-    weight_version: str  # that its requests report, like the next
-    system_fingerprint: str
-
-
-class State(msgspec.Struct, frozen=True):
-    """What commands change."""
-
-    weight_version: str
-    model_path: str  # the last checkpoint that was read
-    system_fingerprint: str
-    paused: PauseMode | None = None
-    released: bool = False  # the KV pool's memory
-    adapters: tuple[AdapterInfo, ...] = ()
-
-    @property
-    def halted(self) -> bool:
-        return self.released or self.paused is not None
 
 
 class CommandResult(_Message, frozen=True):
@@ -114,6 +136,8 @@ class CommandResult(_Message, frozen=True):
     ok: bool
     message: str
     state: State
+    staged: State | None = None  # from a replica, which changes nothing before Commit: the state that it would have
+    unavailable: bool = False  # from a fleet: it failed for want of a replica
 
 
 class SlidingPool(msgspec.Struct, frozen=True):
@@ -165,6 +189,7 @@ class Ready(_Message, frozen=True):
     session: int
     runner_info: RunnerInfo
     state: State
+    address: str = ""  # at which other replicas can ask a replica for pages and weights
 
 
 class Alive(_Message, frozen=True):
@@ -190,6 +215,8 @@ class Load(_Message, frozen=True):
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    transferred_tokens: int = 0  # whose pages came from another replica
+    transfer_failures: int = 0
 
 
 class Compiled(_Message, frozen=True):
@@ -246,6 +273,7 @@ class Failed(_Message, frozen=True):
     reason: str
     by_request: bool = False  # whether the fault lies with what was asked
     param: str | None = None
+    unavailable: bool = False  # from a fleet: no replica can take it
 
 
 # From the detokenizer

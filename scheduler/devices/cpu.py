@@ -26,11 +26,11 @@ class Cpu:
             raise FatalError("--dtype float16 needs a GPU; on a CPU, choose bfloat16 or float32")
         # float16 weights would lose three bits in bfloat16, so they are served as float32.
         self.dtype: str = "float32" if config.dtype == "float16" else config.dtype
-        self.threads = settings.threads or max(1, usable_cores() // settings.tp_size)
+        self.threads = settings.threads or max(1, usable_cores() // settings.ranks_on_host)
         self.kernels = CpuKernels(checked_build(settings.kernels, self.dtype), self.dtype, self.threads)
         self.prefill_budget = settings.chunked_prefill_size or 512
         self.logit_rows = max(1, _LOGITS_BYTES // (4 * config.vocab_size))
-        self._ranks = settings.tp_size
+        self._ranks = settings.ranks_on_host
 
     def kv_bytes(self, largest_step: Callable[[], None]) -> tuple[int, int]:
         free = free_memory() // self._ranks

@@ -29,8 +29,10 @@ class Fingerprinter:
         """With those of the tensors that have been replaced."""
         self.hashes.update(hashes)
 
-    def fingerprint(self) -> Fingerprint:
-        return Fingerprint(*self._unchanging, weights_digest(self.hashes, self._layout.shapes, self._layout.aliases))
+    def fingerprint(self, replaced: Mapping[str, str] | None = None) -> Fingerprint:
+        """As it is, or as it would be if the tensors with these hashes were swapped in."""
+        hashes = {**self.hashes, **(replaced or {})}
+        return Fingerprint(*self._unchanging, weights_digest(hashes, self._layout.shapes, self._layout.aliases))
 
 
 def check_ranks_agree(own: Fingerprint, ranks: Ranks) -> None:

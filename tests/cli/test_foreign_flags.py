@@ -85,7 +85,7 @@ def test_the_logprobs_mode_has_vllms_spellings(written, mode):
 
 
 def test_flags_without_effect_get_a_note_each_in_the_logs_format(capfd):
-    flags = ["--enable-auto-tool-choice", "--enable-deterministic-inference", "--random-seed 7", "--dp-size 1"]
+    flags = ["--enable-auto-tool-choice", "--enable-deterministic-inference", "--random-seed 7", "--pp-size 1"]
     assert parsed(f"{' '.join(flags)} --model m --log-format json") == Settings(model_path="m", log_format="json")
     notes = [json.loads(line)["message"] for line in capfd.readouterr().err.splitlines()]
     assert [note.partition(" has no effect: ")[0] for note in notes] == flags
@@ -97,7 +97,7 @@ def test_flags_without_effect_get_a_note_each_in_the_logs_format(capfd):
         ("--max-model-length 9", "did you mean --max-model-len?"),
         ("--mem-fraction 0.5", "did you mean --mem-fraction-static?"),
         ("--zzz", "unrecognized arguments: --zzz (see"),
-        ("-dp 2", "--dp-size 2 is not supported: replicas are"),
+        ("-pp 2", "--pp-size 2 is not supported: a model is split"),
         ("--lora-dtype float16", "--lora-dtype float16 is not supported: adapters have"),
         ("--lora-paths a=x a=y", "two adapters have the name 'a'"),
         ("--lora-paths a=", "an adapter needs a name and a path"),

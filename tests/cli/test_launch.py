@@ -152,6 +152,6 @@ def test_a_checkpoint_that_fails_in_the_scheduler(tmp_path):
     assert "cannot read" in failure("--model-path", tmp_path, "--port", 0)
 
 
-@pytest.mark.parametrize("flags", ["--threads 0", "--port 70000", "--dtype int4", "--kernels sse", "--dp-size 2"])
+@pytest.mark.parametrize("flags", ["--threads 0", "--port 70000", "--dtype int4", "--kernels sse", "--dp-size 0"])
 def test_a_bad_flag(folder, flags):
     assert flags.split()[0] in failure("--model-path", folder, "--port", 0, *flags.split())

@@ -1,0 +1,1 @@
+"""Several replicas behind one tokenizer manager, to which they look like one scheduler and one detokenizer."""
