@@ -30,7 +30,7 @@ NEW_ARM := max,sve=off,pauth=off
 ARM_CHOOSES = -c "from samebit.kernels.cpu.backend import runnable_builds; assert runnable_builds() == '$(1)'.split()"
 
 .PHONY: serve test test-slow test-triton test-integration test-deploy test-older-tritons test-sanitized
-.PHONY: test-clang test-arm test-numpy test-models
+.PHONY: test-clang test-arm test-numpy test-models test-image
 .PHONY: test-bundle test-gpu gpu-bundle soak lint fmt check bench bench-parts bench-gpu clean
 
 serve: .venv/installed
@@ -59,7 +59,11 @@ test-models: .venv/installed-dev
 	$(BIN)/pytest -s -m published tests/models tests/training $(FLAGS)
 
 test-deploy: .venv/installed-dev build/cluster
-	$(BIN)/pytest tests/deploy $(FLAGS)
+	$(BIN)/pytest tests/deploy --ignore tests/deploy/test_image.py $(FLAGS)
+
+# A real build of the image. It compiles the kernels once more than test-deploy does, so CI leaves this out.
+test-image: .venv/installed-dev
+	$(BIN)/pytest tests/deploy/test_image.py $(FLAGS)
 
 # The oldest Triton that is supported, and the one that comes with $(TORCH). The newest is in .venv.
 test-older-tritons: .venv/installed-dev build/triton-3.6 build/triton-3.7

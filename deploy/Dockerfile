@@ -1,8 +1,6 @@
 # From the checkout's root:
 #   docker build -f deploy/Dockerfile -t samebit:cpu .
 #   docker build -f deploy/Dockerfile -t samebit:cuda --build-arg DEVICE=cuda .
-ARG DEVICE=cpu
-ARG TORCH=torch==2.13.0
 
 FROM python:3.11-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -21,19 +19,20 @@ COPY detokenizer /src/detokenizer
 COPY kernels /src/kernels
 RUN pip wheel --no-deps --wheel-dir /wheels /src
 
-FROM base AS cpu
-ARG TORCH
+# One stage for both devices, since buildah 1.28 does not find a stage that is named by an argument's default.
+FROM base
+ARG DEVICE=cpu
+ARG TORCH=torch==2.13.0
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install ${TORCH_INDEX:+--index-url $TORCH_INDEX} "$TORCH"
-
+RUN case "$DEVICE" in cpu|cuda) ;; *) echo "DEVICE must be cpu or cuda" >&2; exit 1;; esac
 # PyPI's torch brings the CUDA libraries and Triton, and the node brings the driver. Triton compiles C when it starts.
-FROM base AS cuda
-ARG TORCH
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-RUN pip install "$TORCH"
+RUN if [ "$DEVICE" = cuda ]; then \
+      apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/* \
+      && pip install "$TORCH"; \
+    else \
+      pip install ${TORCH_INDEX:+--index-url $TORCH_INDEX} "$TORCH"; \
+    fi
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
-
-FROM ${DEVICE}
 COPY --from=wheel /wheels /wheels
 RUN pip install "$(echo /wheels/samebit-*.whl)[router]"
 # Models and Triton's binaries go under the home folder, so that one volume keeps both.

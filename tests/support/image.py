@@ -42,7 +42,7 @@ class Image:
 
 
 def build(folder, **given):
-    arguments, stages = _read_dockerfile(given)
+    stages = _read_dockerfile()
 
     def build_stage(name):
         if name not in stages:
@@ -52,7 +52,7 @@ def build(folder, **given):
         for instruction, text in steps:
             if instruction == "ARG":
                 key, _, default = text.partition("=")
-                declared[key] = arguments.get(key, default)
+                declared[key] = given.get(key, default)
             elif instruction == "ENV":
                 image.env |= (pair.split("=", 1) for pair in shlex.split(string.Template(text).substitute(image.env)))
             elif instruction == "COPY":
@@ -70,18 +70,16 @@ def build(folder, **given):
     return image
 
 
-def _read_dockerfile(given):
-    """Its arguments, and each stage's parent and steps. The last stage has no name."""
-    arguments, stages, steps = {}, {}, None
-    for instruction, text in re.findall(r"^([A-Z]+) (.*)", (CHECKOUT / "deploy/Dockerfile").read_text(), re.MULTILINE):
+def _read_dockerfile():
+    """Each stage's parent and steps. The last stage has no name."""
+    stages, lines = {}, (CHECKOUT / "deploy/Dockerfile").read_text().replace("\\\n", "")
+    for instruction, text in re.findall(r"^([A-Z]+) (.*)", lines, re.MULTILINE):
         if instruction == "FROM":
-            parent, _, name = string.Template(text).substitute(arguments | given).partition(" AS ")
+            parent, _, name = text.partition(" AS ")
             steps = stages[name] = [parent]
-        elif steps is None:
-            arguments.update([text.split("=", 1)])
         else:
             steps.append((instruction, text))
-    return arguments | given, stages
+    return stages
 
 
 def _copy(sources, target):
