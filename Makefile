@@ -135,6 +135,8 @@ bench-parts: .venv/installed-dev
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/recurrent.py
 	$(BIN)/python benchmarks/adapters.py
+	$(BIN)/python benchmarks/fleet.py
+	$(BIN)/python benchmarks/manager_limit.py
 
 bench-gpu: $(SET_UP)
 	$(BIN)/python benchmarks/gpu_speed.py $(FLAGS)

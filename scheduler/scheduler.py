@@ -200,16 +200,8 @@ class Scheduler:
             self.grammars.add(request, self.order.priority_of(request, request.first_choice))
 
     def _peers_on(self, transport: Transport, settings: Settings) -> Peers:
-        runner, drain = self._runner, self._pipeline.drain
-        prefixes = Prefixes(
-            runner,
-            self.kv_manager,
-            self._routes,
-            transport,
-            lambda: self.control.state,
-            drain,
-            settings.watchdog_timeout,
-        )
+        runner, seconds = self._runner, settings.watchdog_timeout  # a source answers between two steps
+        prefixes = Prefixes(runner, self.kv_manager, self._routes, transport, lambda: self.control.state, seconds)
         replication = Replication(runner, self._adapters, transport, settings.weight_update_timeout)
         return Peers(transport, prefixes, replication)
 

@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--soak-requests", type=int, default=1000, help="how many the soak test sends")
+    parser.addoption("--soak-requests", type=int, help="how many each soak test sends")
     parser.addoption("--kernels-from", help="a folder with other builds of the C++ kernels, to test in their place")
     parser.addoption("--gpu", action="store_true", help="run the tests of the Triton kernels, on a GPU")
 

@@ -13,6 +13,7 @@ from samebit.fleet.replica import Call, Replica
 from samebit.protocol.commands import Ping
 
 _CLEARING_TOKENS = 32  # more than were on their way when the replica died
+_CLEARING_CHOICES = 256  # about a batch. The rest of a large request were only queued
 _PATIENCE = 2  # ticks
 
 
@@ -29,7 +30,8 @@ class Blame:
         choices = [(assignment.request, choice) for assignment in assignments for choice in assignment.open]
         suspects = {request for request, choice in choices if choice.standing == "suspect"}
         accused = {request for request, choice in choices if choice.standing == "isolated"} or suspects
-        for _, choice in choices:
+        for request, choice in choices:
+            request.cleared = 0
             is_one_of_several = choice.standing != "clear" and len(accused) > 1
             choice.standing = "isolated" if is_one_of_several or not choice.started else "suspect"
             choice.clear_at = len(choice.output) + (_CLEARING_TOKENS if choice.started else 1)
@@ -51,10 +53,12 @@ class Blame:
     def isolate(self, replica: Replica, choices: Iterable[Choice]) -> None:
         self._isolated.setdefault(replica, set()).update(choices)
 
-    def note_progress(self, replica: Replica, choice: Choice) -> None:
-        if len(choice.output) >= choice.clear_at:
-            self.release(replica, choice)
-            choice.standing = "clear"
+    def note_progress(self, assignment: Assignment, choice: Choice, finished: bool) -> None:
+        if finished or len(choice.output) >= choice.clear_at:
+            assignment.request.cleared += 1
+            for one in assignment.open if assignment.request.cleared > _CLEARING_CHOICES else [choice]:
+                self.release(assignment.replica, one)
+                one.standing = "clear"
 
     def release(self, replica: Replica, choice: Choice) -> None:
         """It is no longer isolated on this replica."""

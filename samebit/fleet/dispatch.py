@@ -66,25 +66,22 @@ class Dispatcher:
     def receive(self, replica: Replica, message: OfRequest) -> None:
         if (assignment := self._assignments[replica].get(message.request)) is None:
             return
-        request = assignment.request.message.request
         match message:
             case Chunk() if not assignment.prefill_only:
                 self._take_chunk(assignment, message)
             case Prefilled():
                 self._take_prefilled(assignment, message)
             case Compiled():
-                self._deliver(Compiled(request))
-            case Failed() if (choice := assignment.choice_of(message.choice)) in assignment.open:
-                reason = message.reason.replace(f"choice {message.choice}:", f"choice {choice.number}:", 1)
-                self._deliver(replace(message, request=request, choice=choice.number, reason=reason))
-                self.abort(assignment.request)
+                self._deliver(Compiled(assignment.request.message.request))
+            case Failed():
+                self._take_failure(assignment, message)
 
     def take_from(self, replica: Replica, died: bool) -> None:
         """Moves all its work. It must no longer be among those that serve."""
         assignments = list(self._assignments[replica].values())
         if died and (culprit := self.blame.culprit_among(assignments, self._serving())):
             self.crashing_requests += 1
-            self.fail(culprit, "two replicas have died while they ran this request, so it is not tried on a third")
+            self.fail(culprit, "two replicas have died while they ran this request, so it is not tried again")
         for assignment in list(self._assignments[replica].values()):
             self._move(assignment)
         del self._assignments[replica]
@@ -170,11 +167,23 @@ class Dispatcher:
         self._deliver(choice.take_chunk(chunk, request))
         replica.output_tokens += len(chunk.results)
         if choice.standing != "clear":
-            self.blame.note_progress(replica, choice)
+            self.blame.note_progress(assignment, choice, chunk.finish_reason is not None)
         if isinstance(chunk.stop_reason, str):
             replica.send([StopMatched(chunk.request, chunk.choice)])
         if chunk.finish_reason:
             self._close(assignment, [choice])
+
+    def _take_failure(self, assignment: Assignment, failed: Failed) -> None:
+        """A fault that is not the request's own gets a second try, since it may be no more than a killed process."""
+        request, choice = assignment.request, assignment.choice_of(failed.choice)
+        if choice not in assignment.open:  # a stop string has ended it
+            return
+        if not (failed.by_request or request.retried):
+            request.retried = True
+            return self._move(assignment)
+        reason = failed.reason.replace(f"choice {failed.choice}:", f"choice {choice.number}:", 1)
+        self._deliver(replace(failed, request=request.message.request, choice=choice.number, reason=reason))
+        self.abort(request)
 
     def _move(self, assignment: Assignment) -> None:
         self.moved_choices += len(assignment.open)

@@ -207,7 +207,7 @@ class Fleet:
 
     def _start_serving(self, replica: Replica) -> None:
         members = self.members
-        replica.phase = "serving"
+        replica.phase, replica.problem = "serving", ""
         _log.info("replica %s is serving weight version %s", replica.name, members.state.weight_version)
         self.dispatcher.share_with(replica)
         if self.is_open:

@@ -60,6 +60,8 @@ class Request:
     length: int  # the most tokens that one of its choices may come to, with its prompt
     assignments: dict[int, "Assignment"] = field(default_factory=dict)
     unplaced: list[Choice] = field(default_factory=list)
+    cleared: int = 0  # choices, since it last saw a replica die
+    retried: bool = False  # after a fault that was not its own
 
     @classmethod
     def of(cls, message: Generate) -> "Request":

@@ -15,7 +15,8 @@ from samebit.fleet.replica import Replica
 from samebit.processes.child import ReplicaConfig
 from samebit.processes.supervisor import Supervisor, until_one_fails
 
-_FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0  # seconds before a restart. It doubles until a replica lives longer than that
+_FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0  # seconds before a restart. It doubles with each
+_STEADY_SECONDS = 10  # a replica that has lived so long starts from the first wait again
 _log = logging.getLogger(__name__)
 
 
@@ -50,7 +51,7 @@ class LocalFleet(FleetLink):
             except (FatalError, OSError) as error:
                 if not self.fleet.is_open:
                     raise
-                wait = _FIRST_WAIT if time.monotonic() - began > _LONGEST_WAIT else wait
+                wait = _FIRST_WAIT if time.monotonic() - began > _STEADY_SECONDS else wait
                 _log.warning("replica %d starts again in %g s, after this: %s", number, wait, error)
             await asyncio.sleep(wait)
             wait = min(_LONGEST_WAIT, 2 * wait)

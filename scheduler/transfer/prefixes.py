@@ -56,7 +56,6 @@ class Prefixes:
         routes: RouteStore | None,
         transport: Transport,
         state: Callable[[], State],
-        drain: Callable[[], None],
         seconds: float,
     ) -> None:
         self.tokens = 0  # taken in

@@ -65,7 +65,7 @@ def test_one_that_cannot_be_served(folder, changes, cause):
 
 def test_its_fingerprint_is_that_of_the_loaded_adapter(saved, base, capsys):
     scheduler = load(base, enable_lora=True, lora_paths={"tuned": str(saved)}, threads=1)
-    [loaded] = scheduler._adapters.infos(scheduler.control.state)
+    [loaded] = scheduler.control.state.adapters
     assert printed_fingerprint(saved, capsys) == loaded.system_fingerprint != printed_fingerprint(base, capsys)
 
 

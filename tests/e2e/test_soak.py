@@ -1,6 +1,7 @@
 """Mixed traffic on a real server with a small pool, from clients that also leave, stall and send nonsense.
 
 `make soak` sends 10,000 requests, and `make test-slow` 1,000. The model is tiny, so that the server is what is busy.
+A second test sends them to three replicas, which are killed in turn all the while. `make test-slow` sends 300 of those.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
+import psutil
 import pytest
 from costly_requests import costly_requests
 from processes import megabytes
@@ -40,6 +42,7 @@ from support.client import (
     until_metric,
     whole,
 )
+from support.fleet import until_serving
 from support.link import Link
 from support.models import save, tiny_llama
 from support.scripted import TEMPLATE
@@ -54,6 +57,7 @@ FLAGS += ["--max-queued-requests", 28, "--client-timeout", CLIENT_TIMEOUT, "--ch
 FLAGS += ["--max-loras", 2]
 ADAPTERS = "a", "b", "c"
 COSTLY_SECONDS = 10
+REPLICAS = 3
 CONDUCT = {"reads": 80, "leaves": 10, "stalls": 5, "invalid": 5}
 SIDE_ROUTES = ["/health", "/health_generate", "/ready", "/metrics", "/v1/models", "/model_info", "/server_info"]
 SIDE_ROUTES += ["/get_model_info", "/get_server_info", "/tokenizer_info", "/flush_cache"]
@@ -168,6 +172,9 @@ class Clients:
 
         await self.link.join(group)
         await asyncio.gather(self.costly(rounds=1 + len(cases) // 2500), *(work() for _ in range(AT_ONCE)))
+        await self.leave(group)
+
+    async def leave(self, group):
         # The group's process must not count in the memory that the 5% is taken of.
         with watching(children_of(children_of(self.server.process.pid)["scheduler"], r"\.(receiver)")) as ended:
             await whole(self.client, "/destroy_weights_update_group", group_name=group)
@@ -191,13 +198,13 @@ class Clients:
         async with self.client.post(route, data=io.BytesIO(body)) as response:
             return response.status, [part[-1000:] async for part in response.content.iter_any()][-1]
 
-    async def side_route(self, case):
+    async def side_route(self, case, may_train=True):
         path = SIDE_ROUTES[int(case.chance * 10 * len(SIDE_ROUTES))]
         async with self.client.get(path) as response:
             assert response.status == 200 or (path, response.status) == ("/flush_cache", 400)
         async with self.client.post("/abort_request", json={"rid": "nobody"}) as response:
             assert response.status == 200
-        if case.chance < 0.01:
+        if may_train and case.chance < 0.01:
             await self.train()
 
     async def train(self):
@@ -209,9 +216,7 @@ class Clients:
             await whole(self.client, "/update_weights_from_disk", model_path=folder, weight_version="default")
             await whole(self.client, "/resume_memory_occupation")
             await whole(self.client, "/continue_generation")
-            await whole(self.client, "/begin_weight_update")
-            await self.link.push(Path(folder))
-            await whole(self.client, "/end_weight_update", weight_version="default")
+            await self.push(Path(folder))
             async with self.client.post("/update_weights_from_tensor", json={}) as response:
                 assert response.status == 400
             await self.change_adapters(Path(folder))
@@ -220,6 +225,11 @@ class Clients:
                 async with self.client.request(method, path, json=body or None) as response:
                     assert response.status == status, (path, await response.text())
         self.seen["weight updates"] += 3
+
+    async def push(self, folder):
+        await whole(self.client, "/begin_weight_update")
+        await self.link.push(folder)
+        await whole(self.client, "/end_weight_update", weight_version="default")
 
     async def change_adapters(self, folder):
         """One that is in use is replaced by itself, and others come and go."""
@@ -283,6 +293,38 @@ class Clients:
         return True
 
 
+class FleetClients(Clients):
+    """A trainer's call may fail with the replica that takes it, so none is killed during one."""
+
+    async def send_all(self, cases, group):
+        killing = asyncio.create_task(self.kill_replicas())
+        await super().send_all(cases, group)
+        for number in range(len(SIDE_ROUTES)):  # too few cases may have come by them
+            await self.side_route(Case("", {}, "", (number + 0.5) / 10 / len(SIDE_ROUTES)), may_train=False)
+        assert killing.cancel(), killing.exception()
+
+    async def kill_replicas(self):
+        rng = random.Random(0)
+        while True:
+            await until_serving(self.client, REPLICAS)
+            await asyncio.sleep(rng.uniform(1, 3))
+            async with self.training:
+                losses = (await metrics(self.client))["samebit:replica_losses_total"].value
+                rng.choice(psutil.Process(self.server.process.pid).children()).kill()
+                await until_metric(self.client, "samebit:replica_losses_total", losses + 1)
+
+    async def push(self, folder):
+        """The replica that was in the group may have gone."""
+        if (losses := (await metrics(self.client))["samebit:replica_losses_total"].value) != self.seen["kills"]:
+            self.seen["kills"] = losses
+            await self.link.join(f"after {losses} kills")
+        await super().push(folder)
+
+    async def leave(self, group):
+        async with self.client.post("/destroy_weights_update_group", json={"group_name": group}) as response:
+            assert response.status in (200, 400)
+
+
 def digest(case, text):
     """Floats are written with all their digits, so equal digests are equal bits."""
     return hashlib.sha256(json.dumps(essence(case, text), sort_keys=True).encode()).digest()
@@ -305,23 +347,20 @@ async def idle_megabytes(server, client, expected=math.inf):
     return used
 
 
-@pytest.mark.timeout(3600)
-async def test_soak(tmp_path, pytestconfig):
-    rng, began = random.Random(0), time.monotonic()
-    warm_up, cases = (
-        [random_case(rng) for _ in range(count)] for count in (WARM_UP, pytestconfig.option.soak_requests)
-    )
+@contextlib.asynccontextmanager
+async def soaked(folder, *flags):
+    """Yields the arguments of Clients, and the routes that have been called."""
     called = set()
 
     async def record(request, send):
         called.add(request.url.path)
         return await send(request)
 
-    save(model := tiny_llama(max_position_embeddings=2048), tmp_path)
+    save(model := tiny_llama(max_position_embeddings=2048), folder)
     for seed, name in enumerate([*ADAPTERS, "d"]):
-        peft_adapter(model, tmp_path / name, seed)
+        peft_adapter(model, folder / name, seed)
     with (
-        launch(tmp_path, *FLAGS, "--lora-paths", *(f"{name}={tmp_path / name}" for name in ADAPTERS)) as server,
+        launch(folder, *FLAGS, *flags, "--lora-paths", *(f"{name}={folder / name}" for name in ADAPTERS)) as server,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as parser,
     ):
         narrow = aiohttp.TCPConnector(socket_factory=small_buffer, force_close=True)
@@ -330,25 +369,57 @@ async def test_soak(tmp_path, pytestconfig):
             server.client(middlewares=[record]) as client,
             aiohttp.ClientSession(server.url, connector=narrow, read_bufsize=4096) as stalling,
         ):
-            await Clients(server, client, stalling, trainer, parser).send_all(warm_up, "warm-up")
-            before, clients = await idle_megabytes(server, client), Clients(server, client, stalling, trainer, parser)
-            called.clear()
-            await clients.send_all(cases, "soak")
-            assert called == {path for _, path, *_ in _ROUTES}
-            after = await idle_megabytes(server, client, GROWTH * before)
-            preemptions = (await metrics(client))["vllm:num_preemptions_total"].value
+            yield (server, client, stalling, trainer, parser), called
 
-            # No request is open, and one prompt can have every page.
-            assert (await client.post("/flush_cache?timeout=30")).status == 200
-            assert await clients.reads(Case(COMPLETIONS, {"prompt": [1] * POOL_TOKENS, "max_tokens": 0}, "reads", 0))
-            answered = [case for case in cases if case.answer is not None]
-            for number, case in enumerate(answered):
-                cold = {"stream": False, "cache_salt": str(number)} if "stream" in case.body else {}
-                solo = Case(case.route, case.body | cold, "reads", 0)
-                assert await clients.reads(solo) and solo.answer == case.answer, case
+
+async def replay(clients, cases):
+    """Returns how many had an answer, each of which must equal that of its request alone."""
+    # No request is open, and one prompt can have every page.
+    assert (await clients.client.post("/flush_cache?timeout=30")).status == 200
+    assert await clients.reads(Case(COMPLETIONS, {"prompt": [1] * POOL_TOKENS, "max_tokens": 0}, "reads", 0))
+    answered = [case for case in cases if case.answer is not None]
+    for number, case in enumerate(answered):
+        cold = {"stream": False, "cache_salt": str(number)} if "stream" in case.body else {}
+        solo = Case(case.route, case.body | cold, "reads", 0)
+        assert await clients.reads(solo) and solo.answer == case.answer, case
+    return len(answered)
+
+
+@pytest.mark.timeout(3600)
+async def test_soak(tmp_path, pytestconfig):
+    rng, began = random.Random(0), time.monotonic()
+    warm_up, cases = (
+        [random_case(rng) for _ in range(count)] for count in (WARM_UP, pytestconfig.option.soak_requests or 1000)
+    )
+    async with soaked(tmp_path) as (parts, called):
+        server, client, *_ = parts
+        await Clients(*parts).send_all(warm_up, "warm-up")
+        before, clients = await idle_megabytes(server, client), Clients(*parts)
+        called.clear()
+        await clients.send_all(cases, "soak")
+        assert called == {path for _, path, *_ in _ROUTES}
+        after = await idle_megabytes(server, client, GROWTH * before)
+        preemptions = (await metrics(client))["vllm:num_preemptions_total"].value
+        answered = await replay(clients, cases)
 
     print(f"\n{len(cases)} requests after {WARM_UP} to warm up, in {time.monotonic() - began:.0f} s with the replays")
-    print(f"{len(answered)} answers equal their solo replays; {dict(clients.seen)}; {preemptions:.0f} preemptions")
+    print(f"{answered} answers equal their solo replays; {dict(clients.seen)}; {preemptions:.0f} preemptions")
     print(f"memory: {before:.0f} MB after the warm-up, and {after:.0f} MB at the end ({after / before - 1:+.1%})")
     assert len(clients.seen) == 7 and preemptions
     assert after <= GROWTH * before
+
+
+@pytest.mark.timeout(3600)
+async def test_soak_while_replicas_are_killed(tmp_path, pytestconfig):
+    rng, began = random.Random(1), time.monotonic()
+    cases = [random_case(rng) for _ in range(pytestconfig.option.soak_requests or 300)]
+    async with soaked(tmp_path, "--dp-size", REPLICAS) as (parts, called):
+        await (clients := FleetClients(*parts)).send_all(cases, "soak")
+        assert called == {path for _, path, *_ in _ROUTES}
+        seen = await metrics(clients.client)
+        answered = await replay(clients, cases)
+
+    kills, moved = (seen[f"samebit:{name}_total"].value for name in ("replica_losses", "moved_choices"))
+    print(f"\n{len(cases)} requests to {REPLICAS} replicas, in {time.monotonic() - began:.0f} s with the replays")
+    print(f"{answered} answers equal their solo replays; {kills:.0f} kills moved {moved:.0f} choices; {clients.seen}")
+    assert kills and moved and not seen["samebit:crashing_requests_total"].value

@@ -74,8 +74,8 @@ def test_more_ranks_than_kv_heads_before_and_after_an_update(tmp_path, make, siz
     def work(scheduler, runner, _):
         before = rollout(scheduler), scheduler.control.state.system_fingerprint
         (staging := Staging(runner.layout)).add(tensors.items())
-        scheduler.control.swap(staging, None)
-        return [before, (rollout(scheduler), scheduler.control.state.system_fingerprint)]
+        scheduler.control._write_weights(staging)
+        return [before, (rollout(scheduler), str(runner.fingerprinter.fingerprint()))]
 
     for size in sizes:
         assert on_ranks(size, old, work, dtype=dtype, chunked_prefill_size=16) == [expected] * size

@@ -4,97 +4,20 @@ After each of the scheduler's steps the ring checks its pools' reference counts,
 tile. At the end, each answer must equal that of its request alone. A failure repeats with its seed.
 """
 
-import asyncio
 import contextlib
 import random
 from collections import Counter
 
 import pytest
-from msgspec.structs import replace
 
-from samebit.base.errors import RequestError
 from samebit.protocol.commands import Continue, Pause, ReleaseMemory, ResumeMemory
-from samebit.protocol.grammar import Format, Grammar
 from samebit.scheduler.batching.recurrent import RecurrentKVManager
 from samebit.scheduler.kv_cache.hybrid_cache import HybridCache
-from samebit.tokenizer_manager.stream import merge
 
 from support.adapters import load_scripted
-from support.requests import alone, check_ranges, command, expected_routes, request, tokens, weights
+from support.requests import command, weights
 from support.scripted import Ring, ScriptedRunner
-
-CURSED = 255  # the model raises on any step that reads this token at the start of a prompt
-
-
-def random_request(rng, label, routed, adapter):
-    def prompt():
-        shared = tokens(rng.choice([0, 16, 31, 32, 64]), rng.randrange(2))
-        return shared + tuple(token % CURSED for token in tokens(rng.randint(1, 18), rng.randrange(3)))
-
-    kind = rng.choice(
-        [
-            {"stop": ("a", "e", "ti", "weed"), "ignore_eos": rng.random() < 0.5},
-            {"allowed_token_ids": (97, 98), "logit_bias": ((97, 4.0),)},  # which speculation guesses at
-            {"frequency_penalty": 0.5, "top_k": 5, "logprobs_mode": "processed"},
-            {"grammar": Grammar({"answer": Format("regex", "[a-z€]{5,30}", "regex")}), "ignore_eos": False},
-            {},
-        ]
-    )
-    return request(
-        *(prompt() for _ in range(rng.randint(1, 2))),
-        *[(CURSED, 1)] * (rng.random() < 0.08),
-        n=rng.choice([1, 1, 1, 3, 6]),
-        seed=rng.randrange(3),
-        max_tokens=rng.choice([0, 1, 20, 45]),
-        prompt_logprobs=rng.choice([None, 0, 2]),
-        priority=rng.choice([0, 0, 0, -1, 1]),
-        label=label,
-        return_routed_experts=routed,
-        adapter=adapter,
-        **kind,
-    )
-
-
-class Reader:
-    def __init__(self, sent, stream, stack):
-        self.sent, self.stream, self.stack = sent, stream, stack
-        self.chunks = [[] for _ in stream.choices]
-
-    def read(self):
-        for chunk in self.stream._take(self.stream._backlog):
-            own = self.chunks[chunk.choice]
-            assert chunk.start == (own[-1].end if own else 0) and chunk.end - chunk.start == len(chunk.results)
-            assert not (own and own[-1].finish_reason)
-            own.append(chunk)
-
-    async def check(self, seen):
-        self.read()
-        try:
-            await asyncio.wait_for(self.stream.whole(), 1)
-        except RequestError:
-            assert (CURSED, 1) in self.sent.prompts
-            return seen.update(["failed"])
-        solos = {}
-        for number, (choice, own) in enumerate(zip(self.stream.choices, self.chunks, strict=True)):
-            got = replace(merge(own), request=0)
-            first, *later = got.weight_versions or [None]
-            version = first.version if first else choice.weight_version or "default"
-            solos[version] = solos.get(version) or await alone(self.sent, version)
-            own_scores, solo = (part[number] for part in solos[version])
-            if later:
-                assert got.results[: first.end] == solo.results[: first.end]
-                params = self.sent.params  # with these, what was said before counts as more than context
-                if not (self.sent.grammar or params.stop or params.frequency_penalty):
-                    await check_ranges(self.sent, choice, got)
-                    seen.update(["updated"])
-            elif got.finish_reason == "abort":
-                assert got.results == solo.results[: got.end] and solo.text.startswith(got.text)
-            else:
-                assert (choice.scores, got) == (own_scores, solo)
-            if choice.routes and (routes := choice.routes.array()) is not None and not later and version == "default":
-                assert routes.tolist() == expected_routes([*choice.prompt.tokens, *(r.token for r in got.results)])
-                seen.update(["routed"])
-            seen.update([got.finish_reason])
+from support.simulation import CURSED, Reader, random_request
 
 
 def random_commands(rng, number):

@@ -184,9 +184,9 @@ async def metrics(client):
     return {sample.name: sample for family in families for sample in family.samples}
 
 
-async def until_metric(client, name, value):
+async def until_metric(client, name, value, give_up=bool):
     async with asyncio.timeout(300):
-        while (await metrics(client))[name].value != value:  # noqa: ASYNC110 (another process changes it)
+        while (await metrics(client))[name].value != value and not give_up():  # noqa: ASYNC110 (another process's)
             await asyncio.sleep(0.02)
 
 

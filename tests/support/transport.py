@@ -51,7 +51,7 @@ class PrefixEnd:
     def __init__(self, scheduler, network, address):
         self.transport = network.join(address)
         parts = scheduler._runner, scheduler.kv_manager, scheduler._routes, self.transport
-        self.prefixes = Prefixes(*parts, lambda: scheduler.control.state, scheduler._pipeline.drain, seconds=1)
+        self.prefixes = Prefixes(*parts, lambda: scheduler.control.state, seconds=1)
         self.answers = []
         self.spoil = lambda frames: frames  # what happens to an answer on its way
 
