@@ -60,3 +60,44 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.pod }} is paused while requests wait. Its trainer may have gone."
+
+      # The rest are for a tokenizer manager with replicas. Other servers lack their series.
+      - alert: SamebitOneReplicaLeft
+        expr: sum by (namespace, pod) (samebit:replicas{phase="serving"}) == 1
+        for: 30m # as long as the startup probe allows
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} has one replica. If that goes, so do its requests and a trainer's updates."
+
+      - alert: SamebitSideIsMissing
+        expr: count by (namespace, pod) (samebit:replicas{phase="serving", mode=~"prefill|decode"} > 0) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} lacks replicas for prefill or for decode, so the other side does both."
+
+      - alert: SamebitReplicaCannotJoin
+        expr: samebit:replica_serving == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} is connected, but gets no work. It may lack the others' weights."
+
+      - alert: SamebitReplicasKeepDying
+        expr: increase(samebit:replica_losses_total[30m]) > 2.5 # three, whatever increase() adds by extrapolating
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas of {{ $labels.pod }} keep dying or being cut off. Their work is computed again elsewhere."
+
+      - alert: SamebitRequestsKillReplicas
+        expr: increase(samebit:crashing_requests_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} failed a request that was on two replicas as they died."
+
+      - alert: SamebitTransfersFail
+        expr: rate(samebit:transfer_failures_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas of {{ $labels.pod }} fail to fetch KV pages, so they compute prompts again. That changes no bit."

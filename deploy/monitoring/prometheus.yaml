@@ -21,3 +21,6 @@ scrape_configs:
         regex: samebit;server;http
       - {source_labels: [__meta_kubernetes_namespace], target_label: namespace}
       - {source_labels: [__meta_kubernetes_pod_name], target_label: pod}
+    # A tokenizer manager speaks for its replicas, and their autoscalers need to know each one's pod.
+    metric_relabel_configs:
+      - {source_labels: [replica], regex: '(.+):\d+(#\d+)?', target_label: replica_pod}

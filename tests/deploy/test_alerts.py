@@ -23,7 +23,18 @@ HEALTHY = {
     'vllm:request_queue_time_seconds_bucket{le="1"}': "0+9x60",
     'vllm:request_queue_time_seconds_bucket{le="100"}': "0+9x60",
     'vllm:request_queue_time_seconds_bucket{le="+Inf"}': "0+9x60",
+    'samebit:replicas{phase="serving",mode="mixed"}': "0+0x60",
+    'samebit:replicas{phase="serving",mode="prefill"}': "1+0x60",
+    'samebit:replicas{phase="serving",mode="decode"}': "2+0x60",
+    'samebit:replicas{phase="joining",mode="prefill"}': "1+0x60",
+    'samebit:replica_serving{replica="a"}': "1+0x60",
+    'samebit:replica_serving{replica="b"}': "_x50 0+0x10",
+    "samebit:replica_losses_total{}": "4+0x50 6+0x9",
+    "samebit:crashing_requests_total{}": "1+0x60",
+    "samebit:transfer_failures_total{}": "0+0x57 9+0x2",
 }
+NO_PREFILL = {'samebit:replicas{phase="serving",mode="prefill"}': "0+0x60"}
+NEITHER_SIDE = NO_PREFILL | {'samebit:replicas{phase="serving",mode="decode"}': "0+0x60"}
 CASES = {
     "": {},
     "NotServing ReplicaNotReady": {"samebit:ready{}": "0+0x60"},
@@ -33,6 +44,12 @@ CASES = {
     "QueueIsSlow": {'vllm:request_queue_time_seconds_bucket{le="1"}': "0+1x60"},
     "PoolIsTooSmall": {"vllm:num_preemptions_total{}": "0+60x60"},
     "LeftPaused": {"samebit:paused{}": "1+0x60"},
+    "OneReplicaLeft": NEITHER_SIDE | {'samebit:replicas{phase="serving",mode="mixed"}': "1+0x60"},
+    "SideIsMissing": NO_PREFILL,
+    "ReplicaCannotJoin": {'samebit:replica_serving{replica="b"}': "0+0x60"},
+    "ReplicasKeepDying": {"samebit:replica_losses_total{}": "4+0x50 7+0x9"},
+    "RequestsKillReplicas": {"samebit:crashing_requests_total{}": "0+0x55 1+0x4"},
+    "TransfersFail": {"samebit:transfer_failures_total{}": "0+1x60"},
 }
 
 

@@ -17,7 +17,7 @@ SECRETS = {
     "admin-api-key": "the admin's key",
     "ring-secret": "a secret for the whole ring",
 }
-_CONTROLLERS = "statefulset,deployment,replicaset,serviceaccount,root-ca-cert-publisher"
+_CONTROLLERS = "statefulset,deployment,replicaset,disruption,serviceaccount,root-ca-cert-publisher"
 
 
 def tool(name):
@@ -77,6 +77,14 @@ class Cluster(contextlib.ExitStack):
     def get(self, kind):
         items = json.loads(self.kubectl("get", kind, "-o", "json"))["items"]
         return {item["metadata"]["name"]: item for item in items}
+
+    def may_evict(self, name):
+        """As for a node's drain, but the pod stays."""
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+        path = f"/api/v1/namespaces/samebit/pods/{name}/eviction?dryRun=All"
+        result = self.attempt("create", "--raw", path, "-f", "-", given=eviction)
+        assert result.returncode == 0 or "disruption budget" in result.stderr, result.stderr
+        return result.returncode == 0
 
     @contextlib.contextmanager
     def applied(self, overlay):

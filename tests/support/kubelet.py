@@ -30,6 +30,9 @@ class Pod:
         [self.container] = self.spec["containers"]
         self.number, self.address = number, f"192.0.2.{number}"
         self.ports = {port["name"]: port["containerPort"] for port in self.container["ports"]}
+        self.pre_stop = (
+            self.container["lifecycle"]["preStop"]["sleep"]["seconds"] if "lifecycle" in self.container else 0
+        )
         self.server = None
 
     def is_selected_by(self, labels):
@@ -85,27 +88,36 @@ class Kubelet(contextlib.ExitStack):
         as_user = ["setpriv", f"--reuid={user['runAsUser']}", f"--regid={user['runAsGroup']}", "--clear-groups"]
         words = pod.container["command"] + pod.container["args"]
         command = [re.sub(r"\$\((\w+)\)", lambda variable: env[variable[1]], word) for word in words]
-        arguments = [*host.prefix, *sandbox, *self._mounts(pod), "--as-pid-1", *as_user, *command]
+        sandbox += ["--unshare-uts", "--hostname", pod.name, *self._mounts(pod), "--as-pid-1"]
+        arguments = [*host.prefix, *sandbox, *as_user, *command]
         pod.server = self.enter_context(running(arguments, env=env))
         self.callback(pod.signal, signal.SIGKILL)
 
     async def start_all(self):
         for pod in self.pods.values():
             self.start(pod)
-        await asyncio.gather(*map(self._report, self.pods.values()))
+        await asyncio.gather(*map(self._probe, self.pods.values()))
 
     async def delete(self, pod):
         """Returns its exit status."""
         await asyncio.to_thread(self._cluster.kubectl, "delete", "pod", pod.name, "--wait=false")
-        await asyncio.sleep(paused := pod.container["lifecycle"]["preStop"]["sleep"]["seconds"])
-        pod.signal(signal.SIGTERM)
-        return await asyncio.to_thread(pod.server.process.wait, pod.spec["terminationGracePeriodSeconds"] - paused)
+        await asyncio.sleep(pod.pre_stop)
+        return await self.stop(pod)
 
-    async def _report(self, pod):
+    async def stop(self, pod):
+        """The end of `delete`, for a pod that nothing is being routed to."""
+        pod.signal(signal.SIGTERM)
+        seconds = pod.spec["terminationGracePeriodSeconds"] - pod.pre_stop
+        return await asyncio.to_thread(pod.server.process.wait, seconds)
+
+    def report(self, pod, ready):
+        status = {"phase": "Running", "podIP": pod.address, "conditions": [{"type": "Ready", "status": str(ready)}]}
+        self._cluster.kubectl("patch", "pod", pod.name, "--subresource=status", "-p", json.dumps({"status": status}))
+
+    async def _probe(self, pod):
         for probe in "startup", "liveness", "readiness":
             await pod.passes(probe)
-        status = {"phase": "Running", "podIP": pod.address, "conditions": [{"type": "Ready", "status": "True"}]}
-        self._cluster.kubectl("patch", "pod", pod.name, "--subresource=status", "-p", json.dumps({"status": status}))
+        self.report(pod, ready=True)
 
     def _environment(self, pod):
         env = self._image.env | {"KUBERNETES_SERVICE_HOST": NODE_ADDRESS, "KUBERNETES_SERVICE_PORT": "6443"}
