@@ -31,7 +31,7 @@ from samebit.protocol.weight_versions import VersionRange
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLICAS, STEP_SECONDS, TOKENS = 64, 0.02, 500
-CHOICES = 256, 512, 1024, 2048, 4096
+CHOICES = 256, 512, 1024, 2048
 STATE = m.State("default", MODEL, FINGERPRINT := str(Fingerprint(1, "cpu", "bfloat16", "0" * 16, "0" * 32)))
 _RESULTS = (TokenResult(300, -1.25, 1),)
 

@@ -138,7 +138,8 @@ class OutputStream:
             choice.routes.add(chunk.routes)
         self._unfinished -= choice.finished
         self._backlog.setdefault(chunk.choice, []).append(chunk)
-        self._changed.set()
+        if self._streamed or self.complete:
+            self._changed.set()
 
     def abort(self, request: Generate, source: AdapterInfo | State) -> None:
         """Ends the request's choices where they stand. A prompt that was not computed yet has no logprobs."""

@@ -25,6 +25,7 @@ from samebit.processes.heartbeat import BEAT_SECONDS
 from samebit.protocol.messages import Ready, ToManager, ToScheduler
 
 _FAREWELL_MILLISECONDS = 1000
+_FRAMES_AT_ONCE = 512  # several from each replica, so that under overload a reader gets several tokens in one event
 _log = logging.getLogger(__name__)
 
 
@@ -55,7 +56,8 @@ class Hub(FleetLink):
     async def __aenter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             sockets = stack.enter_context(Sockets(self._seconds, self._secret))
-            self._socket = sockets.awaitable(sockets.bound(zmq.ROUTER, self._listen))
+            self._inbox = sockets.bound(zmq.ROUTER, self._listen)
+            self._socket = sockets.awaitable(self._inbox)
             self._socket.router_mandatory = True  # a send then shows that a connection has closed
             self._socket.linger = _FAREWELL_MILLISECONDS
             self._closing = stack.pop_all()
@@ -68,17 +70,24 @@ class Hub(FleetLink):
 
     async def _carry(self) -> NoReturn:
         while True:
-            sender, *parts = await self._socket.recv_multipart(copy=False)
-            try:
-                head, body = parts
-                header = self._headers.decode(head.buffer)
-            except ValueError:
-                continue  # without a secret, any program of this host may write here
-            if connection := self._connection_for(sender.bytes, header, head):
-                connection.silence = 0
-                if connection.replica:
-                    self._take(connection, connection.replica, header, self._messages.decode(body.buffer))
+            await self._socket.poll()
+            with contextlib.suppress(zmq.Again):
+                for _ in range(_FRAMES_AT_ONCE):
+                    self._read_frame()
             await asyncio.sleep(0)  # a full inbox must not hold up the beats
+
+    def _read_frame(self) -> None:
+        sender = self._inbox.recv(zmq.DONTWAIT)
+        parts = self._inbox.recv_multipart(copy=False)
+        try:
+            head, body = parts
+            header = self._headers.decode(head.buffer)
+        except ValueError:
+            return  # without a secret, any program of this host may write here
+        if connection := self._connection_for(sender, header, head):
+            connection.silence = 0
+            if connection.replica:
+                self._take(connection, connection.replica, header, self._messages.decode(body.buffer))
 
     def _connection_for(self, sender: bytes, header: FromReplica, frame: zmq.Frame) -> _Connection | None:
         if (known := self._connections.get(sender)) and known.epoch == header.epoch:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from samebit import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
 
 from support.models import save, tiny_llama
+from support.ray_cluster import local_ray
 from support.server import children_of, watching
 
 PARAMS = {"n": 2, "seed": 1, "logprobs": 1}
@@ -113,8 +114,9 @@ def test_in_a_notebook(folder, expected):
 
 
 @pytest.mark.slow
-def test_in_a_ray_actor(folder, expected, monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+def test_in_a_ray_actor(folder, expected, monkeypatch, tmp_path):
+    for name, value in local_ray(tmp_path).items():
+        monkeypatch.setenv(name, value)
     import ray
 
     @ray.remote

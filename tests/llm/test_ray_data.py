@@ -11,6 +11,7 @@ import pytest
 from samebit import LLM, SamplingParams
 
 from support.models import save, tiny_llama
+from support.ray_cluster import local_ray
 
 pytestmark = pytest.mark.slow
 
@@ -80,12 +81,8 @@ def jobs(folder, tmp_path_factory):
 
     home = tmp_path_factory.mktemp("jobs")
     pq.write_table(pa.table({"prompt": list(PROMPTS.values()), "id": IDS, "other": IDS}), home / "prompts.parquet")
-    # Without this file Ray asks the clouds' metadata services where it is, even with its usage stats off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on any system
-    environment = os.environ | on_loopback | {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
     command = [sys.executable, "-c", DRIVER, EXAMPLE, folder, str(IDS[len(IDS) // 2])]
-    subprocess.run(command, cwd=home, env=environment, check=True)
+    subprocess.run(command, cwd=home, env=os.environ | local_ray(home), check=True)
     return home
 
 

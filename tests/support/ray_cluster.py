@@ -1,0 +1,8 @@
+"""The environment in which a Ray cluster talks to nothing but loopback."""
+
+
+def local_ray(home):
+    # Without this file Ray asks the clouds' metadata services where it is, even with its usage stats off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on any system
+    return on_loopback | {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
