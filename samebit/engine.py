@@ -23,6 +23,7 @@ from samebit.config.model_files import (
 from samebit.config.settings import Settings
 from samebit.fleet.link import FleetLink
 from samebit.fleet.local import LocalFleet
+from samebit.fleet.metrics import FleetMetrics
 from samebit.kernels.cpu.backend import choose_build
 from samebit.models.config import read_model_config
 from samebit.multihost.tcp_link import TcpLink
@@ -109,6 +110,8 @@ class Engine:
         self._config = config
         self._neighbours = neighbours or (LocalFleet(settings, config) if settings.dp_size > 1 else None)
         self._fleet = self._neighbours.fleet if isinstance(self._neighbours, FleetLink) else None
+        if self._fleet:
+            self.meter.registry.register(FleetMetrics(self._fleet, self.meter.labels))
         self._manager: TokenizerManager | None = None
         self._unavailable = "the server is starting"
         self._last_state: State | None = None  # as the last session left it

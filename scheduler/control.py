@@ -62,31 +62,43 @@ class Control:
         self._kv_manager = kv_manager
         self._updater = Updater(runner.layout, self, settings.weight_update_timeout)
         self._replication = replication
-        self._change: Change | None = None  # of the job that is ending
+        self._change: Change | None = None  # of the job that is ending, which returns only its message
+        self._least_updates = self._least_changes = 0
 
     def start(self, command: Command) -> list[CommandResult]:
+        self._least_updates, self._least_changes = map(
+            max, command.least_counts, (self._least_updates, self._least_changes)
+        )
         self.jobs[command.number] = self._carry_out(command.action)
         return self._resume(command.number)
 
     def finish_jobs(self) -> list[CommandResult]:
         return [done for number in list(self.jobs) for done in self._resume(number)]
 
+    def end_session(self) -> None:
+        """A fleet takes what a replica has not committed for lost, so it must never be served."""
+        if self._replication:
+            self._replication.commit(None)
+            self._updater.forget_trainers()
+            self._least_updates = self._least_changes = 0
+
     def swap(self, staging: Staging, version: str | None, suffix: str = "", path: str = "") -> str:
         """Makes the tensors the Change of the command that is ending."""
+        updates = max(self.state.updates, self._least_updates) + 1
         state = replace(
             self.state,
-            weight_version=(version or f"update-{self.state.updates + 1}") + suffix,
+            weight_version=(version or f"update-{updates}") + suffix,
             model_path=path or self.state.model_path,
             system_fingerprint=str(
                 self._runner.fingerprinter.fingerprint(staging.hasher.hashes(self._runner.heartbeat))
             ),
-            updates=self.state.updates + 1,
+            updates=updates,
         )
         self._propose(state, self._adapters.loaded, staging)
         return f"Now serving weight version {state.weight_version}."
 
     def _propose(self, state: State, names: Names, staging: Staging | None = None) -> None:
-        state = with_adapters(replace(state, changes=state.changes + 1), names)
+        state = with_adapters(replace(state, changes=max(state.changes, self._least_changes) + 1), names)
         self._change = Change(state, names, staging, self._adapters.by_digest)
 
     def _apply(self, change: Change, in_use: Container[str] = ()) -> None:
@@ -116,12 +128,12 @@ class Control:
             ok, message = False, str(error).encode(errors="replace").decode()  # it may quote a file's name
         del self.jobs[number]
         change, self._change = self._change, None
+        staged = None
         if change and self._replication:
-            self._replication.staged[number] = change
-            return [CommandResult(number, ok, message, self.state, change.state)]
-        if change:
+            self._replication.staged[number], staged = change, change.state
+        elif change:
             self._apply(change)
-        return [CommandResult(number, ok, message, self.state)]
+        return [CommandResult(number, ok, message, self.state, staged, not self._updater.buckets.is_idle)]
 
     def _carry_out(self, action: Action | Stage | Commit) -> Job:
         match action:
@@ -133,14 +145,14 @@ class Control:
                 self.state = replace(self.state, paused=action.mode)
                 return "Generation is paused."
             case Continue():
-                closed = "" if self._replication else self._updater.end_pause()
+                closed = "" if self._replication else self._updater.buckets.end_pause()
                 if self._change:  # while the pause still says which sequences keep their pages
                     self._apply(self._change)
                     self._change = None
                 self.state = replace(self.state, paused=None)
                 return f"{closed} Generation continues.".lstrip()
             case EndPause():
-                return self._updater.end_pause()
+                return self._updater.buckets.end_pause()
             case ResetCache():
                 self._vacate_pool()
                 return "The cache is empty."
@@ -164,6 +176,8 @@ class Control:
             case Stage():
                 assert self._replication is not None
                 self._change = yield from self._replication.gather(action)
+                if self._change.staging:
+                    self._updater.buckets.supersede()
                 return ""
             case Commit():
                 assert self._replication is not None

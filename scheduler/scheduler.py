@@ -212,8 +212,7 @@ class Scheduler:
     def _end_session(self) -> None:
         for request in [*self.order.arrivals]:
             self._forget(request)
-        if self.peers:
-            self.peers.replication.commit(None)
+        self.control.end_session()
 
     def _forget(self, request: int) -> None:
         self.grammars.forget(request)

@@ -1,7 +1,6 @@
 """GET /metrics, under the names that gateways and autoscalers already read from vLLM and SGLang."""
 
-import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
@@ -9,21 +8,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from samebit.base.errors import Unavailable
-from samebit.config.settings import ReplicaMode
-from samebit.fleet.fleet import Fleet
-from samebit.fleet.replica import Replica
 from samebit.frontend.transport.context import RouteContext
 from samebit.protocol.fingerprint import Fingerprint
 from samebit.protocol.messages import Load
 from samebit.tokenizer_manager.manager import TokenizerManager
-
-_OF_EACH_REPLICA: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, Callable[[Replica], float]]] = [
-    (GaugeMetricFamily, "serving", "1 while it is given requests.", lambda one: float(one.phase == "serving")),
-    (GaugeMetricFamily, "running_choices", "Choices in its running batch.", lambda one: one.load.running),
-    (GaugeMetricFamily, "waiting_choices", "Choices that wait to run on it.", lambda one: one.load.waiting),
-    (GaugeMetricFamily, "kv_usage", "Fraction of its KV pool in use.", lambda one: one.load.usage),
-    (CounterMetricFamily, "generation_tokens", "Tokens of its choices.", lambda one: one.output_tokens),
-]
 
 
 class _Snapshot(Collector):
@@ -42,9 +30,6 @@ class _Snapshot(Collector):
         yield from self._frontend(manager)
         if manager:
             yield from self._engine(manager)
-        if manager and manager.fleet:
-            yield from self._fleet(manager.fleet)
-            yield from self._replicas(manager.fleet)
         yield from self._context.meter.registry.collect()
 
     def _load(self, load: Load) -> Iterator[Metric]:
@@ -75,7 +60,9 @@ class _Snapshot(Collector):
             ("spec_decode_num_draft_tokens", "Tokens that speculation guessed.", load.drafted_tokens),
             ("spec_decode_num_accepted_tokens", "Guesses that were right, and saved a step.", load.accepted_tokens),
         ]:
-            yield _counter(f"vllm:{name}", meaning, total, self._labels)
+            counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=[*self._labels])
+            counter.add_metric([*self._labels.values()], total)
+            yield counter
 
         for prefix, size, count in ("vllm", "block_size", "num_gpu_blocks"), ("sglang", "page_size", "num_pages"):
             labels = {"engine": "0", size: str(info.page_size), count: str(info.kv_pages)}
@@ -89,36 +76,6 @@ class _Snapshot(Collector):
         arithmetic |= {name: str(getattr(fingerprint, name)) for name in ("arithmetic", "device", "config_digest")}
         arithmetic["card"] = info.card
         yield _gauge("samebit:arithmetic_info", "What computes, in the labels.", 1, self._labels | arithmetic)
-
-    def _fleet(self, fleet: Fleet) -> Iterator[Metric]:
-        load, dispatcher = fleet.load, fleet.dispatcher
-        for name, meaning, total in [
-            ("replica_losses", "Replicas that died or were cut off.", fleet.losses),
-            ("moved_choices", "Choices that went on elsewhere after a loss or a drain.", dispatcher.moved_choices),
-            ("crashing_requests", "Requests that failed after two replicas had died.", dispatcher.crashing_requests),
-            ("transferred_tokens", "Tokens whose pages came from another replica.", load.transferred_tokens),
-            ("transfer_failures", "Transfers of pages that were lost, and computed again.", load.transfer_failures),
-        ]:
-            yield _counter(f"samebit:{name}", meaning, total, self._labels)
-        counts = GaugeMetricFamily("samebit:replicas", "Replicas.", labels=[*self._labels, "phase", "mode"])
-        for phase in "serving", "joining", "draining":
-            for mode in typing.get_args(ReplicaMode):
-                count = sum(replica.mode == mode for replica in fleet.members.in_phase(phase))
-                counts.add_metric([*self._labels.values(), phase, mode], count)
-        yield counts
-
-    def _replicas(self, fleet: Fleet) -> Iterator[Metric]:
-        for kind, name, meaning, read in _OF_EACH_REPLICA:
-            family = kind(f"samebit:replica_{name}", meaning, labels=[*self._labels, "replica", "mode"])
-            for replica in fleet.members.replicas:
-                family.add_metric([*self._labels.values(), replica.name, replica.mode], read(replica))
-            yield family
-
-
-def _counter(name: str, meaning: str, total: float, labels: dict[str, str]) -> Metric:
-    counter = CounterMetricFamily(name, meaning, labels=[*labels])
-    counter.add_metric([*labels.values()], total)
-    return counter
 
 
 def _gauge(name: str, meaning: str, value: float, labels: dict[str, str]) -> Metric:

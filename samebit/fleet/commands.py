@@ -14,7 +14,6 @@ from samebit.fleet.replica import Call, Replica
 from samebit.fleet.staging import stage
 from samebit.protocol.commands import (
     Action,
-    BeginUpdate,
     Continue,
     EndPause,
     EndUpdate,
@@ -28,7 +27,6 @@ from samebit.protocol.commands import (
     ResetCache,
     ResumeMemory,
     UpdateFromDisk,
-    UpdateFromGroup,
 )
 from samebit.protocol.messages import CommandResult, Commit, Stage, State
 
@@ -51,21 +49,25 @@ class Coordinator:
         self._leader: Replica | None = None
         self._gathering: Replica | None = None  # the one that holds buckets which are not served yet
 
+    def needs(self, replica: Replica) -> bool:
+        return replica is self._gathering
+
     def carry_out(self, action: Action) -> _Job:
         match action:
+            case Ping():
+                calls = [replica.call(action) for replica in self._commanded()]
+                while not (any(call.result for call in calls) or all(call.over for call in calls)):
+                    yield
+                return _message((yield from answers(call for call in calls if call.over))[0])
             case Pause() | ResetCache() | ReleaseMemory() | ResumeMemory():
                 return (yield from self._on_all(action))
             case Continue():
                 return (yield from self._continue())
-            case EndUpdate() if self._buckets_are_lost():
-                raise InvalidRequest(_BUCKETS_LOST)
         return (yield from self._through_leader(action))
 
     def _continue(self) -> _Job:
         """As on one server, the pause ends even if its update has failed."""
         try:
-            if self._buckets_are_lost():
-                raise InvalidRequest(_BUCKETS_LOST)
             closed = yield from self._through_leader(EndPause())
         except RequestError as error:
             closed = f"The weights did not change, because {error}."
@@ -75,16 +77,22 @@ class Coordinator:
         results = yield from answers([replica.call(action) for replica in self._commanded()])
         paused, released = results[0].state.paused, any(result.state.released for result in results)
         self._members.state = replace(self._members.state, paused=paused, released=released)
+        self._members.has_halted |= self._members.state.halted
         return _message(min(results, key=lambda result: result.ok))
 
     def _through_leader(self, action: Action) -> _Job:
-        commanded = self._commanded()
+        commanded, state = self._commanded(), self._members.state
         leader = self._leader = self._leader if self._leader and self._leader in commanded else commanded[0]
-        [result] = yield from answers([call := leader.call(action)])
-        if isinstance(action, EndUpdate) or (result.staged and result.staged.updates > result.state.updates):
+        if isinstance(action, EndUpdate | EndPause) and self._gathering not in (None, leader):
             self._gathering = None
-        elif result.ok and isinstance(action, BeginUpdate | UpdateFromGroup):
-            self._gathering = leader
+            raise InvalidRequest(_BUCKETS_LOST)
+        call = leader.call(action, (state.updates, state.changes))
+        while not call.over:
+            yield
+        if (result := call.result) is None:
+            raise Unavailable(f"replica {leader.name} left during the call, and nothing has changed; send it again")
+        if result.holds_buckets or leader is self._gathering:
+            self._gathering = leader if result.holds_buckets else None
         if result.staged:
             yield from self._commit(call, result, folder_first=isinstance(action, UpdateFromDisk))
         return _message(result)
@@ -94,15 +102,12 @@ class Coordinator:
         members, target, calls = self._members, result.staged, [first]
         try:
             is_behind = result.state.system_fingerprint != members.state.system_fingerprint
-            if is_behind and target.updates == result.state.updates:
+            if is_behind and target.updates == result.state.updates:  # only new weights make up for lost ones
                 raise Unavailable(members.outage)
             others = [replica for replica in self._commanded() if replica is not first.replica]
             calls += yield from stage(Stage(target, None, folder_first), [first.replica], others)
             for call in calls:
-                if call.result and not call.result.ok:
-                    raise InvalidRequest(
-                        f"no replica has changed, because {call.replica.name} failed: {call.result.message}"
-                    )
+                _check_staged(call, target)
             if not (calls := [call for call in calls if call.replica.phase != "gone"]):
                 raise Unavailable("the replicas have left, and nothing has changed")
         except RequestError:
@@ -114,20 +119,18 @@ class Coordinator:
         self._on_commit(replace(target, paused=members.state.paused, released=members.state.released))
         yield from answers(commits)
 
-    def _buckets_are_lost(self) -> bool:
-        """It says so once."""
-        if lost := bool(self._gathering and self._gathering.phase == "gone"):
-            self._gathering = None
-        return lost
-
     def _commanded(self) -> list[Replica]:
         """If the weights were lost with the last replica, those that wait for them take an update."""
-        if (
-            replicas := self._members.in_phase("serving") + self._members.in_phase("draining")
-            or self._members.candidates()
-        ):
+        if replicas := self._members.holders() or self._members.candidates():
             return replicas
         raise Unavailable(self._members.outage)
+
+
+def _check_staged(call: Call, target: State) -> None:
+    assert call.result is not None
+    if call.result.staged != target:
+        cause = call.result.message or "an adapter has gone with the replica that had it"
+        raise InvalidRequest(f"no replica has changed, because replica {call.replica.name} failed: {cause}")
 
 
 def answers(calls: Iterable[Call]) -> Generator[None, None, list[CommandResult]]:

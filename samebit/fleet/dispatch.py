@@ -47,6 +47,9 @@ class Dispatcher:
     def has_work_for(self, replica: Replica) -> bool:
         return bool(self._assignments.get(replica) or any(self._queues.values()))
 
+    def longest_on(self, replica: Replica) -> int:
+        return max((assignment.request.length for assignment in self._assignments[replica].values()), default=0)
+
     def add(self, message: Generate) -> None:
         request = self.requests[message.request] = Request.of(message)
         self._queues["clear"][request] = None
@@ -94,8 +97,9 @@ class Dispatcher:
         for replica in serving:
             excess = min(replica.load.waiting, self.router.choices_on(replica) - share)
             for assignment in reversed([*self._assignments[replica].values()]):
-                if excess >= len(assignment.open) and not any(choice.started for choice in assignment.open):
-                    excess -= len(assignment.open)
+                queued = sum(not choice.started for choice in assignment.open)
+                if excess > 0 and 2 * queued > len(assignment.open):
+                    excess -= queued
                     self._give_back(assignment)
 
     def place(self) -> None:

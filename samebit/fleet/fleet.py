@@ -59,7 +59,7 @@ class Fleet:
         self._outbox: list[ToManager] = []
         self._queued: deque[_Job] = deque()  # the first is under way
         self._unqueued: list[_Job] = []
-        self._retry_in, self._retry_after = 0, _FIRST_RETRY  # the next wait, and the one after it
+        self._retry_in, self._retry_after = 0, _FIRST_RETRY  # ticks until joining replicas are tried, and the next wait
 
     @property
     def load(self) -> Load:
@@ -141,8 +141,8 @@ class Fleet:
         self._drain_leavers()
         if not (self._retry_in or self._queued):
             self._queued.append(self._admit())
-        self._unqueued = [job for job in self._unqueued if not _has_ended(job)]
-        while self._queued and _has_ended(self._queued[0]):
+        self._unqueued = [job for job in self._unqueued if not _resume(job)]
+        while self._queued and _resume(self._queued[0]):
             self._queued.popleft()
             if not self._retry_in:  # or a trainer that never rests would keep them out
                 self._queued.appendleft(self._admit())
@@ -170,10 +170,10 @@ class Fleet:
         joining = [replica for replica in members.in_phase("joining") if replica.is_ready and not replica.leaving]
         if not joining:
             return
-        first = max(joining, key=lambda replica: replica.state.changes)
+        joining.sort(key=lambda replica: replica.state.changes, reverse=True)
         if not members.is_founded:
-            members.found(first)
-        elif takes_precedence(first, members):
+            members.found(joining[0])
+        elif first := next((replica for replica in joining if takes_precedence(replica, members)), None):
             self._adopt(first)
         problems = {replica: replica.problem for replica in joining}
         for replica in joining:
@@ -188,10 +188,11 @@ class Fleet:
     def _adopt(self, replica: Replica) -> None:
         """Those that serve another state have to catch up."""
         old, new = self.members.state, replica.state
-        for other in self.members.in_phase("serving") + self.members.in_phase("draining"):
+        for other in self.members.holders():
             other.phase = "joining"
             self.dispatcher.take_from(other, died=False)
-        self.members.state = replace(new, paused=old.paused, released=old.released)
+        halts = old if self.members.has_halted else new
+        self.members.state = replace(new, paused=halts.paused, released=halts.released)
         if replica.state == self.members.state:  # at once, so that no open request finds the fleet empty
             self._start_serving(replica)
         before, now = Fingerprint.parse(old.system_fingerprint), Fingerprint.parse(new.system_fingerprint)
@@ -226,17 +227,20 @@ class Fleet:
     def _drain_leavers(self) -> None:
         members = self.members
         for replica in [replica for replica in members.replicas if replica.leaving]:
-            if replica.phase == "serving" and any(not other.leaving for other in members.in_phase("serving")):
+            others = [other.pool_tokens for other in members.in_phase("serving") if not other.leaving]
+            if replica.phase == "serving" and others and max(others) >= self.dispatcher.longest_on(replica):
                 replica.phase = "draining"
                 self.dispatcher.take_from(replica, died=False)
-            if not (self._queued or (replica.phase == "serving" and self.dispatcher.has_work_for(replica))):
+            # If it alone has what a trainer has sent, it waits for a successor.
+            is_needed = replica.phase == "serving" and (self.dispatcher.has_work_for(replica) or members.state.changes)
+            if not (is_needed or self._queued or self._coordinator.needs(replica)):
                 _log.info("replica %s has left", replica.name)
                 self._remove(replica, "it has shut down", died=False)
 
     def _remove(self, replica: Replica, reason: str, died: bool) -> None:
         replica.phase = "gone"
         self.members.replicas.remove(replica)
-        self.members.last_error = f"{replica.name} was the last, and {reason}"
+        self.members.last_error = f"replica {replica.name} was the last, and {reason}"
         # While the fleet is halted, no request has run.
         self.dispatcher.take_from(replica, died and self.is_open and not self.members.state.halted)
         self._retry_soon()
@@ -245,6 +249,6 @@ class Fleet:
         self._retry_in, self._retry_after = 0, _FIRST_RETRY
 
 
-def _has_ended(job: _Job) -> bool:
-    """Resumes it."""
+def _resume(job: _Job) -> bool:
+    """Returns whether it has ended."""
     return bool(next(job, True))

@@ -61,6 +61,7 @@ class Hub(FleetLink):
             self._socket.router_mandatory = True  # a send then shows that a connection has closed
             self._socket.linger = _FAREWELL_MILLISECONDS
             self._closing = stack.pop_all()
+        _log.info("replicas can join at %s", self._listen)
         return self
 
     async def __aexit__(self, *error: object) -> None:

@@ -22,7 +22,7 @@ def takes_precedence(replica: Replica, members: Members) -> bool:
     """
     if members.has_changed or members.other_flags(replica):
         return False
-    is_empty = not (members.in_phase("serving") or members.in_phase("draining"))
+    is_empty = not members.holders()
     return (is_empty and not members.state.changes) or (
         replica.state.changes > members.state.changes and not members.mismatch(replica)
     )
@@ -32,7 +32,7 @@ def catch_up(
     replicas: list[Replica], members: Members, in_use: Callable[[], tuple[str, ...]]
 ) -> Generator[None, None, list[Replica]]:
     """No command may run beside it. Returns those that now have the state, and gives the others their `problem`."""
-    sources = members.in_phase("serving") + members.in_phase("draining")
+    sources = members.holders()
     calls = yield from stage(Stage(members.state, None, in_use=in_use()), sources, replicas)
     commits = []
     for call in calls:
@@ -41,7 +41,8 @@ def catch_up(
             commits.append(call.replica.call(Commit(call.number, in_use())))
         else:
             version, cause = members.state.weight_version, call.result.message
-            call.replica.problem = f"cannot get the weights of version {version}: {cause}"
+            cure = "" if sources else "; a trainer has to send them again"
+            call.replica.problem = f"cannot get the weights of version {version} ({cause}){cure}"
     with contextlib.suppress(Unavailable):
         yield from answers(commits)
         yield from answers(
@@ -49,7 +50,7 @@ def catch_up(
         )
     arrived = [call.replica for call in commits if call.replica.phase != "gone"]
     if arrived and all(source.phase == "gone" for source in sources):  # then adapters may have been lost
-        members.state = replace(members.state, adapters=arrived[0].state.adapters)
+        members.state = replace(members.state, adapters=max((one.state.adapters for one in arrived), key=len))
     for replica in arrived:
         replica.problem = "" if replica.state == members.state else "could not take the fleet's adapters, or its pool"
     return [replica for replica in arrived if not replica.problem]

@@ -15,6 +15,7 @@ class Members:
         self.replicas: list[Replica] = []
         self.is_founded = False
         self.has_changed = False  # the state, under this tokenizer manager
+        self.has_halted = False  # likewise, by a pause or a release of memory
         self.last_error = ""
 
     @property
@@ -22,11 +23,15 @@ class Members:
         """Why no request can be served. Empty if one can."""
         if any(replica.phase == "serving" for replica in self.replicas):
             return ""
-        problems = (f"{replica.name} {replica.problem}" for replica in self.replicas if replica.problem)
+        problems = (f"replica {replica.name} {replica.problem}" for replica in self.replicas if replica.problem)
         return f"no replica is serving: {next(problems, self.last_error or 'none has joined yet')}"
 
     def in_phase(self, phase: Phase) -> list[Replica]:
         return [replica for replica in self.replicas if replica.phase == phase]
+
+    def holders(self) -> list[Replica]:
+        """Those that have the state."""
+        return self.in_phase("serving") + self.in_phase("draining")
 
     def candidates(self) -> list[Replica]:
         """Those that are joining, and lack nothing but what can be staged."""

@@ -103,12 +103,17 @@ class ReplicaRelay:
         await children.loaded.wait()
         self.ready.set()
         while True:
-            self._send_beat()
+            is_connected = self._send_beat()
+            is_overdue = self._silence > self._settings.peer_timeout
+            if (is_overdue or not is_connected) and not self._detached.is_set():
+                self._detach(children)
+            if is_overdue and self._silence - BEAT_SECONDS <= self._settings.peer_timeout:
+                _log.warning(
+                    "%s; if one is running, check --ring-next and the secret, and that it has no --ring-next",
+                    self.why_idle(),
+                )
             await asyncio.sleep(BEAT_SECONDS)
             self._silence += BEAT_SECONDS
-            if self._silence > (seconds := self._settings.peer_timeout) and not self._detached.is_set():
-                _log.warning("nothing has been heard from the tokenizer manager in %g s (--peer-timeout)", seconds)
-                self._detach(children)
 
     def _detach(self, children: Supervisor) -> None:
         """Drops its requests. If the manager still counts on them, the new epoch tells it so."""
@@ -116,9 +121,9 @@ class ReplicaRelay:
         self._epoch, self._heard = secrets.randbits(63), None
         self._detached.set()
 
-    def _send_beat(self, last_words: str = "") -> None:
-        self._send(FromReplica(self._epoch, *self._about, self._leaving, last_words), [])
+    def _send_beat(self, last_words: str = "") -> bool:
+        return self._send(FromReplica(self._epoch, *self._about, self._leaving, last_words), [])
 
-    def _send(self, header: FromReplica, messages: list[ToManager]) -> None:
+    def _send(self, header: FromReplica, messages: list[ToManager]) -> bool:
         """Without a connection it is dropped. The next connection is a new session anyway."""
-        try_send(self._socket, *map(msgspec.msgpack.encode, [header, messages]))
+        return try_send(self._socket, *map(msgspec.msgpack.encode, [header, messages]))

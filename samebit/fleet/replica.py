@@ -61,11 +61,11 @@ class Replica:
     def pool_tokens(self) -> int:
         return self.ready.runner_info.kv_pages * self.ready.runner_info.page_size
 
-    def call(self, action: Action | Stage | Commit) -> Call:
+    def call(self, action: Action | Stage | Commit, least_counts: tuple[int, int] = (0, 0)) -> Call:
         # Not a count, since an earlier session's command may still be under way.
         number = secrets.randbits(63)
         call = self._calls[number] = Call(self, number)
-        self.send([Command(number, action)])
+        self.send([Command(number, action, least_counts)])
         return call
 
     def take_ready(self, ready: Ready) -> bool:

@@ -124,6 +124,7 @@ class Command(_Message, frozen=True):
 
     number: int
     action: Action | Stage | Commit
+    least_counts: tuple[int, int] = (0, 0)  # a fleet's updates and changes, for a replica that lacks its weights
 
 
 # From the scheduler
@@ -137,6 +138,7 @@ class CommandResult(_Message, frozen=True):
     message: str
     state: State
     staged: State | None = None  # from a replica, which changes nothing before Commit: the state that it would have
+    holds_buckets: bool = False  # of an update that has not ended
     unavailable: bool = False  # from a fleet: it failed for want of a replica
 
 

@@ -63,6 +63,14 @@ class Buckets:
         self._update = _Update(Staging(layout))  # empty while idle
         self._may_trail: dict[str, int] = {}  # a tied tensor's checksum, under the name that the last update lacked
 
+    @property
+    def is_idle(self) -> bool:
+        return self._phase == "idle"
+
+    def drop(self) -> None:
+        """Forgets the update, whatever its phase."""
+        self._on("end")
+
     def begin(self) -> str:
         self._open("begin")
         return "The buckets that follow take effect at /end_weight_update."

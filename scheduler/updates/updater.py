@@ -42,8 +42,12 @@ class Updater:
         self._reader = Reader()
         self._groups: dict[str, Group] = {}
         self._left_out: set[str] = set()
-        self._buckets = Buckets(layout, served)
-        self.end_pause = self._buckets.end_pause
+        self.buckets = Buckets(layout, served)
+
+    def forget_trainers(self) -> None:
+        for group in list(self._groups.values()):
+            self._leave(group)
+        self.buckets.drop()
 
     def carry_out(self, action: Update) -> Job:
         match action:
@@ -61,19 +65,19 @@ class Updater:
             case UpdateFromGroup():
                 return (yield from self._take_bucket(action))
             case RefuseBucket():
-                self._buckets.fail()
+                self.buckets.fail()
                 for group in list(self._groups.values()):
                     self._leave(group)
                 return ""
             case BeginUpdate():
                 if action.group is not None:
                     self._group(action.group).check(action.port)
-                return self._buckets.begin()
+                return self.buckets.begin()
             case EndUpdate():
-                return self._buckets.end(action.version)
+                return self.buckets.end(action.version)
 
     def _swap_in(self, staging: Staging, version: str | None, path: str = "") -> str:
-        self._buckets.supersede()
+        self.buckets.supersede()
         return self._served.swap(staging, version, path=path)
 
     def _take_tensors(self, update: UpdateFromTensors) -> Job:
@@ -100,21 +104,21 @@ class Updater:
 
     def _take_bucket(self, bucket: UpdateFromGroup) -> Job:
         if bucket.group not in self._groups:
-            self._buckets.fail()
+            self.buckets.fail()
         group = self._group(bucket.group)
-        self._buckets.arriving += 1
+        self.buckets.arriving += 1
         try:
             self._check_size(bucket)
             # Even a bucket that will be refused is received first, so that the trainer's broadcasts return.
             named = yield from in_thread(group.thread, functools.partial(group.receive, bucket.tensors))
         except InvalidRequest as error:
-            self._buckets.lose((tensor.name for tensor in bucket.tensors), bucket.version)
+            self.buckets.lose((tensor.name for tensor in bucket.tensors), bucket.version)
             self._leave(group)  # it is out of step
             raise InvalidRequest(f"{error}. The old weights still serve, and the server has left the group") from None
         finally:
-            self._buckets.arriving -= 1
+            self.buckets.arriving -= 1
         self._warn_of_extra_heads(bucket.tensors)
-        return self._buckets.add(named, bucket.version)
+        return self.buckets.add(named, bucket.version)
 
     def _warn_of_extra_heads(self, tensors: Iterable[Tensor]) -> None:
         """Once, since a trainer sends them at every step."""
@@ -139,4 +143,4 @@ class Updater:
     def _leave(self, group: Group) -> None:
         for name in [name for name, other in self._groups.items() if other is group]:
             self._groups.pop(name).close()
-            self._buckets.group_left()
+            self.buckets.group_left()

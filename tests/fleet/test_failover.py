@@ -90,7 +90,10 @@ async def test_with_no_replica_left_requests_get_a_503_until_one_joins(ring, cli
         for replica in list(ring.replicas.values()):
             ring.kill(replica)
         error = await outcome(stream)
-    assert isinstance(error, Unavailable) and str(error) == "no replica is serving: 2 was the last, and it was killed"
+    assert (
+        isinstance(error, Unavailable)
+        and str(error) == "no replica is serving: replica 2 was the last, and it was killed"
+    )
     for path in "/ready", "/health", "/health_generate":
         assert (await client.get(path)).status == 503
     for path in COMPLETIONS, "/pause_generation":

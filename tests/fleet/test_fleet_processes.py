@@ -17,7 +17,7 @@ from samebit.cli.flags import parse_flags
 from samebit.fleet.local import _gpus_of
 
 from support.adapters import peft_adapter
-from support.client import COMPLETIONS, PROBES, answers, fold, metrics, until_metric, until_status, whole
+from support.client import COMPLETIONS, PROBES, answers, fold, metrics, until, until_metric, until_status, whole
 from support.families import tiny_model
 from support.fleet import Lan, Servers, series, until_serving
 from support.link import Link
@@ -157,7 +157,7 @@ async def test_each_process_of_a_replica_is_killed_or_frozen_and_every_request_k
 
 async def test_replicas_join_in_any_order_and_outlive_their_manager(folder, flags, calm, tmp_path):
     _, probes, updated = calm
-    with Servers(folder, *flags) as servers:
+    with Servers(folder, *flags, "--peer-timeout", 600) as servers:
         first, stranger = servers.replica(), servers.replica("--served-model-name", "other")
         async with (
             first.client() as probe,
@@ -177,7 +177,10 @@ async def test_replicas_join_in_any_order_and_outlive_their_manager(folder, flag
             assert await answers(client) == updated
 
             (new / FILE).unlink()
-            manager.process.kill()
+            async with second.client() as seconds:
+                await until_status(seconds, "/ready", 200)
+                manager.process.kill()
+                await until_status(seconds, "/ready", 503, "no word from a tokenizer manager")  # long before a timeout
             servers.replica()  # which has only the second
             servers.manager()
             await until_serving(client, 2)
@@ -262,3 +265,12 @@ def test_flags_that_make_no_fleet(capsys, flags, message):
     with pytest.raises(SystemExit):
         parse_flags(["--model", "m", *flags.split()])
     assert message in capsys.readouterr().err
+
+
+async def test_a_replica_with_another_secret_says_what_to_check_and_the_manager_that_it_has_none(folder, flags):
+    with Servers(folder, *flags, "--peer-timeout", 1) as servers:
+        replica = servers.replica("--ring-secret", "another secret altogether")
+        async with servers.manager().client() as client:
+            await until(lambda: "check --ring-next and the secret" in replica.log.read_text())
+            await until_status(client, "/ready", 503, "no replica is serving: none has joined yet")
+            assert (await metrics(client))["samebit:replicas"].value == 0

@@ -36,9 +36,10 @@ async def test_a_next_turn_goes_to_its_prefix_unless_that_replica_is_much_busier
     assert min(computed(ring)) > 0
 
 
-async def test_a_replica_that_joins_takes_its_share_of_the_queue():
-    ring = ScriptedFleet("mixed", max_running_requests=2)
-    sent = [request(tokens(9, seed), max_tokens=12) for seed in range(20)]
+@pytest.mark.parametrize("each", [1, 20], ids=["small requests", "one large one"])
+async def test_a_replica_that_joins_takes_its_share_of_the_queue(each):
+    ring, prompts = ScriptedFleet("mixed", max_running_requests=2), [tokens(9, seed) for seed in range(20)]
+    sent = [request(*prompts[at : at + each], max_tokens=12) for at in range(0, 20, each)]
     running = asyncio.create_task(ring.run(*sent))
     ring.start()
     assert [answer(*one) for one in await running] == [await alone(one) for one in sent]
@@ -55,6 +56,16 @@ async def test_a_request_goes_only_to_a_replica_whose_pool_holds_it():
     ring.kill(large)
     with pytest.raises(Unavailable, match="no replica has a KV pool of 74 tokens"):
         await ring.run(request(tokens(70)))
+
+
+async def test_a_drain_leaves_a_request_where_it_is_if_it_fits_nowhere_else():
+    ring, sent = ScriptedFleet("mixed"), request(tokens(70))
+    large, _ = ring.replicas["0"], ring.start(pages=4)
+    ring.drain()
+    async with ring.manager.generate(sent) as stream:
+        ring.fleet.drain(large.member)
+        ring.drain()
+        assert answer(stream, await stream.whole()) == await alone(sent) and large.member.phase == "gone"
 
 
 @pytest.mark.parametrize("model", [{}, {"window": 17}, {"states": 24}], ids=["plain", "windowed", "recurrent"])

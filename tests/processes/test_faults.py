@@ -32,7 +32,7 @@ PLACES = {
     "forking": (Sampler, "siblings", lambda sampler, _: marked(sampler._rules.params)),
     "the model": (ScriptedRunner, "_compute", lambda _, forward, __: any(s.start == 43 for s in forward.spans)),
     "the sampler": (ScriptedRunner, "_draw", lambda _, __, draw: marked(draw.params)),
-    "starting to decode": (Detokenizer, "_start", lambda self, sent: marked(self.requests[sent.request].params)),
+    "starting to decode": (Detokenizer, "_start", lambda self, sent: marked(self.requests[sent.request].opened.params)),
     "decoding": (Chunker, "feed", lambda chunker, sampled: marked(chunker._params) and sampled.position == 3),
 }
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from unittest import mock
 
 from samebit.fleet.fleet import Fleet
+from samebit.fleet.metrics import FleetMetrics
 from samebit.protocol.messages import Hello, Ready, ToManager
 from samebit.scheduler.scheduler import Scheduler
 from samebit.tokenizer_manager.manager import TokenizerManager
@@ -92,6 +93,7 @@ class ScriptedFleet(Ring):
         """As a tokenizer manager that has just started. The replicas that run join it in their order."""
         self.to_manager, self.manager = [], None
         self.fleet = Fleet(lambda messages: self.to_manager.extend(messages), quorum=len(self._modes) or 1)
+        self.meter.registry.register(FleetMetrics(self.fleet, self.meter.labels))
         self.fleet.send([Hello(0, self._tokenizer.json)])
         modes, self._modes = self._modes, ()
         for replica in self.replicas.values():
