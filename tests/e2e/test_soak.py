@@ -313,11 +313,14 @@ class FleetClients(Clients):
                 rng.choice(psutil.Process(self.server.process.pid).children()).kill()
                 await until_metric(self.client, "samebit:replica_losses_total", losses + 1)
 
+    async def train(self):
+        if not self.training.locked():  # or the next kill would have to queue behind dozens
+            await super().train()
+
     async def push(self, folder):
         """The replica that was in the group may have gone."""
-        if (losses := (await metrics(self.client))["samebit:replica_losses_total"].value) != self.seen["kills"]:
-            self.seen["kills"] = losses
-            await self.link.join(f"after {losses} kills")
+        if (await self.client.post("/begin_weight_update", json={"group_name": self.link.group})).status == 400:
+            await self.link.join(f"{self.link.group}+")
         await super().push(folder)
 
     async def leave(self, group):
