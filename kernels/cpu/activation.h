@@ -59,4 +59,11 @@ ALWAYS_INLINE Floats activate(Activation activation, Floats x, Floats up) {
   return x;
 }
 
+// Calls body.operator()<KIND>() with `activation` as a compile-time constant.
+template <Activation KIND = Activation::gated_clamped_silu, class Body>
+ALWAYS_INLINE void with_activation(Activation activation, Body&& body) {
+  if (activation == KIND) return body.template operator()<KIND>();
+  if constexpr (KIND != Activation::none) with_activation<Activation{static_cast<int>(KIND) - 1}>(activation, body);
+}
+
 }  // namespace ISA

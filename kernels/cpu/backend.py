@@ -157,14 +157,15 @@ class CpuKernels:
     """The kernel interface on one build of the C++.
 
     `dtype` is that of the matrices and the KV pages. All sums are float32. Every build gives the same bits.
+    `compressed` matrices are faster for a few rows, and slower to write.
     """
 
-    def __init__(self, build: str, dtype: str, threads: int) -> None:
+    def __init__(self, build: str, dtype: str, threads: int, compressed: bool = True) -> None:
         self.name = choose_build(build)
         self._dtype = dtype
         self._native = importlib.import_module(_module_name(self.name))
         self._typed = getattr(self._native, dtype)
-        self._context = self._native.Context(threads)
+        self._context = self._native.Context(threads, compressed)
 
     def linear(
         self, weight: Weights, bias: Weights | None = None, activation: Activation = "none", whole: int | None = None

@@ -51,9 +51,9 @@ void bind(nb::module_ m) {
   nb::set_leak_warnings(false);  // a trainer may well hold its layers until Python exits
   m.def("cpu_features", cpu_features);
   m.def("call_in_default_mode", [](nb::callable function) { return function(); }, IN_DEFAULT_MODE);
-  nb::class_<Context>(m, "Context").def("__init__", [](Context* self, int threads) {
+  nb::class_<Context>(m, "Context").def("__init__", [](Context* self, int threads, bool compressed) {
     require(threads > 0, "threads must be positive");
-    new (self) Context(threads);
+    new (self) Context(threads, compressed);
   });
   bind_activations(m);
   bind_batch(m);

@@ -26,6 +26,7 @@ class Distribution {
     values_.resize(round_up(size, LANES));
     Ints bad{};
     transform([&](int first, Floats) {
+      prefetch_to_l2(reinterpret_cast<const char*>(logits + first) + 4096);
       Floats v = lane_numbers() < size - first ? load_up_to(logits + first, size - first) : splat(-INF);
       bad |= ~(v < INF);
       return v;

@@ -52,7 +52,8 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 
 #ifdef HAS_BF16_DOT
 ALWAYS_INLINE Floats dot_pairs(uint32_t pair, Words pairs, Floats sum) {
-  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_epi32(pair), (__m512bh)pairs);
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(Words{} + pair), "v"(pairs));
+  return sum;
 }
 #endif
 
@@ -115,6 +116,15 @@ ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 
 #endif
 #endif
+
+// The bits of a where the mask has ones, and elsewhere those of b. GCC would make two instructions of it.
+ALWAYS_INLINE Words select_bits(Words mask, Words a, Words b) {
+#if defined(ISA_AVX512) || defined(ISA_AVX512_BF16)
+  return (Words)_mm512_ternarylogic_epi32((__m512i)a, (__m512i)b, (__m512i)mask, 0xe4);
+#else
+  return b ^ ((a ^ b) & mask);
+#endif
+}
 
 ALWAYS_INLINE Floats add_exact_product(Floats a, Floats b, Floats sum) {
 #if defined(ISA_PORTABLE) && !defined(__FP_FAST_FMAF)

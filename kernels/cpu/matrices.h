@@ -1,11 +1,13 @@
 // Packed matrices and their product with rows: all that a linear layer and experts share (docs/arithmetic.md, 3).
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "activation.h"
-#include "memory.h"
-#include "packing.h"
+#include "matmul_plan.h"
+#include "prefetch.h"
+#include "strips.h"
 #include "thread_pool.h"
 
 namespace ISA {
@@ -19,17 +21,9 @@ struct PrefetchTarget {
 
 // The layers of one model, which most likely run in the order in which they were packed.
 struct WeightArena {
-  Arena arena;
-  std::shared_ptr<PrefetchTarget> after_last;
-};
-
-// Which rows go through which matrix. Matrix m makes the rows order[starts[m] .. starts[m + 1] - 1] of y.
-struct Grouping {
-  const int* starts;
-  const int* order;  // null for 0, 1, 2, ...
-  int repeats;       // row i of y is made from row i / repeats of x
-
-  size_t target(size_t place) const { return order ? order[place] : place; }
+  bool compressed;
+  Arena arena = {};
+  std::shared_ptr<PrefetchTarget> after_last = {};
 };
 
 // `count` matrices of one shape, each with a bias, and their activation. They are zero until they are written.
@@ -43,9 +37,8 @@ class Matrices {
         count_(count),
         inputs_(depth),
         outputs_(rows >> gated()),
-        depth_(round_up(depth, BLOCK)),
         strips_(ceil_div(round_up(outputs_, LANES) << gated(), STRIP)),
-        storage_(weights.arena.allocate(strip_bytes() * strips_ * count)),
+        weights_(weights.arena, size_t(strips_) * count, round_up(depth, BLOCK), weights.compressed),
         next_(new PrefetchTarget(as_target())),
         bias_(count * strips_ * STRIP) {
     if (weights.after_last) *weights.after_last = *next_;
@@ -60,14 +53,23 @@ class Matrices {
   // Replaces `count` rows from `first` on.
   template <class Source>
   void write_weight(int first, const Source* weight, int count) {
-    std::vector<int> starts;  // of the runs of rows whose columns share a vector
-    for (int row = 0; row < count; row++)
-      if (row == 0 || column_of(first + row) % LANES == 0) starts.push_back(row);
-    starts.push_back(count);
-    pool_.run(starts.size() - 1, [&](int run) {
-      int row = starts[run];
-      write_columns<PANEL>(column_start(column_of(first + row)), weight + size_t(row) * inputs_, starts[run + 1] - row,
-                           inputs_);
+    struct Run {  // of rows whose columns share a vector
+      int column, row, rows;
+    };
+    std::vector<Run> runs;
+    for (int row = 0; row < count; runs.back().rows++, row++)
+      if (int column = column_of(first + row); row == 0 || column % LANES == 0) runs.push_back({column, row, 0});
+    std::ranges::sort(runs, {}, &Run::column);
+    std::vector<size_t> starts;  // of each strip's runs
+    for (size_t i = 0; i < runs.size(); i++)
+      if (i == 0 || runs[i].column / STRIP != runs[i - 1].column / STRIP) starts.push_back(i);
+    starts.push_back(runs.size());
+    pool_.run(starts.size() - 1, [&](int task) {
+      weights_.edit(runs[starts[task]].column / STRIP, [&](T* plain) {
+        for (auto [column, row, rows] : std::span(runs).subspan(starts[task], starts[task + 1] - starts[task]))
+          write_columns<PANEL>(plain + weights_.column_at(column % STRIP), weight + size_t(row) * inputs_, rows,
+                               inputs_);
+      });
     });
   }
 
@@ -78,8 +80,8 @@ class Matrices {
   // Reads rows of the weight back, so that an embedding and a tied vocabulary head are stored once.
   void look_up(const int* ids, int count, float* y) const {
     for_each_row(pool_, count, [&](size_t i) {
-      const T* packed = column_start(column_of(ids[i]));
-      for (int k = 0; k < inputs_; k++) y[i * inputs_ + k] = widen(packed[block_index<T>(k, 0, PANEL)]);
+      int column = column_of(ids[i]);
+      weights_.read_column(column / STRIP, column % STRIP, inputs_, y + i * inputs_);
     });
   }
 
@@ -87,95 +89,48 @@ class Matrices {
   // y = activation(x W^T + bias + added) + residual, in one job for all the matrices that have rows. Those two may be
   // null.
   void multiply(const float* x, const Grouping& grouping, const float* added, const float* residual, float* y) const {
-    const Plan plan = make_plan(grouping.starts);
-    X* packed = scratch<X, Matrices>(grouping.starts[count_] * depth_);
-    pool_.run(plan.tiles.size() - 1, [&](int tile) {
-      int first = plan.tiles[tile], rows = plan.tiles[tile + 1] - first;
-      for (int r = 0; r < rows; r++)
-        pack_input<T>(x + grouping.target(first + r) / grouping.repeats * inputs_, inputs_, rows,
-                      packed + first * depth_ + r * BLOCK);
-    });
-
+    static std::atomic<uint64_t> jobs;
+    int most_tiles = std::max<int>(48 / MOST_ROWS, X_BYTES_PER_TASK / (MOST_ROWS * weights_.depth * sizeof(X)));
+    const Job job{++jobs, x, grouping, added, residual, y, {grouping.starts, count_, MOST_ROWS, most_tiles}};
     for (int thread = 1; thread < pool_.threads(); thread++)
-      if (const char* start = first_strip_of_next(plan, thread)) pool_.read_ahead(thread, start + next_->strip_bytes);
-    pool_.run(plan.bands.size() * strips_, [&](int task) {
-      const Band band = plan.bands[task / strips_];
-      int strip = task % strips_;
-      // The tiles take turns to fetch the next strip, so that memory and arithmetic are busy together.
-      Prefetch ahead{strip_after(plan, task), ceil_div<size_t>(64, band.end - band.first)};
-      for (int tile = band.first; tile < band.end; tile++) {
-        int place = plan.tiles[tile];
-        with_rows<MOST_ROWS>(plan.tiles[tile + 1] - place, [&]<int ROWS>() {
-          Destination to{added, residual, y, {}};
-          for (int r = 0; r < ROWS; r++) to.rows[r] = grouping.target(place + r) * outputs_;
-          for (int column = strip * STRIP; column < (strip + 1) * STRIP; column += vectors(ROWS) * LANES)
-            run_tile<ROWS>(packed + place * depth_, band.matrix, column, ahead, to);
-        });
-      }
-    });
+      if (const char* start = first_strip_of_next(job.plan, thread)) pool_.read_ahead(thread, start);
+    pool_.run(job.plan.bands.size() * strips_, [&](int task) { run_task(job, task); });
   }
 
   ThreadPool& pool_;
 
  private:
   using X = Input<T>;
-  // Widening a weight takes the same execution ports as multiplying it, so then a tile is as tall as can be.
-  static constexpr int MOST_ROWS = sizeof(X) > sizeof(T) ? TILE_SUMS / 2 : TILE_ROWS;
-  static constexpr int PANEL = tile_vectors(MOST_ROWS) * LANES;  // columns stored together as one block
-  static constexpr int STRIP = std::max(PANEL, 32);              // columns of one task
-  static constexpr int STREAMS = 8;  // of prefetches, side by side, since one alone keeps too few reads in flight
+  static constexpr int MOST_ROWS = Strips<T>::MOST_ROWS, PANEL = Strips<T>::PANEL, STRIP = Strips<T>::WIDTH;
   static constexpr size_t X_BYTES_PER_TASK = 192 << 10;  // stays in L2 while the strips pass by
+  static constexpr size_t NEAR = 8192;                   // bytes, which is enough to cover the wait for memory
 
-  // The strip to fetch while this one is multiplied. Each of its streams moves on by `step` bytes at a time.
-  struct Prefetch {
-    const char* address;
-    size_t step;
-  };
-
-  // Some tiles of one matrix's rows. A task takes one band through one strip.
-  struct Band {
-    int matrix, first, end;
-  };
-
-  struct Plan {
-    std::vector<int> tiles;  // where each starts among the grouped rows, and then their end
-    std::vector<Band> bands;
-  };
-
-  struct Destination {
+  struct Job {
+    uint64_t number;
+    const float* x;
+    Grouping grouping;
     const float* added;  // with a gate, its rows are twice as long
     const float* residual;
     float* y;
-    size_t rows[MOST_ROWS];  // where each of a tile's rows starts in the last two
+    Plan plan;
+  };
+
+  // One task's strip.
+  struct Strip {
+    int number, first_column;  // among all strips, and in its own matrix
+    T* plain;
+    bool once;  // one pass of one tile is all that reads it
+    Prefetch ahead;
   };
 
   static constexpr int vectors(int rows) { return std::min(tile_vectors(rows), STRIP / LANES); }
   bool gated() const { return is_gated(activation_); }
-  size_t strip_bytes() const { return STRIP * depth_ * sizeof(T); }
-  PrefetchTarget as_target() const { return {storage_.get(), strip_bytes(), strips_, count_}; }
+  PrefetchTarget as_target() const { return {weights_.start(0), weights_.bytes, strips_, count_}; }
 
   // A vector of gate columns lies beside the vector that it gates, so that one tile holds both.
   int column_of(int row) const {
     int each = outputs_ << gated(), start = row / each * strips_ * STRIP, output = row % outputs_;
     return start + (gated() ? (output / LANES * 2 + row % each / outputs_) * LANES + output % LANES : output);
-  }
-
-  T* column_start(int column) const {
-    return reinterpret_cast<T*>(storage_.get()) + column / PANEL * PANEL * depth_ + column % PANEL * PER_WORD<T>;
-  }
-
-  // Tiles and bands are as even as they can be.
-  Plan make_plan(const int* starts) const {
-    int most_tiles = std::max<int>(48 / MOST_ROWS, X_BYTES_PER_TASK / (MOST_ROWS * depth_ * sizeof(X)));
-    Plan plan;
-    for (int matrix = 0; matrix < count_; matrix++) {
-      int64_t rows = starts[matrix + 1] - starts[matrix], tiles = ceil_div(rows, MOST_ROWS);
-      for (int band = 0, bands = ceil_div(tiles, most_tiles), first = plan.tiles.size(); band < bands; band++)
-        plan.bands.push_back({matrix, int(first + tiles * band / bands), int(first + tiles * (band + 1) / bands)});
-      for (int tile = 0; tile < tiles; tile++) plan.tiles.push_back(starts[matrix] + rows * tile / tiles);
-    }
-    plan.tiles.push_back(starts[count_]);
-    return plan;
   }
 
   static const char* strip_of(const PrefetchTarget& layer, const Plan& plan, int task) {
@@ -199,68 +154,118 @@ class Matrices {
     return next ? next : strip_of(as_target(), plan, task);
   }
 
-  template <int ROWS>
-  __attribute__((noinline)) void run_tile(const X* x, int matrix, int column, Prefetch& ahead,
-                                          const Destination& to) const {
-    constexpr int VECTORS = vectors(ROWS);
-    int among_all = matrix * strips_ * STRIP + column;
-    const T* start = column_start(among_all);
+  // Each thread packs a band for itself. That needs no job of its own, and the result is in the cache that reads it.
+  const X* packed_band(const Job& job, const Band& band) const {
+    thread_local std::pair<uint64_t, int> held;
+    const std::vector<int>& tiles = job.plan.tiles;
+    int first = tiles[band.first], end = tiles[band.end];
+    X* packed = scratch<X, Matrices>((end - first) * weights_.depth);
+    if (held == std::pair(job.number, first)) return packed;
+    held = {job.number, first};
+    auto row = [&](int place) { return job.x + job.grouping.source(std::min(place, end - 1)) * inputs_; };
+    for (int tile = band.first; tile < band.end; tile++)
+      for (int r = 0, place = tiles[tile], rows = job.plan.rows_of(tile); r < rows; r++)
+        pack_input<T>(row(place + r), inputs_, rows, packed + (place - first) * weights_.depth + r * BLOCK,
+                      row(place + r + 1));
+    return packed;
+  }
+
+  void run_task(const Job& job, int task) const {
+    const Band band = job.plan.bands[task / strips_];
+    const X* x = packed_band(job, band);
+    int own = task % strips_, number = band.matrix * strips_ + own, tiles = band.end - band.first;
+    bool once = tiles == 1 && vectors(job.plan.rows_of(band.first)) * LANES == STRIP;
+    // The tiles take turns to fetch the next strip, so that memory and arithmetic are busy together. A single pass
+    // needs only to stay a little ahead of itself.
+    const char* ahead = once && READS_IN_ONE_STREAM ? weights_.start(number) + NEAR : strip_after(job.plan, task);
+    size_t rounds = tiles * STRIP * weights_.depth * sizeof(T) / Prefetch::BYTES;
+    Strip strip{number, own * STRIP, weights_.plain(number), once, {ahead, weights_.bytes, rounds}};
+
+    bool expands = weights_.compressed;
+    for (int tile = band.first; tile < band.end; tile++)
+      with_rows<MOST_ROWS>(job.plan.rows_of(tile), [&]<int ROWS>() {
+        size_t rows[ROWS];  // where each starts in y
+        for (int r = 0; r < ROWS; r++) rows[r] = job.grouping.target(job.plan.tiles[tile] + r) * outputs_;
+        for (int column = 0; column < STRIP; column += vectors(ROWS) * LANES)
+          if (std::exchange(expands, false))
+            run_tile<ROWS, Strips<T>::COMPRESSIBLE>(job, x, rows, strip, column);
+          else
+            run_tile<ROWS, false>(job, x, rows, strip, column);
+        x += ROWS * weights_.depth;
+      });
+  }
+
+  // The first tile to meet a compressed strip expands it as it goes, for itself and for the tiles after it.
+  template <int ROWS, bool EXPANDS>
+  __attribute__((noinline)) void run_tile(const Job& job, const X* x, const size_t* rows, Strip& strip,
+                                          int column) const {
+    constexpr int VECTORS = vectors(ROWS), WORDS = BLOCK / PER_WORD<T>, GROUP_DEPTH = Strips<T>::GROUP_DEPTH;
+    const float* bias = &bias_[strip.number * STRIP + column];
+    int output = (strip.first_column + column) >> gated();
+    prefetch_all(bias, VECTORS * LANES);
+    for (int r = 0; r < ROWS; r++) {
+      prefetch_all<true>(job.y + rows[r] + output, VECTORS * LANES >> gated());
+      if (job.residual) prefetch_all(job.residual + rows[r] + output, VECTORS * LANES >> gated());
+    }
+
+    typename Strips<T>::Group group;
     const T* columns[VECTORS];
     for (int v = 0; v < VECTORS; v++)
-      columns[v] = start + v * LANES / PANEL * PANEL * depth_ + v * LANES % PANEL * PER_WORD<T>;
+      columns[v] = EXPANDS ? reinterpret_cast<T*>(group + v)
+                           : strip.plain + weights_.column_at(column) + weights_.column_at(v * LANES);
+    const Compressed stored = EXPANDS ? weights_.as_compressed(strip.number) : Compressed{};
+    T* const kept = strip.once ? nullptr : strip.plain;
+    Prefetch ahead = strip.ahead;
     Tile<ROWS, VECTORS> tile;
-    for (int r = 0, output = column >> gated(); r < ROWS; r++)
-      for (int line = 0; line < VECTORS * LANES >> gated(); line += 16) {
-        __builtin_prefetch(to.y + to.rows[r] + output + line);
-        if (to.residual) __builtin_prefetch(to.residual + to.rows[r] + output + line);
-      }
-    auto [address, step] = ahead;
-    for (size_t k = 0, depth = depth_, stream = strip_bytes() / STREAMS; k < depth; k += BLOCK) {
-      constexpr int LINES = Tile<ROWS, VECTORS>::LINES;
+    for (size_t block = 0, blocks = weights_.depth / BLOCK; block < blocks; block++, x += ROWS * BLOCK)
 #pragma GCC unroll 16
-      for (int word = 0; word < BLOCK / PER_WORD<T>; word++) {
+      for (int word = 0; word < WORDS; word++) {
 #pragma GCC unroll 4
-        for (int line = word * LINES; line < (word + 1) * LINES; line++) {
-          prefetch_to_l2(address + line % STREAMS * stream);
-          if (line % STREAMS == STREAMS - 1) address += step;
+        for (int line = word * tile.LINES; line < (word + 1) * tile.LINES; line++) ahead.fetch(line % Prefetch::LINES);
+        int k = word * PER_WORD<T>;
+        if (size_t number = block * (BLOCK / GROUP_DEPTH) + k / GROUP_DEPTH; EXPANDS && k % GROUP_DEPTH == 0) {
+          stored.read(number, group);
+          if (kept)
+#pragma GCC unroll 4
+            for (int i = 0; i < Compressed::GROUP; i++) store(kept + weights_.vector_at(number, i), group[i]);
         }
-        tile.add_word(x + k * ROWS + word * PER_WORD<T>, BLOCK, columns, (k + word * PER_WORD<T>)*PANEL);
+        tile.add_word(x + k, BLOCK, columns, EXPANDS ? k % GROUP_DEPTH * STRIP : (block * BLOCK + k) * PANEL);
       }
-    }
-    ahead.address = address;
+    strip.ahead = ahead;
+
     Floats sums[ROWS * VECTORS];
 #pragma GCC unroll 32
     for (int i = 0; i < ROWS * VECTORS; i++)
-      sums[i] = tile.sums[i / VECTORS][i % VECTORS] + load(&bias_[among_all + i % VECTORS * LANES]);
-    finish(sums, ROWS, VECTORS, column, to);
+      sums[i] = tile.sums[i / VECTORS][i % VECTORS] + load(bias + i % VECTORS * LANES);
+    finish(job, sums, {rows, ROWS}, VECTORS, output);
   }
 
-  __attribute__((noinline)) void finish(const Floats* sums, int rows, int vectors, int column,
-                                        const Destination& to) const {
-    int outputs = outputs_, per_output = gated() ? 2 : 1;
-    for (int v = 0; v < vectors; v += per_output) {
-      int output = (column + v * LANES) / per_output;
-      if (output >= outputs) break;
-      for (int r = 0; r < rows; r++) {
-        Floats value = sums[r * vectors + v], up = sums[r * vectors + v + per_output - 1];
-        if (to.added) {
-          const float* added = to.added + to.rows[r] * per_output + output;
-          value += load_up_to(added, outputs - output);
-          up += load_up_to(added + (per_output - 1) * outputs, outputs - output);
+  __attribute__((noinline)) void finish(const Job& job, const Floats* sums, std::span<const size_t> rows, int vectors,
+                                        int first) const {
+    const int outputs = outputs_;
+    const float *added = job.added, *residual = job.residual;
+    float* y = job.y;
+    with_activation(activation_, [&]<Activation KIND>() {
+      constexpr int PER_OUTPUT = is_gated(KIND) ? 2 : 1;
+      for (int v = 0, output = first; v < vectors && output < outputs; v += PER_OUTPUT, output += LANES)
+        for (size_t r = 0; r < rows.size(); r++) {
+          Floats value = sums[r * vectors + v], up = sums[r * vectors + v + PER_OUTPUT - 1];
+          if (added) {
+            const float* own = added + rows[r] * PER_OUTPUT + output;
+            value += load_up_to(own, outputs - output);
+            up += load_up_to(own + (PER_OUTPUT - 1) * outputs, outputs - output);
+          }
+          value = activate(KIND, value, up);
+          if (residual) value += load_up_to(residual + rows[r] + output, outputs - output);
+          store_up_to(y + rows[r] + output, value, outputs - output);
         }
-        value = activate(activation_, value, up);
-        size_t at = to.rows[r] + output;
-        if (to.residual) value += load_up_to(to.residual + at, outputs - output);
-        store_up_to(to.y + at, value, outputs - output);
-      }
-    }
+    });
   }
 
   Activation activation_;
   int count_, inputs_, outputs_;
-  size_t depth_;  // inputs, padded to whole blocks
-  int strips_;    // of one matrix
-  std::shared_ptr<char> storage_;
+  int strips_;  // of one matrix
+  Strips<T> weights_;
   std::shared_ptr<PrefetchTarget> next_;
   std::vector<float> bias_;
 };

@@ -26,9 +26,11 @@ using Input = float;
 constexpr int BLOCK = 16;  // inputs of one row that are packed together
 
 // One of a tile's rows, into [blocks][rows][BLOCK]. A tile then reads all from one pointer, and no two from one set.
+// Meanwhile it prefetches the `next` row, which another core may have written.
 template <class T>
-ALWAYS_INLINE void pack_input(const float* x, int inputs, int rows, Input<T>* packed) {
+ALWAYS_INLINE void pack_input(const float* x, int inputs, int rows, Input<T>* packed, const float* next = nullptr) {
   for (int k = 0, depth = round_up(inputs, BLOCK); k < depth; k += LANES) {
+    if (next) __builtin_prefetch(next + k);
     Floats values = load_up_to(x + std::min(k, inputs), inputs - k);
     if constexpr (std::is_same_v<T, bfloat16>) values = (Floats)operands(round_to_high_halves(values));
     store(packed + size_t(k & -BLOCK) * rows + (k & (BLOCK - 1)), values);

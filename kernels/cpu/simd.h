@@ -57,6 +57,7 @@ ALWAYS_INLINE Vector load(const void* from) {
   return v;
 }
 ALWAYS_INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
+ALWAYS_INLINE void store(void* to, Words v) { std::memcpy(to, &v, sizeof v); }
 ALWAYS_INLINE void store(bfloat16* to, Floats exact) {
   auto halves = __builtin_convertvector((Words)exact >> 16, bfloat16 __attribute__((vector_size(2 * LANES))));
   std::memcpy(to, &halves, sizeof halves);
@@ -115,6 +116,17 @@ ALWAYS_INLINE void for_each_lane(Ints mask, Body body) {
 
 ALWAYS_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
+// Combines the upper half of the lanes with the lower, until one is left.
+template <int HALF = LANES / 2, class Combine>
+ALWAYS_INLINE float fold_lanes(Floats v, Combine combine) {
+  if constexpr (HALF == 0)
+    return v[0];
+  else
+    return [&]<size_t... I>(std::index_sequence<I...>) {
+      return fold_lanes<HALF / 2>(combine(v, __builtin_shufflevector(v, v, (I ^ HALF)...)), combine);
+    }(std::make_index_sequence<LANES>());
+}
+
 // The sum of `count` terms in 16 lanes, however wide a vector is (docs/arithmetic.md, 2.1).
 // add(first, sums) returns `sums` plus the vector of terms from `first` on, with zeros for those past the end.
 template <class Add>
@@ -125,19 +137,15 @@ ALWAYS_INLINE float lane_sum(int count, Add add) {
 #pragma GCC unroll 4
     for (int v = 0; v < VECTORS; v++)
       if (first + v * LANES < count) sums[v] = add(first + v * LANES, sums[v]);
-  float lanes[WIDTH];
-  std::memcpy(lanes, sums, sizeof lanes);
 #pragma GCC unroll 4
-  for (int half = WIDTH / 2; half > 0; half /= 2)
-    for (int i = 0; i < half; i++) lanes[i] += lanes[half + i];
-  return lanes[0];
+  for (int half = VECTORS / 2; half > 0; half /= 2)
+    for (int v = 0; v < half; v++) sums[v] += sums[half + v];
+  return fold_lanes(sums[0], [](Floats a, Floats b) { return a + b; });
 }
 
 // A zero comes out positive, so that it does not matter which lane held which sign.
 ALWAYS_INLINE float max_lane(Floats v) {
-  float top = v[0];
-  for (int i = 1; i < LANES; i++) top = std::max(top, v[i]);
-  return top + 0.f;
+  return fold_lanes(v, [](Floats a, Floats b) { return larger(a, b); }) + 0.f;
 }
 
 // e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2 and a Taylor series in r (docs/arithmetic.md, 2.2). NaN stays NaN.

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "float_mode.h"
-#include "simd.h"
+#include "prefetch.h"
 
 namespace ISA {
 
@@ -54,16 +54,19 @@ class Signal {
   std::condition_variable woken_;
 };
 
-// Memory that a thread fetches into its L2 cache while it waits, in streams side by side. It is never read through.
+// Memory that a thread fetches into its L2 cache while it waits.
 struct ReadAhead {
-  static constexpr size_t STREAMS = 8, STREAM_BYTES = 32 << 10;
-  const char* start = nullptr;
-  size_t fetched = 0;  // of each stream
+  static constexpr size_t BYTES = 256 << 10, ROUNDS = BYTES / Prefetch::BYTES;
+  Prefetch prefetch;
+  size_t rounds = 0;  // that are left
+
+  ReadAhead() = default;
+  explicit ReadAhead(const char* start) : prefetch(start, BYTES, ROUNDS), rounds(ROUNDS) {}
 
   void step() {
-    if (!start || fetched == STREAM_BYTES) return;
-    for (size_t stream = 0; stream < STREAMS; stream++) prefetch_to_l2(start + stream * STREAM_BYTES + fetched);
-    fetched += 64;
+    if (rounds == 0) return;
+    rounds--;
+    for (size_t line = 0; line < Prefetch::LINES; line++) prefetch.fetch(line);
   }
 };
 
@@ -86,7 +89,7 @@ class ThreadPool {
   int owner(int task, int count) const { return (int64_t(task + 1) * threads() - 1) / count; }
 
   // What this thread will most likely read after the next job. It fetches that while the caller is busy elsewhere.
-  void read_ahead(int thread, const char* start) { shares_[thread].ahead = {start}; }
+  void read_ahead(int thread, const char* start) { shares_[thread].ahead = ReadAhead(start); }
 
   // Runs task(0) .. task(count - 1) and returns when all are done. One caller at a time; tasks must not throw.
   template <class Task>
@@ -95,10 +98,10 @@ class ThreadPool {
       for (int i = 0; i < count; i++) task(i);
       return;
     }
-    task_ = &task;
-    call_ = [](const void* erased, int i) { (*static_cast<const Task*>(erased))(i); };
     for (int t = 0; t < threads(); t++)
       shares_[t].left.store({first_task(t, count), first_task(t + 1, count)}, std::memory_order_relaxed);
+    task_ = &task;
+    call_ = [](const void* erased, int i) { (*static_cast<const Task*>(erased))(i); };
     phase_++;
     opened_.notify();
     work(0);
@@ -140,9 +143,10 @@ class ThreadPool {
       if (stopping_) return;
       last = phase;
       if (phase % 2 == 0) continue;
+      __builtin_prefetch(&shares_[self], 1);  // each line that another core has written is a wait of its own
       joined_++;
       if (phase_ == phase) {  // otherwise the job closed before this thread joined
-        if (shares_[self].ahead.start) ahead = std::exchange(shares_[self].ahead, {});
+        if (shares_[self].ahead.rounds) ahead = std::exchange(shares_[self].ahead, {});
         work(self);
       }
       if (--joined_ == 0) left_.notify();
@@ -151,9 +155,9 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
+  alignas(64) std::atomic<uint64_t> phase_ = 0;  // odd while a job is open
   const void* task_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
-  alignas(64) std::atomic<uint64_t> phase_ = 0;  // odd while a job is open
   std::atomic<bool> stopping_ = false;
   alignas(64) std::atomic<int> joined_ = 0;
   Signal opened_, left_;

@@ -26,7 +26,7 @@ constexpr nb::call_guard<DefaultFloatMode> IN_DEFAULT_MODE;
 
 // What the kernels of one model share.
 struct Context {
-  explicit Context(int threads) : pool(threads) {}
+  Context(int threads, bool compressed) : pool(threads), weights{compressed} {}
   ThreadPool pool;
   WeightArena weights;
 };

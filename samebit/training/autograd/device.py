@@ -82,7 +82,8 @@ def open_device(device: torch.device, dtype: str) -> Device:
 def _open_cpu(dtype: str, threads: int) -> Device:
     if dtype == "float16":
         raise ValueError("dtype float16 needs a GPU; on a CPU, choose bfloat16 or float32")
-    return _Cpu(torch.device("cpu"), CpuKernels(checked_build("auto", dtype), dtype, threads), torch.float32)
+    kernels = CpuKernels(checked_build("auto", dtype), dtype, threads, compressed=False)  # it packs at every step
+    return _Cpu(torch.device("cpu"), kernels, torch.float32)
 
 
 @functools.cache
