@@ -60,7 +60,7 @@ def matmul(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> None
 
 
 def packing(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> None:
-    """What a trainer does at every forward pass. The bytes are those read and those written."""
+    """What a weight update does. The bytes are those read and those written."""
     for dtype in np.float32, ml_dtypes.bfloat16:
         weights = [noise(n, k).astype(dtype) for n, k, _ in MATRICES]
         calls = [functools.partial(kernels.write_weight, kernels.linear(weight), 0, weight) for weight in weights]
@@ -95,21 +95,21 @@ def attention(kernels: CpuKernels, width: int, limits: tuple[float, float]) -> N
     pool = kernels.attention(LAYERS, HEADS, KV_HEADS, HEAD_SIZE, 1024)
     table = np.random.default_rng(0).permutation(1024).tolist()  # as on a server that has run for a while
 
-    def step(sequences: int, start: int, end: int) -> list[Callable[[], object]]:
-        pages = ceil_div(end, PAGE_SIZE)
-        spans = [Span([0] * (end - start), start, table[i * pages : (i + 1) * pages]) for i in range(sequences)]
+    def step(sequences: int, start: int, end: int, shared: int = 0) -> list[Callable[[], object]]:
+        own = np.reshape(table[shared:][: sequences * (ceil_div(end, PAGE_SIZE) - shared)], (sequences, -1))
+        spans = [Span([0] * (end - start), start, table[:shared] + pages) for pages in own.tolist()]
         batch = kernels.batch(spans, (), [pool])
         qkv = noise(sequences * (end - start), QKV)
         return [functools.partial(pool, layer, qkv, batch, HEAD_SIZE**-0.5) for layer in range(LAYERS)]
 
     for fill in step(1024, 0, PAGE_SIZE):  # memory that was never written would all be one page of zeros
         fill()
-    for sequences, start, end in (1, 3999, 4000), (32, 319, 320), (1, 0, 512), (1, 3488, 4000):
-        read = 2 * LAYERS * KV_HEADS * HEAD_SIZE * width * sequences * end
+    cases = (1, 3999, 4000, 0), (32, 319, 320, 0), (8, 3199, 3200, 3072), (1, 0, 512, 0), (1, 3488, 4000, 0)
+    for sequences, start, end, shared in cases:
+        read = 2 * LAYERS * KV_HEADS * HEAD_SIZE * width * (shared + sequences * (end - shared))
         operations = 4 * LAYERS * HEADS * HEAD_SIZE * sequences * sum(range(start + 1, end + 1))
-        report(
-            f"attention, {sequences} x {end - start} of {end}", step(sequences, start, end), read, operations, limits
-        )
+        name = f"{'siblings' if shared else 'attention'}, {sequences} x {end - start} of {end}"
+        report(name, step(sequences, start, end, shared // PAGE_SIZE), read, operations, limits)
 
 
 def main() -> None:

@@ -3,15 +3,12 @@
 // The order of each sum depends on the query's position alone (docs/arithmetic.md, 6).
 #pragma once
 
-#include <vector>
-
-#include "batch.h"
+#include "attention_plan.h"
+#include "attention_task.h"
 #include "contents.h"
 #include "memory.h"
 #include "rope.h"
-#include "softmax.h"
 #include "thread_pool.h"
-#include "tile.h"
 
 namespace ISA {
 
@@ -60,76 +57,76 @@ class Attention {
   // y: [rows][heads][head_size].
   void apply(int layer, const Batch& batch, float* qkv, const float* rotations, int rotated, const Scoring& scoring,
              float* y) {
-    for_each_row(pool_, batch.tokens.size(), [&](size_t row) {
-      float* own = qkv + row * qkv_size();
-      if (rotations)
-        for (int head = 0; head < heads + kv_heads; head++)
-          rotate(own + head * head_size, rotations + row * rotated, rotated);
-      store_row(layer, batch.spans[batch.span_of_row[row]], batch.positions[row], own);
+    const Step step{layer, batch, qkv, scoring, y};
+    // By KV head, as the tasks after it are, so that a thread mostly reads what it wrote itself.
+    size_t rows = batch.tokens.size();
+    for_each_row(pool_, kv_heads * rows, [&](size_t number) {
+      size_t kv_head = number / rows, row = number % rows;
+      float* queries = qkv + row * qkv_size() + kv_head * group() * head_size;
+      float *key = qkv + row * qkv_size() + (heads + kv_head) * head_size, *value = key + kv_heads * head_size;
+      if (row + 1 < rows) {
+        prefetch_all<true>(queries + qkv_size(), group() * head_size);
+        prefetch_all<true>(key + qkv_size(), head_size);
+        prefetch_all(value + qkv_size(), head_size);
+      }
+      if (rotations) {
+        for (int head = 0; head < group(); head++)
+          rotate(queries + head * head_size, rotations + row * rotated, rotated);
+        rotate(key, rotations + row * rotated, rotated);
+      }
+      store_position(step, kv_head, row, key, value);
     });
 
-    // The query heads that share a KV head sit in one tile, which reads their keys and values once.
-    int group = heads / kv_heads;
-    std::vector<std::pair<const Batch::Span*, int>> tiles;
-    for (const auto& span : batch.spans)
-      for (int query = 0; query < span.rows * group; query += TILE_ROWS) tiles.emplace_back(&span, query);
-    int tasks = kv_heads * tiles.size();
-    auto pages_of = [&](int task) {
-      auto [span, first] = tiles[task % tiles.size()];
-      int kv_head = task / tiles.size(), position = span->start + first / group;
-      // Pages before the window are left out. A page is 16 positions, so each keeps its lane of the total.
-      int skipped = std::max(0, position + 1 - scoring.window) / PAGE;
-      return Pages{keys(layer, kv_head), values(layer, kv_head), &span->pages[skipped], skipped,
-                   position / PAGE + 1 - skipped};
-    };
-    pool_.run(tasks, [&](int task) {
-      int kv_head = task / tiles.size();
-      const Batch::Span& span = *tiles[task % tiles.size()].first;
-      int first = tiles[task % tiles.size()].second;
-      Pages next = pages_of((task + 1) % tasks), own = pages_of(task);
-      own.next = &next;
-      with_rows(std::min(TILE_ROWS, span.rows * group - first), [&]<int ROWS>() {
-        Query queries[ROWS];
-        for (int r = 0; r < ROWS; r++) {
-          size_t token = (first + r) / group, head = kv_head * group + (first + r) % group;
-          size_t row = span.first_row + token;
-          int end = span.start + token + 1 - own.skipped * PAGE;
-          queries[r] = {qkv + row * qkv_size() + head * head_size, y + (row * heads + head) * head_size,
-                        std::max(0, end - scoring.window), end, scoring.sinks ? scoring.sinks[head] : -INF};
-        }
-        attend(queries, own, scoring);
-      });
-    });
+    if (planned_ != batch.number) {
+      int most = std::clamp<size_t>(rows * heads / (TASKS_PER_THREAD * pool_.threads()), TILE, MOST_QUERIES);
+      plan_ = AttentionPlan(batch, group(), TILE, most);
+      planned_ = batch.number;
+    }
+    pool_.run(kv_heads * plan_.tasks(), [&](int number) { run_task(step, number); });
   }
 
  private:
-  static_assert(PAGE % LANES == 0);
+  static constexpr int TILE = AttentionTask<T>::MOST_ROWS, MOST_QUERIES = 48;  // of a task
+  static constexpr int TASKS_PER_THREAD = 3;  // tasks get smaller where there would be fewer
 
-  struct Query {
-    const float* in;
-    float* out;
-    int begin, end;  // the positions that it sees, from the start of its task's pages
-    float sink;      // -inf weighs nothing
+  struct Step {
+    int layer;
+    const Batch& batch;
+    const float* qkv;
+    const Scoring& scoring;
+    float* y;
   };
 
-  // What one task reads: its keys, and then its values.
-  struct Pages {
-    const T *keys, *values;
-    const int* table;
-    int skipped, count;  // `count` is that of the first query
-    const Pages* next = nullptr;
-  };
+  int group() const { return heads / kv_heads; }
 
-  // The block that will be read some time after a task's nth, which may be among its values or the next task's keys.
-  const char* block_ahead(const Pages& own, int nth) const {
-    constexpr int DISTANCE = 8;
-    int at = nth + DISTANCE;
-    const T* block =
-        at < own.count ? own.keys + own.table[at] * block_size()
-        : at < 2 * own.count
-            ? own.values + own.table[at - own.count] * block_size()
-            : own.next->keys + own.next->table[std::min(at - 2 * own.count, own.next->count - 1)] * block_size();
-    return reinterpret_cast<const char*>(block);
+  Query query_of(const Step& step, int kv_head, const AttentionPlan::Query& planned) const {
+    const Batch::Span& span = step.batch.spans[planned.span];
+    size_t row = span.first_row + planned.token, head = kv_head * group() + planned.head;
+    int end = span.start + planned.token + 1;
+    return {.in = step.qkv + row * qkv_size() + head * head_size,
+            .out = step.y + (row * heads + head) * head_size,
+            .table = span.pages.data(),
+            .shared = planned.shared,
+            .begin = std::max(0, end - step.scoring.window),
+            .end = end,
+            .sink = step.scoring.sinks ? step.scoring.sinks[head] : -INF};
+  }
+
+  void run_task(const Step& step, int number) const {
+    int each = plan_.tasks(), kv_head = number / each, next = (number + 1) % (kv_heads * each);
+    Query queries[MOST_QUERIES];
+    size_t count = 0;
+    for (const auto& planned : plan_.queries_of(number % each)) queries[count++] = query_of(step, kv_head, planned);
+
+    const Query following = query_of(step, next / each, plan_.queries_of(next % each)[0]);
+    const void* upcoming[Lookahead::DISTANCE];
+    for (int i = 0; i < Lookahead::DISTANCE; i++) {
+      int page = following.table[std::min(following.begin + i * PAGE, following.end - 1) / PAGE];
+      upcoming[i] = keys(step.layer, next / each) + page * block_size();
+    }
+    thread_local AttentionTask<T> task;
+    task.run({keys(step.layer, kv_head), values(step.layer, kv_head), head_size, width_}, {queries, count},
+             step.scoring.scale, step.scoring.cap, upcoming);
   }
 
   // Each (layer, KV head, page) has a block of keys, [head_size][PAGE], and one of values, [PAGE][width_].
@@ -139,107 +136,26 @@ class Attention {
   T* values(int layer, int kv_head) const { return blocks((layer * kv_heads + kv_head) * 2 + 1); }
   size_t qkv_size() const { return size_t(heads + 2 * kv_heads) * head_size; }
 
-  void store_row(int layer, const Batch::Span& span, int position, const float* qkv) {
+  void store_position(const Step& step, int kv_head, size_t row, const float* key, const float* value) {
+    const Batch::Span& span = step.batch.spans[step.batch.span_of_row[row]];
+    int position = step.batch.positions[row];
     if (position < span.stored) return;
     size_t block = span.pages[position / PAGE] * block_size();
-    int slot = position % PAGE;
-    for (int head = 0; head < kv_heads; head++) {
-      const float* key = qkv + (heads + head) * head_size;
-      const float* value = key + kv_heads * head_size;
-      T *key_block = keys(layer, head) + block, *value_block = values(layer, head) + block;
-      for (int d = 0; d < head_size; d++) key_block[block_index<T>(d, slot, PAGE)] = narrow<T>(key[d]);
-      for (int d = 0; d < head_size; d++) value_block[block_index<T>(slot, d, width_)] = narrow<T>(value[d]);
-    }
-  }
-
-  // The queries come in order of position.
-  template <int ROWS>
-  void attend(const Query (&queries)[ROWS], const Pages& pages, const Scoring& scoring) const {
-    const Query &earliest = queries[0], &latest = queries[ROWS - 1];
-
-    size_t stride = round_up(latest.end, 4 * LANES) + 16;  // the extra line keeps the rows out of one cache set
-    thread_local std::vector<float> scratch;
-    scratch.resize(std::max(scratch.size(), ROWS * (stride + 2 * width_)));
-    float *q = scratch.data(), *sums = q + ROWS * width_, *weights = sums + ROWS * width_;
-
-    for (int r = 0; r < ROWS; r++)
-      for (int d = 0; d < head_size; d++) q[r * width_ + d] = queries[r].in[d] * scoring.scale;
-    score<ROWS>(q, pages, latest.end, weights, stride);
-    float totals[ROWS];
-    for (int r = 0; r < ROWS; r++)
-      totals[r] = exponentiate(weights + r * stride, queries[r].begin, queries[r].end, scoring.cap, queries[r].sink);
-
-    // Together over the positions that all rows see, and each row alone before and after them. Giving the others a
-    // weight of zero instead would let a NaN there reach earlier tokens.
-    int shared_end = earliest.end, shared_begin = std::min(latest.begin, shared_end);
-    auto add_alone = [&](int r, int from, int to) {
-      from = std::max(from, queries[r].begin);
-      if (from < to) add_values<1>(weights + r * stride, stride, pages, from, to, sums + r * width_);
-    };
-    std::fill_n(sums, ROWS * width_, 0.f);
-    for (int r = 0; r < ROWS; r++) add_alone(r, 0, shared_begin);
-    add_values<ROWS>(weights, stride, pages, shared_begin, shared_end, sums);
-    for (int r = 0; r < ROWS; r++) {
-      add_alone(r, shared_end, queries[r].end);
-      for (int d = 0; d < head_size; d++) queries[r].out[d] = sums[r * width_ + d] / totals[r];
-    }
-  }
-
-  // Scores whole tiles of positions. Those that a row does not see are junk, which `exponentiate` masks.
-  template <int ROWS>
-  __attribute__((noinline)) void score(const float* q, const Pages& pages, int length, float* scores,
-                                       size_t stride) const {
-    constexpr int VECTORS = tile_vectors(ROWS), POSITIONS = VECTORS * LANES;
-    auto block_at = [&](int position) {
-      return pages.keys + pages.table[std::min(position, length - 1) / PAGE] * block_size();
-    };
-    for (int first = 0; first < length; first += POSITIONS) {
-      const T* columns[VECTORS];
-      for (int v = 0; v < VECTORS; v++)
-        columns[v] = block_at(first + v * LANES) + (first + v * LANES) % PAGE * PER_WORD<T>;
-      Tile<ROWS, VECTORS> tile;
-      const char* ahead[tile.LINES];
-      for (int i = 0; i < tile.LINES; i++) ahead[i] = block_ahead(pages, first / PAGE + i);
-      tile.accumulate(q, width_, columns, PAGE, 0, head_size, ahead);
-#pragma GCC unroll 32
-      for (int i = 0; i < ROWS * VECTORS; i++)
-        store(scores + i / VECTORS * stride + first + i % VECTORS * LANES, tile.sums[i / VECTORS][i % VECTORS]);
-    }
-  }
-
-  // sums[r] += weights[r][p] * value[p] for p in [from, to).
-  template <int ROWS>
-  __attribute__((noinline)) void add_values(const float* weights, size_t stride, const Pages& pages, int from, int to,
-                                            float* sums) const {
-    constexpr int VECTORS = tile_vectors(ROWS);
-    for (int first = 0; first < width_; first += VECTORS * LANES) {
-      int dimensions[VECTORS];  // a tile that overhangs the head repeats its last vector
-      for (int v = 0; v < VECTORS; v++) dimensions[v] = std::min(first + v * LANES, width_ - LANES);
-      Tile<ROWS, VECTORS> tile;
-#pragma GCC unroll 32
-      for (int i = 0; i < ROWS * VECTORS; i++)
-        tile.sums[i / VECTORS][i % VECTORS] = load(sums + i / VECTORS * width_ + dimensions[i % VECTORS]);
-      for (int position = from, end; position < to; position = end) {
-        end = std::min(to, (position / PAGE + 1) * PAGE);
-        const T* block = pages.values + pages.table[position / PAGE] * block_size();
-        const T* columns[VECTORS];
-        for (int v = 0; v < VECTORS; v++) columns[v] = block + dimensions[v] * PER_WORD<T>;
-        // A part each of several blocks, since one stream alone keeps too few reads in flight.
-        const char* ahead[tile.LINES];
-        int page = position / PAGE, part = page % tile.LINES;
-        for (int i = 0; i < tile.LINES; i++)
-          ahead[i] = block_ahead(pages, pages.count + page - part + i) + (first + part * 16) * PAGE * sizeof(T);
-        tile.accumulate(weights + page * PAGE, stride, columns, width_, position % PAGE, end - page * PAGE, ahead);
-      }
-#pragma GCC unroll 32
-      for (int i = 0; i < ROWS * VECTORS; i++)
-        store(sums + i / VECTORS * width_ + dimensions[i % VECTORS], tile.sums[i / VECTORS][i % VECTORS]);
-    }
+    T *key_block = keys(step.layer, kv_head) + block, *value_block = values(step.layer, kv_head) + block;
+    const int slot = position % PAGE, size = head_size;
+    prefetch_all<true>(key_block, size * PAGE);    // a key has a word in each line
+    T* rounded = scratch<T, Attention>(2 * size);  // first, since that can be done a vector at a time
+    for (int d = 0; d < size; d++) rounded[d] = narrow<T>(key[d]);
+    for (int d = 0; d < size; d++) rounded[size + d] = narrow<T>(value[d]);
+    for (int d = 0; d < size; d++) value_block[block_index<T>(slot, d, width_)] = rounded[size + d];
+    for (int d = 0; d < size; d += PER_WORD<T>) std::memcpy(key_block + block_index<T>(d, slot, PAGE), rounded + d, 4);
   }
 
   ThreadPool& pool_;
   const int width_;  // head_size, padded to whole vectors
   std::shared_ptr<char> storage_;
+  uint64_t planned_ = 0;  // the number of the batch that the plan is for. All layers have the same
+  AttentionPlan plan_;
 };
 
 }  // namespace ISA

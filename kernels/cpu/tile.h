@@ -40,10 +40,10 @@ struct Tile {
   Floats sums[ROWS][VECTORS] = {};
 
   // sums[r][v] += x[r * x_stride + k] * (row k of a block of `width` columns, from columns[v] on), for k in [from, to).
-  // Meanwhile it prefetches a line per word from each place in `ahead` on.
+  // Meanwhile it prefetches a line per word from each place in `ahead` on, `step` bytes apart.
   template <class T>
   ALWAYS_INLINE void accumulate(const float* x, size_t x_stride, const T* const (&columns)[VECTORS], size_t width,
-                                size_t from, size_t to, const char* const (&ahead)[LINES]) {
+                                size_t from, size_t to, const char* const (&ahead)[LINES], size_t step = 64) {
     size_t offset = (from - from % PER_WORD<T>)*width, fetched = 0;
     const float* end = x + to - to % PER_WORD<T>;
     x += from;
@@ -53,7 +53,7 @@ struct Tile {
     }
     for (; x != end; x += PER_WORD<T>, offset += width * PER_WORD<T>) {
       for (const char* start : ahead) prefetch_to_l2(start + fetched);
-      fetched += 64;
+      fetched += step;
       add<0, multiply_add>(x, x_stride, columns, offset);
       if constexpr (PER_WORD<T> == 2) add<1, multiply_add>(x + 1, x_stride, columns, offset);
     }
