@@ -1,26 +1,13 @@
-"""Folders for `--load-format dummy` in the shapes of published models, made without a network."""
+"""The shapes that the benchmarks and tests use: some that `samebit bench` names, and further ones."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
+from samebit.cli.bench import shapes as named
 from samebit.config.model_config import ModelConfig
 
 _COMMON = {"dtype": "bfloat16", "head_dim": 128, "num_key_value_heads": 8}
-_LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192}
-_LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-SHAPES: dict[str, dict[str, Any]] = {
-    "Qwen3-0.6B": _COMMON
-    | {"architectures": ["Qwen3ForCausalLM"], "vocab_size": 151936, "num_hidden_layers": 28, "hidden_size": 1024}
-    | {"intermediate_size": 3072, "num_attention_heads": 16, "max_position_embeddings": 40960, "rope_theta": 1e6}
-    | {"model_type": "qwen3", "tie_word_embeddings": True},
-    "Llama-3.1-8B": _COMMON
-    | {"architectures": ["LlamaForCausalLM"], "vocab_size": 128256, "num_hidden_layers": 32, "hidden_size": 4096}
-    | {"intermediate_size": 14336, "num_attention_heads": 32, "max_position_embeddings": 131072, "rope_theta": 5e5}
-    | {"model_type": "llama", "rope_scaling": _LLAMA3_ROPE},
-}
+SHAPES = {name: named.SHAPES[name] for name in ("Qwen3-0.6B", "Llama-3.1-8B")}
 # Between them, these launch the kernels that the two above do not. The tests use a few layers of each.
 OTHER_SHAPES: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": _COMMON
@@ -67,13 +54,5 @@ def matrices(config: ModelConfig) -> dict[str, tuple[int, int]]:
 
 
 def write_shape(name: str, folder: Path, **overrides: Any) -> Path:
-    """Its tokenizer has the 256 bytes, and then a made-up word for each further id."""
-    config = (SHAPES | OTHER_SHAPES | HYBRID_SHAPES)[name] | overrides
-    spellings = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"Ġw{i}" for i in range(256, config["vocab_size"]))]
-    tokenizer = Tokenizer(models.BPE({spelling: i for i, spelling in enumerate(spellings)}, merges=[]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    folder.mkdir(parents=True, exist_ok=True)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    """A folder for `--load-format dummy`."""
+    return named.write_model((SHAPES | OTHER_SHAPES | HYBRID_SHAPES)[name] | overrides, folder)

@@ -9,11 +9,14 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from limit import Peaks, limit
 
 from samebit.cli.bench.client import Event, Run, Server, WrongAnswer, count_tokens, measure
 from samebit.cli.bench.command import _named_url
 from samebit.cli.bench.report import Milliseconds, summarise
+from samebit.cli.bench.shapes import SHAPES
 from samebit.cli.bench.workloads import WORKLOADS, Workload, random_ids
+from samebit.models.config import model_config_of
 
 from support.client import until, whole
 from support.models import save, tiny_llama
@@ -31,6 +34,8 @@ def test_the_workloads_sizes():
         return [(len(body["prompt"]), body["max_tokens"]) for body in WORKLOADS[name].requests(random_ids(40000))]
 
     assert (sizes("single"), sizes("rollout"), sizes("score")) == ([(64, 128)] * 2, [(256, 128)] * 4, [(4, 1)] * 8)
+    [long] = WORKLOADS["long"].requests(random_ids(40000))
+    assert (sizes("long"), long["n"], long["temperature"], long["logprobs"]) == ([(3072, 256)], 8, 1, 1)
     prompts, outputs = zip(*sizes("chat"), strict=True)
     assert (sorted(prompts), sorted(outputs)) == (list(range(128, 253, 4)), list(range(64, 127, 2)))
 
@@ -87,6 +92,15 @@ def test_the_figures():
     assert failed.row().split() == ["chat", "down", "failed:", "refused"]
 
 
+def test_the_machines_limit():
+    def limits(*peaks):
+        return [limit(one, model_config_of(SHAPES["SmolLM2-135M"]), Peaks(*peaks)) for one in WORKLOADS.values()]
+
+    assert limits(20e9, 214e9, 214e9) == pytest.approx([72, 296, 618, 221, 2850], rel=0.01)
+    # `long` has 1,200 GFLOP of matmul and 777 of attention, which dot products do not speed up.
+    assert limits(20e9, 428e9, 214e9)[3] == pytest.approx(2048 / (1200 / 428 + 777 / 214), rel=0.01)
+
+
 def test_urls_as_people_write_them():
     for text in "http://box:80", "box:80/", "http://box:80/v1/", "http://box:80/v1/completions":
         assert _named_url(text) == ("box:80", "http://box:80")
@@ -95,7 +109,7 @@ def test_urls_as_people_write_them():
 
 @pytest.mark.slow
 def test_the_command_with_a_real_server_and_a_peer_that_is_down(tmp_path):
-    folder = save(tiny_llama(vocab_size=1100, max_position_embeddings=512), tmp_path / "a model")
+    folder = save(tiny_llama(vocab_size=1100, max_position_embeddings=4096), tmp_path / "a model")
     with socket.socket() as down:
         down.bind(("127.0.0.1", 0))
         url, flags = f"127.0.0.1:{down.getsockname()[1]}", ["--highest-id", "1099", "--runs", "2"]

@@ -5,6 +5,8 @@ import asyncio
 import contextlib
 import re
 import shlex
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import aiohttp
@@ -13,8 +15,10 @@ from aiohttp.http import HttpProcessingError
 
 from samebit.base.errors import FatalError
 from samebit.cli.bench.client import Run, Server, WrongAnswer, measure
+from samebit.cli.bench.commits import find_commit, python_for
 from samebit.cli.bench.launched import launched
 from samebit.cli.bench.report import HEADING, Figures, summarise
+from samebit.cli.bench.shapes import SHAPES, read_shape, write_model
 from samebit.cli.bench.workloads import LOWEST_ID, WORKLOADS, Ids, Workload, random_ids
 from samebit.cli.parsing import server_url, whole_number
 
@@ -25,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("servers", nargs="*", type=_named_url, metavar="[NAME=]URL", help="ratios are against the first")
     add("--launch", type=shlex.split, metavar="'FLAGS'", help="start launch_server with these, as the first server")
+    add("--shape", metavar="NAME_OR_FILE", help=f"launch with random weights: a config.json, {', '.join(SHAPES)}")
+    add("--commit", action="append", default=[], metavar="REVISION", help="launch this one of the checkout too")
     add("--workload", choices=list(WORKLOADS), action="append", help="may be repeated (default: all)")
     add("--runs", type=whole_number(1), default=3, metavar="N", help="after a warm-up (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="write the figures here too")
@@ -34,14 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """The exit status is 1 if the first server failed. Another may well lack what a workload needs."""
-    names = [*(["samebit"] if arguments.launch else []), *(name for name, _ in arguments.servers)]
+    launches = bool(arguments.launch or arguments.shape)
+    if arguments.commit and not launches:
+        raise FatalError("--commit needs --launch or --shape, since it is launched with the same flags")
+    names = [*(["samebit"] if launches else []), *arguments.commit, *(name for name, _ in arguments.servers)]
     if not names or len(set(names)) < len(names):
-        raise FatalError("give --launch or at least one URL, and each server a name of its own")
+        raise FatalError("give --launch, --shape or at least one URL, and each server a name of its own")
     figures: list[Figures] = []
     _write(arguments.json, figures)  # now, so that a bad path costs no run
     with contextlib.ExitStack() as stack:
-        own = [("samebit", stack.enter_context(launched(arguments.launch))[0])] if arguments.launch else []
-        servers = [Server(name, url, arguments.api_key) for name, url in own + arguments.servers]
+        urls = [*(_launch(arguments, stack) if launches else ()), *(url for _, url in arguments.servers)]
+        servers = [Server(name, url, arguments.api_key) for name, url in zip(names, urls, strict=True)]
         print(HEADING, flush=True)
         for name in arguments.workload or WORKLOADS:
             results = alternate(servers, WORKLOADS[name], arguments.runs, random_ids(arguments.highest_id))
@@ -68,6 +77,18 @@ def alternate(servers: list[Server], workload: Workload, runs: int, ids: Ids) ->
             else:
                 own += [] if warming_up else [measured]
     return results
+
+
+def _launch(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Iterator[str]:
+    """The URL of this samebit, and then each commit's. They run until the stack closes."""
+    commits = [find_commit(revision) for revision in arguments.commit]
+    folder, flags = Path(stack.enter_context(tempfile.TemporaryDirectory())), arguments.launch or []
+    if arguments.shape:
+        model = write_model(read_shape(arguments.shape), folder / "model")
+        flags = [*flags, "--model-path", str(model), "--load-format", "dummy"]
+    yield stack.enter_context(launched(flags))[0]
+    for commit in commits:
+        yield stack.enter_context(launched(flags, python_for(commit, folder / commit.hash)))[0]
 
 
 def _named_url(text: str) -> tuple[str, str]:

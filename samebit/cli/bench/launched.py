@@ -10,9 +10,9 @@ from samebit.base.errors import FatalError
 
 
 @contextlib.contextmanager
-def launched(flags: Sequence[str]) -> Iterator[tuple[str, int]]:
+def launched(flags: Sequence[str], python: str = sys.executable) -> Iterator[tuple[str, int]]:
     """Yields its URL and its process id."""
-    command = [sys.executable, "-P", "-m", "samebit.launch_server", "--port", "0", "--log-level", "warning", *flags]
+    command = [python, "-P", "-m", "samebit.launch_server", "--port", "0", "--log-level", "warning", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None

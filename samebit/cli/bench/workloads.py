@@ -1,4 +1,4 @@
-"""The four workloads. Prompts are random token ids, drawn afresh for each run so that no cache carries over."""
+"""The five workloads. Prompts are random token ids, drawn afresh for each run so that no cache carries over."""
 
 import random
 from collections.abc import Callable
@@ -45,6 +45,10 @@ def _rollout(ids: Ids) -> list[Body]:
     return [_COMMON | sampling | {"prompt": ids(256)} for _ in range(4)]
 
 
+def _long(ids: Ids) -> list[Body]:
+    return [_COMMON | {"prompt": ids(3072), "n": 8, "max_tokens": 256, "temperature": 1, "logprobs": 1}]
+
+
 def _score(ids: Ids) -> list[Body]:
     scoring = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
     contexts = [ids(400) for _ in range(8)]
@@ -55,5 +59,6 @@ WORKLOADS = {
     "single": Workload(_single, concurrency=1),
     "chat": Workload(_chat, concurrency=16),
     "rollout": Workload(_rollout, concurrency=4),
+    "long": Workload(_long, concurrency=1),
     "score": Workload(_score, concurrency=2, counts_prompts=True),
 }
