@@ -151,7 +151,8 @@ class Scheduler:
         if self._routes and entry.routes is not None:
             self._routes.write(sequence.pages, sequence.computed, entry.routes)
         self._apply(sequence, entry.tokens, scores, draws)
-        self._apply_draft(sequence, entry.draft, along_draft)
+        if not sequence.sampler.matcher:
+            self.apply_draft(sequence, entry.draft, along_draft)
 
     def fail(self, sequence: Sequence, reason: str, by_request: bool = False, param: str | None = None) -> None:
         self._outbox.append(Failed(sequence.request_id, sequence.choice, reason, by_request, param))
@@ -242,7 +243,7 @@ class Scheduler:
             self._register(sequence)
             self.policy.enqueue(sequence)
 
-    def _apply_draft(self, sequence: Sequence, draft: list[int], draws: TokenResults) -> None:
+    def apply_draft(self, sequence: Sequence, draft: list[int], draws: TokenResults) -> None:
         """While the guesses were right, each row is the very one that the next step would have computed."""
         for guess, draw in zip(draft, draws, strict=True):
             if sequence not in self.policy.admitted or sequence.tokens[-1] != guess:
@@ -307,6 +308,7 @@ class Scheduler:
 
     def _register(self, sequence: Sequence) -> None:
         self.requests.setdefault(sequence.request_id, {})[sequence.choice] = sequence
+        self.speculator.add(sequence)
 
     def _end(self, sequence: Sequence) -> None:
         """The one way out, for every kind of ending."""

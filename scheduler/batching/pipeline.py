@@ -12,6 +12,7 @@ from typing import Protocol
 
 from samebit.base.faults import log_fault
 from samebit.kernels.interface import TokenResults
+from samebit.scheduler.batching.grammar_drafts import draws_under_grammars
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.batching.step import Step, StepEntry
 from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending, Runner
@@ -30,6 +31,8 @@ class Planner(Protocol):
     def apply_results(
         self, sequence: Sequence, entry: StepEntry, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
     ) -> None: ...
+
+    def apply_draft(self, sequence: Sequence, draft: list[int], draws: TokenResults) -> None: ...
 
     def fail(self, sequence: Sequence, reason: str) -> None: ...
 
@@ -92,13 +95,23 @@ class Pipeline:
         if self._pending is None:
             return
         results, self._pending = self._pending(), None
-        for sequence, entry, *own in self._steps.pop(0).split_results(results):
+        step = self._steps.pop(0)
+        for sequence, entry, *own in step.split_results(results):
             if sequence in self._planner.admitted:  # otherwise it ended meanwhile, or will compute the same again
                 sequence.in_flight -= entry.tokens
                 try:
                     self._planner.apply_results(sequence, entry, *own)
                 except BaseException as error:
                     self._planner.fail(sequence, log_fault(error))
+        if step.grammar_drafts:
+            self._apply_grammar_drafts(step)
+
+    def _apply_grammar_drafts(self, step: Step) -> None:
+        for sequence, guess, draw in draws_under_grammars(step, self._runner, self._planner.admitted):
+            try:
+                self._planner.apply_draft(sequence, [guess], [draw])
+            except BaseException as error:
+                self._planner.fail(sequence, log_fault(error))
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:

@@ -1,43 +1,19 @@
-"""Prompt lookup: guesses that a sequence goes on as it did the last time that it ended in the same tokens.
+"""Speculation: a small step's spare rows go to the likeliest guesses at its choices' next tokens.
 
 A draft only adds rows to a step. Each token is still drawn as it would be without, and a row is used only if the draws
 before it gave the draft's tokens. So speculation changes no bit, at any temperature.
 """
 
-import sys
+import heapq
+from collections.abc import Hashable, Iterator
+from operator import itemgetter
 
 from samebit.scheduler.batching.kv_manager import KVManager
+from samebit.scheduler.batching.lookup import Group, Lookup
 from samebit.scheduler.batching.sequence import Sequence
 
-_SPARE_ROWS = 12  # up to about so many rows, a step mostly waits for the weights, and one more costs little
-_MATCH_LENGTHS = (3, 6, 12)  # a draft is as long as the match that it rests on
-
-
-class _Lookup:
-    def __init__(self) -> None:
-        self._text = ""  # one character per token, for the sake of str's search
-        self._doubt = 0  # how many drafts in a row were wrong from their first token
-        self._last_guess: tuple[int, int] | None = None  # a position, and its token
-
-    def draft(self, tokens: list[int], limit: int) -> list[int]:
-        self._text += "".join(chr(token % sys.maxunicode) for token in tokens[len(self._text) :])
-        if self._last_guess and self._last_guess[0] < len(tokens):  # preemption may have dropped that token's draw
-            position, guess = self._last_guess
-            self._doubt = 0 if tokens[position] == guess else self._doubt + 1
-        source, length = self._longest_match()
-        # A guess is made and judged even while it is not trusted, so that trust can return at no cost.
-        self._last_guess = (len(tokens), tokens[source]) if length else None
-        period = len(tokens) - source
-        return [tokens[source + i % period] for i in range(min(length >> self._doubt, limit))]
-
-    def _longest_match(self) -> tuple[int, int]:
-        """Where the latest one ends, and its length."""
-        text, match = self._text, (0, 0)
-        for length in _MATCH_LENGTHS:
-            if (start := text.rfind(text[-length:], 0, -1)) < 0:
-                break
-            match = start + length, length
-        return match
+_MOST_ROWS = 12  # up to about so many rows, a step mostly waits for the weights, and one more costs little
+_STEP_COST = 8  # of that wait, in such rows
 
 
 class Speculator:
@@ -48,24 +24,51 @@ class Speculator:
         self.accepted = 0
         self._kv_manager = kv_manager
         self._enabled = enabled
-        self._lookups: dict[Sequence, _Lookup] = {}
+        self._lookups: dict[Sequence, Lookup] = {}
+        self._groups: dict[Hashable, Group] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        if not self._enabled:
+            return
+        # A choice's speed tells of its group's outputs, so requests share a group only where they share cached pages.
+        key = sequence.namespace if self._kv_manager.caching else sequence.request_id, sequence.prompt
+        group = self._groups.setdefault(key, Group(key))
+        group.open += 1
+        self._lookups[sequence] = Lookup(sequence, group)
 
     def drafts(self, plan: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """For a step that has rows to spare. The sequences get the pages for them."""
-        share = _SPARE_ROWS // len(plan) - 1
-        if not (self._enabled and share > 0 and all(sequence.decoding for sequence in plan)):
+        if not self._enabled or (spare := _MOST_ROWS - sum(plan.values())) <= 0:
             return {}
-        drafts = {}
-        for sequence in plan:
-            # Trying out a draft on a matcher could change when it reaches llguidance's limits.
-            if sequence.request.grammar is None:
-                lookup = self._lookups.setdefault(sequence, _Lookup())
-                awaited = int(sequence.awaits_token)  # the first guess is for that one, which has its row already
-                draft = lookup.draft(sequence.tokens, min(share + awaited, sequence.tokens_left - 1))[awaited:]
-                if draft and self._kv_manager.reserve(sequence, spare=len(plan), ahead=len(draft)):
-                    drafts[sequence] = draft
-                    self.drafted += len(draft)
+        wanted: dict[Sequence, list[int]] = {}
+        for _, sequence, token in heapq.nlargest(spare, self._guesses(plan, spare), key=itemgetter(0)):
+            wanted.setdefault(sequence, []).append(token)  # in order, since a draft's chances only fall
+        reserve = self._kv_manager.reserve
+        drafts = {one: draft for one, draft in wanted.items() if reserve(one, spare=len(plan), ahead=len(draft))}
+        self.drafted += sum(map(len, drafts.values()))
         return drafts
 
     def forget(self, sequence: Sequence) -> None:
-        self._lookups.pop(sequence, None)
+        if not (lookup := self._lookups.pop(sequence, None)):
+            return
+        group = lookup.group
+        group.open -= 1
+        if not group.open:
+            del self._groups[group.key]
+        elif not sequence.in_prompt:
+            group.keep(sequence)
+
+    def _guesses(self, plan: dict[Sequence, int], spare: int) -> Iterator[tuple[float, Sequence, int]]:
+        """Those that are worth a row, with their chances. A right one saves a row, and its choice's share of a step."""
+        least_chance = 1 / (1 + _STEP_COST / len(plan))
+        lookups = {sequence: self._lookups[sequence] for sequence in plan if sequence.decoding}
+        for lookup in lookups.values():
+            lookup.catch_up()
+        for sequence, lookup in lookups.items():
+            awaited = int(sequence.awaits_token)  # the first guess is for that one, which has its row already
+            guesses = lookup.guesses(lookups.values(), min(spare + awaited, sequence.tokens_left - 1))
+            for number, (token, chance) in enumerate(guesses):
+                if chance < least_chance:
+                    break
+                if number >= awaited:
+                    yield chance, sequence, token

@@ -39,6 +39,7 @@ class Step:
     def __init__(self, copies: list[PageCopy]) -> None:
         self.forward = Forward(copies)
         self.entries: dict[Sequence, StepEntry] = {}
+        self.grammar_drafts: dict[Sequence, tuple[int, list[int]]] = {}  # with each one's first wanted row
         self._rows = 0
         self._began = time.monotonic()
         self._matchers: dict[Sequence, Matcher] = {}  # of those that draw
@@ -93,7 +94,9 @@ class Step:
             if entry.drawing:
                 draws += sequence.sampler.draws(row, sequence.seeds)
             entry.scores, entry.draws = slice(first_score, len(scores)), slice(first_draw, len(draws))
-            if entry.draft:
+            if entry.draft and sequence.sampler.matcher:  # its masks are not known yet
+                self.grammar_drafts[sequence], queries.kept_rows = (row + 1, entry.draft), len(self.forward.wanted)
+            elif entry.draft:
                 draws += sequence.sampler.draws_along(entry.draft, row + 1, *sequence.seeds)
         return queries
 

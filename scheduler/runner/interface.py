@@ -42,6 +42,7 @@ class LogitQueries:
 
     scores: list[Score] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
+    kept_rows: int = 0  # if further queries may follow: the number of wanted rows, whose logits are then kept
 
 
 class Results(NamedTuple):

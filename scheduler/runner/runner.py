@@ -48,6 +48,7 @@ class ModelRunner:
         self.fingerprinter = Fingerprinter(self.layout, kind, self.shard.parameters.hasher.hashes())
         check_ranks_agree(self.fingerprinter.fingerprint(), ranks)
         self._shards: Shard | Leader = self.shard
+        self._kept_logits: dict[int, Array] = {}  # of the last forward pass, by each slice's first row
 
         most_rows = device.prefill_budget + settings.max_running_requests
         pages, sliding, states = self._size_pools(config, settings, ranks, most_rows)
@@ -91,6 +92,7 @@ class ModelRunner:
             self._shards.write(store, places, contents)
 
     def release_pool(self) -> None:
+        self._kept_logits.clear()
         self._shards.release_pool()
 
     def restore_pool(self) -> None:
@@ -107,15 +109,23 @@ class ModelRunner:
         # All inputs are made before any is used, so that they reach the device in one upload.
         slices = list(self._slices(queries)) if queries.scores or queries.draws else []
         prepared = shards.prepare(forward.spans, forward.wanted) if forward.spans else None
-        results = [query(shards.logits(rows.start, rows.stop)) for rows, query in slices]
+        results = [query(self._logits(rows, keep=queries.kept_rows > 0)) for rows, query in slices]
         if prepared:
+            self._kept_logits.clear()
             prepared.batch.fill(results)
             shards.forward(prepared)
         return lambda: _joined(results, routes)
 
+    def _logits(self, rows: slice, keep: bool) -> Array:
+        if not keep:
+            return self._shards.logits(rows.start, rows.stop)
+        if rows.start not in self._kept_logits:
+            self._kept_logits[rows.start] = self._shards.logits(rows.start, rows.stop)
+        return self._kept_logits[rows.start]
+
     def _slices(self, queries: LogitQueries) -> Iterator[tuple[slice, Callable[[Array], QueryResults]]]:
         """Logits exist for only so many rows at once, however long a scored prompt is."""
-        count = 1 + max(kind[-1].row for kind in (queries.scores, queries.draws) if kind)
+        count = queries.kept_rows or 1 + max(kind[-1].row for kind in (queries.scores, queries.draws) if kind)
         for first in range(0, count, self.device.logit_rows):
             rows = slice(first, min(count, first + self.device.logit_rows))
             yield rows, self.device.kernels.query(_within(rows, queries.scores), _within(rows, queries.draws))

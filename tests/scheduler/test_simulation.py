@@ -11,10 +11,12 @@ from collections import Counter
 import pytest
 
 from samebit.protocol.commands import Continue, Pause, ReleaseMemory, ResumeMemory
+from samebit.scheduler.batching.grammar_drafts import draws_under_grammars
 from samebit.scheduler.batching.recurrent import RecurrentKVManager
 from samebit.scheduler.kv_cache.hybrid_cache import HybridCache
 
 from support.adapters import load_scripted
+from support.drafts import KINDS, count_accepted_guesses
 from support.requests import command, weights
 from support.scripted import Ring, ScriptedRunner
 from support.simulation import CURSED, Reader, random_request
@@ -45,6 +47,7 @@ async def simulate(seed, seen, model):
     )
     for name in "123" * adapted:
         await command(ring, load_scripted(name, int(name)))
+    count_accepted_guesses(ring, seen)
     compute, evict = ring.runner._compute, ring.scheduler.kv_manager.cache.evict
 
     def compute_or_raise(forward, drawn):
@@ -82,7 +85,7 @@ async def simulate(seed, seen, model):
     for reader in readers:
         async with reader.stack:
             await reader.check(seen)
-    seen.update(preempted=ring.manager.load.preemptions, guessed=ring.manager.load.accepted_tokens)
+    seen.update(preempted=ring.manager.load.preemptions)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +106,7 @@ async def test_each_request_gets_its_solo_answer_or_an_error(first, model, caplo
             raise
     assert {record.getMessage().split()[-1] for record in caplog.records} == {"ValueError"}
     assert (bool(seen.pop("lost a slot", 0)), bool(seen.pop("updated", 0))) == (model != "plain", model == "recurrent")
-    assert set(+seen) == {"stop", "length", "abort", "failed", "evicted", "preempted", "guessed", "late", "routed"}
+    assert set(+seen) == {"stop", "length", "abort", "failed", "evicted", "preempted", "late", "routed", *KINDS}
 
 
 def overwrite_the_accepted_state(monkeypatch):
@@ -152,4 +155,16 @@ async def test_a_stale_state_shows_in_the_answers(plant, monkeypatch, caplog):
     with pytest.raises(AssertionError) as failure:
         for seed in range(8):
             await simulate(seed, Counter(), "recurrent")
+    assert "check" in [entry.name for entry in failure.traceback]
+
+
+async def test_a_grammars_draft_on_the_wrong_rows_shows_in_the_answers(monkeypatch, caplog):
+    def a_row_early(step, *arguments):
+        step.grammar_drafts = {sequence: (row - 1, draft) for sequence, (row, draft) in step.grammar_drafts.items()}
+        return draws_under_grammars(step, *arguments)
+
+    monkeypatch.setattr("samebit.scheduler.batching.pipeline.draws_under_grammars", a_row_early)
+    with pytest.raises(AssertionError) as failure:
+        for seed in range(8):
+            await simulate(seed, Counter(), "plain")
     assert "check" in [entry.name for entry in failure.traceback]

@@ -257,6 +257,8 @@ def check_invariants(scheduler):
         _check_windows(memory, policy.admitted, nodes, scheduler._runner.info.sliding)
     assert policy.waiting_tokens == sum(len(sequence.tokens) for sequence in policy.waiting)
     assert set(scheduler.speculator._lookups) <= {*policy.admitted, *policy.waiting}
+    groups = Counter(lookup.group for lookup in scheduler.speculator._lookups.values())
+    assert groups == {group: group.open for group in scheduler.speculator._groups.values()}
     assert sum(policy.count_choices()) == sum(sequence.choices for sequence in [*policy.admitted, *policy.waiting])
     assert {s for live in scheduler.requests.values() for s in live.values()} == {*policy.admitted, *policy.waiting}
 

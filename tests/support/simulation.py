@@ -11,6 +11,7 @@ from samebit.tokenizer_manager.stream import merge
 from support.requests import alone, check_ranges, expected_routes, request, tokens
 
 CURSED = 255  # the model raises on any step that reads this token at the start of a prompt
+GRAMMAR = Grammar({"answer": Format("regex", "[a-z€]{5,10}(012[34]5){2,5}", "regex")})  # its end can be guessed
 
 
 def random_request(rng, label, routed, adapter):
@@ -23,7 +24,7 @@ def random_request(rng, label, routed, adapter):
             {"stop": ("a", "e", "ti", "weed"), "ignore_eos": rng.random() < 0.5},
             {"allowed_token_ids": (97, 98), "logit_bias": ((97, 4.0),)},  # which speculation guesses at
             {"frequency_penalty": 0.5, "top_k": 5, "logprobs_mode": "processed"},
-            {"grammar": Grammar({"answer": Format("regex", "[a-z€]{5,30}", "regex")}), "ignore_eos": False},
+            {"grammar": GRAMMAR, "ignore_eos": False},
             {},
         ]
     )
