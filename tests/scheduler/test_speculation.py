@@ -163,6 +163,21 @@ async def test_a_matcher_sees_the_same_tokens_with_and_without(overlap, late, mo
     assert ring.scheduler.speculator.drafted > ring.scheduler.speculator.accepted > 15
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_a_fault_in_a_grammars_further_draws_costs_only_the_draft(overlap, caplog):
+    ring, sent = speculating(overlap=overlap), request(grammar=regex("([ab]0123){99}"), max_tokens=40)
+    submit = ring.runner.submit
+
+    def submit_or_raise(queries, forward):
+        if queries.kept_rows and queries.draws[0].row == 2:
+            raise ValueError
+        return submit(queries, forward)
+
+    ring.runner.submit = submit_or_raise
+    assert await outputs(ring, sent) == await outputs(Ring(), sent)
+    assert caplog.records and ring.scheduler.speculator.accepted
+
+
 @pytest.mark.parametrize(("overlap", "logit_rows"), [(False, 64), (True, 5)])
 async def test_a_real_model_under_a_grammar_computes_each_logit_once(tmp_path, overlap, logit_rows):
     folder, answers, asked = str(save(tiny_llama(vocab_size=VOCAB_SIZE), tmp_path)), [], Counter()
