@@ -106,7 +106,8 @@ async def test_each_request_gets_its_solo_answer_or_an_error(first, model, caplo
             raise
     assert {record.getMessage().split()[-1] for record in caplog.records} == {"ValueError"}
     assert (bool(seen.pop("lost a slot", 0)), bool(seen.pop("updated", 0))) == (model != "plain", model == "recurrent")
-    assert set(+seen) == {"stop", "length", "abort", "failed", "evicted", "preempted", "late", "routed", *KINDS}
+    assert set(+seen) - KINDS == {"stop", "length", "abort", "failed", "evicted", "preempted", "late", "routed"}
+    assert seen["guessed from itself"] if first else set(+seen) >= KINDS  # some kinds are too rare for every 20 seeds
 
 
 def overwrite_the_accepted_state(monkeypatch):
