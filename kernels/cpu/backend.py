@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samebit.base.errors import FatalError
-from samebit.base.generation import Logprobs, Support, TokenResult
+from samebit.base.generation import Support, TokenResult
 from samebit.kernels.cpu.float_mode import in_default_float_mode
 from samebit.kernels.cpu.low_rank import LowRank
 from samebit.kernels.interface import (
@@ -84,6 +84,8 @@ class _Batch:
         self._spans = spans
 
     def fill(self, results: list[QueryResults]) -> None:
+        if not results:
+            return
         drawn, row = [token for part in results for token in part.tokens], 0
         for span in self._spans:
             if span.drawn is not None:
@@ -272,10 +274,10 @@ class CpuKernels:
         return lambda logits: _QueryResults(self.score(logits, scores), self.sample(logits, draws))
 
     def score(self, logits: Array, queries: list[Score]) -> TokenResults:
-        return [fields and TokenResult(*fields) for fields in self._native.score(self._context, logits, queries)]
+        return cast(TokenResults, self._native.score(self._context, logits, queries, TokenResult, Support))
 
     def sample(self, logits: Array, draws: list[Draw]) -> TokenResults:
-        return [fields and _drawn(*fields) for fields in self._native.sample(self._context, logits, draws)]
+        return cast(TokenResults, self._native.sample(self._context, logits, draws, TokenResult, Support))
 
     def limits(self, size: int) -> tuple[float, float, float]:
         """The most bytes per second from `size` bytes of memory, and operations per second for matmul and attention."""
@@ -295,18 +297,6 @@ class CpuKernels:
     def _norm(self, weight: Weights, bias: Weights, epsilon: float, centred: bool, first: int) -> Norm:
         values = _floats(weight).tolist(), _floats(bias).tolist()
         return cast(Norm, self._native.Norm(self._context, *values, epsilon, centred, weight.shape[-1], first))
-
-
-def _drawn(
-    token: int,
-    logprob: float | None,
-    rank: int,
-    alternatives: Logprobs,
-    listed: Logprobs,
-    entropy: float | None,
-    support: tuple[bytes, float, bytes] | None,
-) -> TokenResult:
-    return TokenResult(token, logprob, rank, alternatives, listed, entropy, support and Support(*support))
 
 
 @in_default_float_mode

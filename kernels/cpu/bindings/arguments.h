@@ -7,6 +7,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "../matrices.h"
 
 namespace nb = nanobind;
@@ -56,6 +58,24 @@ Result new_rows(size_t rows, size_t columns) { return new_array<float>(rows, col
 
 template <class T>
 T field(nb::handle object, const char* name) {
+  return nb::cast<T>(object.attr(name));
+}
+
+template <size_t SIZE>
+struct Name {
+  constexpr Name(const char (&name)[SIZE]) { std::copy_n(name, SIZE, letters); }
+  char letters[SIZE];
+};
+
+// A field's name as a Python string that is made only once. Making it takes longer than reading the field.
+template <Name NAME>
+nb::handle operator""_name() {
+  static nb::handle interned = PyUnicode_InternFromString(NAME.letters);
+  return interned;
+}
+
+template <class T>
+T field(nb::handle object, nb::handle name) {
   return nb::cast<T>(object.attr(name));
 }
 

@@ -37,51 +37,55 @@ const uint8_t* read_mask(nb::handle bits, size_t vocabulary) {
 }
 
 Score read_score(nb::handle item, int vocabulary) {
-  Report report = checked_report(field<int>(item, "alternatives"), field<std::vector<int>>(item, "listed"),
-                                 field<bool>(item, "entropy"), vocabulary);
-  Score query{field<int>(item, "row"), field<int>(item, "token"), std::move(report), field<float>(item, "temperature"),
-              read_tokens(item.attr("support"), vocabulary)};
+  Report report = checked_report(field<int>(item, "alternatives"_name), field<std::vector<int>>(item, "listed"_name),
+                                 field<bool>(item, "entropy"_name), vocabulary);
+  Score query{field<int>(item, "row"_name), field<int>(item, "token"_name), std::move(report),
+              field<float>(item, "temperature"_name), read_tokens(item.attr("support"_name), vocabulary)};
   require(within(query.token, vocabulary), "a token is outside the vocabulary");
   require(query.temperature > 0, "the temperature is out of range");
   return query;
 }
 
 Draw read_draw(nb::handle item, int vocabulary) {
-  nb::object params = item.attr("params");
-  auto mode = field<std::string>(params, "logprobs_mode");
+  nb::object params = item.attr("params"_name);
+  auto mode = field<std::string>(params, "logprobs_mode"_name);
   Draw draw{
-      .row = field<int>(item, "row"),
-      .seed = field<uint64_t>(item, "seed"),
-      .context_hash = field<uint64_t>(item, "context_hash"),
-      .temperature = field<float>(params, "temperature"),
-      .top_p = field<float>(params, "top_p"),
-      .min_p = field<float>(params, "min_p"),
-      .top_k = field<int>(params, "top_k"),
-      .repetition_penalty = field<float>(params, "repetition_penalty"),
-      .frequency_penalty = field<float>(params, "frequency_penalty"),
-      .presence_penalty = field<float>(params, "presence_penalty"),
-      .bias = read_per_token(item.attr("bias"), vocabulary),
-      .history = read_per_token(item.attr("history"), vocabulary),
-      .allowed = read_mask(item.attr("allowed"), vocabulary),
+      .row = field<int>(item, "row"_name),
+      .seed = field<uint64_t>(item, "seed"_name),
+      .context_hash = field<uint64_t>(item, "context_hash"_name),
+      .temperature = field<float>(params, "temperature"_name),
+      .top_p = field<float>(params, "top_p"_name),
+      .min_p = field<float>(params, "min_p"_name),
+      .top_k = field<int>(params, "top_k"_name),
+      .repetition_penalty = field<float>(params, "repetition_penalty"_name),
+      .frequency_penalty = field<float>(params, "frequency_penalty"_name),
+      .presence_penalty = field<float>(params, "presence_penalty"_name),
+      .bias = read_per_token(item.attr("bias"_name), vocabulary),
+      .history = read_per_token(item.attr("history"_name), vocabulary),
+      .allowed = read_mask(item.attr("allowed"_name), vocabulary),
       .mode = mode == "raw"        ? LogprobsMode::raw
               : mode == "tempered" ? LogprobsMode::tempered
                                    : LogprobsMode::processed,
       .report = std::nullopt,
-      .support = field<bool>(params, "return_sampling_mask"),
-      .support_logprobs = field<bool>(params, "return_support_logprobs"),
+      .support = field<bool>(params, "return_sampling_mask"_name),
+      .support_logprobs = field<bool>(params, "return_support_logprobs"_name),
   };
-  auto alternatives = field<std::optional<int>>(params, "logprobs");
-  if (bool entropy = field<bool>(params, "return_entropy"); alternatives || entropy)
-    draw.report =
-        checked_report(alternatives.value_or(0), field<std::vector<int>>(params, "listed_tokens"), entropy, vocabulary);
+  auto alternatives = field<std::optional<int>>(params, "logprobs"_name);
+  if (bool entropy = field<bool>(params, "return_entropy"_name); alternatives || entropy)
+    draw.report = checked_report(alternatives.value_or(0), field<std::vector<int>>(params, "listed_tokens"_name),
+                                 entropy, vocabulary);
   require(draw.temperature >= 0, "the temperature is out of range");
   return draw;
 }
 
 nb::tuple to_python(const std::vector<Candidate>& candidates) {
-  nb::list pairs;
-  for (auto [token, logprob] : candidates) pairs.append(nb::make_tuple(token, logprob));
-  return nb::tuple(pairs);
+  auto pairs = nb::steal<nb::tuple>(PyTuple_New(candidates.size()));
+  if (!pairs.is_valid()) throw nb::python_error();
+  for (size_t i = 0; i < candidates.size(); i++) {
+    auto [token, logprob] = candidates[i];
+    PyTuple_SetItem(pairs.ptr(), i, nb::make_tuple(token, logprob).release().ptr());
+  }
+  return pairs;
 }
 
 template <class Item>
@@ -89,22 +93,21 @@ nb::bytes packed(const std::vector<Item>& items) {
   return nb::bytes(items.data(), items.size() * sizeof(Item));
 }
 
-nb::object to_python(const std::optional<Support>& support) {
-  if (!support) return nb::none();
-  return nb::make_tuple(packed(support->tokens), support->logprob, packed(support->logprobs));
-}
-
-nb::object to_python(const std::optional<TokenResult>& result) {
+// `make_result` and `make_support` are Python's classes of those names.
+nb::object to_python(const std::optional<TokenResult>& result, nb::handle make_result, nb::handle make_support) {
   if (!result) return nb::none();
-  return nb::make_tuple(result->token, result->logprob, result->rank, to_python(result->alternatives),
-                        to_python(result->listed), result->entropy, to_python(result->support));
+  const auto& kept = result->support;
+  nb::object support = kept ? make_support(packed(kept->tokens), kept->logprob, packed(kept->logprobs)) : nb::none();
+  return make_result(result->token, result->logprob, result->rank, to_python(result->alternatives),
+                     to_python(result->listed), result->entropy, support);
 }
 
 // Runs `kernel` on the row of logits that each query names.
 template <auto read, auto kernel>
-nb::list pick_all(Context& context, Rows logits, nb::list items) {
+nb::list pick_all(Context& context, Rows logits, nb::list items, nb::handle make_result, nb::handle make_support) {
   int vocabulary = logits.shape(1);
   std::vector<decltype(read(items, 0))> queries;
+  queries.reserve(items.size());
   for (nb::handle item : items) {
     queries.push_back(read(item, vocabulary));
     require(within(queries.back().row, logits.shape(0)), "a row is outside the logits");
@@ -114,7 +117,7 @@ nb::list pick_all(Context& context, Rows logits, nb::list items) {
     results[i] = kernel(logits.data() + size_t(queries[i].row) * vocabulary, vocabulary, queries[i]);
   });
   nb::list list;
-  for (const auto& result : results) list.append(to_python(result));
+  for (const auto& result : results) list.append(to_python(result, make_result, make_support));
   return list;
 }
 
