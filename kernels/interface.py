@@ -50,7 +50,7 @@ Activation = Literal["none", "gelu", "exact_gelu", "sigmoid", "silu", "gated_sil
 """
 
 
-class Span(msgspec.Struct):
+class Span(msgspec.Struct, gc=False):
     """Consecutive tokens of one sequence, from position `start`."""
 
     tokens: Sequence[int]
@@ -76,7 +76,7 @@ class Score(msgspec.Struct):
     support: NDArray[np.int32] | None = None  # all other tokens are masked
 
 
-class Draw(msgspec.Struct):
+class Draw(msgspec.Struct, gc=False):
     """Asks for a token from one row of logits. The result is a pure function of that row and these fields.
 
     The steps, in order: bias, mask, penalties, temperature, min_p, top_k, top_p.

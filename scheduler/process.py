@@ -16,6 +16,7 @@ from samebit.scheduler.scheduler import Scheduler
 from samebit.scheduler.startup import give_up, reporting_rank, reporting_startup, start_runner
 
 _WORKER_POLL = 0.002  # seconds
+_YOUNG_OBJECTS = 20_000  # more than a step makes and frees, so that no collection walks those
 
 
 def main() -> None:
@@ -31,6 +32,7 @@ def main() -> None:
         except FatalError as error:  # of an adapter, or of the transport's port
             give_up(link.send, str(error))
         gc.freeze()  # otherwise each full collection walks all that was imported
+        gc.set_threshold(_YOUNG_OBJECTS)
         runner.heartbeat = beat = Heartbeat("scheduler", link.send)
         while True:
             beat()

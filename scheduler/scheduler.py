@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import TypeGuard
 
 from samebit.base.errors import InvalidRequest
 from samebit.base.faults import log_fault
@@ -45,7 +44,7 @@ from samebit.scheduler.grammar.compiler import CompiledGrammar, GrammarCompiler
 from samebit.scheduler.grammar.interface import Refusal, Workers
 from samebit.scheduler.grammar.workers import WorkerProcesses
 from samebit.scheduler.kv_cache.route_store import RouteStore
-from samebit.scheduler.runner.interface import Runner
+from samebit.scheduler.runner.interface import Results, Runner
 from samebit.scheduler.sampling.sampler import SamplingRules
 from samebit.scheduler.transfer.interface import Transport
 from samebit.scheduler.transfer.peers import Peers
@@ -53,6 +52,7 @@ from samebit.scheduler.transfer.prefixes import Prefixes
 from samebit.scheduler.transfer.replication import Replication
 
 _DECODING_CONTEXT = 8  # how many of the prompt's last tokens the detokenizer gets
+_NO_DRAFT: list[int] = []
 
 
 class Scheduler:
@@ -142,16 +142,19 @@ class Scheduler:
         for sequence, tokens in plan.items():
             if sequence.first_ran is None:
                 sequence.first_ran = self._clock()
-            step.add(sequence, tokens, drafts.get(sequence, []), previous)
+            step.add(sequence, tokens, drafts.get(sequence, _NO_DRAFT), previous)
         return step
 
-    def apply_results(
-        self, sequence: Sequence, entry: StepEntry, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
-    ) -> None:
-        if self._routes and entry.routes is not None:
-            self._routes.write(sequence.pages, sequence.computed, entry.routes)
-        self._apply(sequence, entry.tokens, scores, draws)
-        self._apply_draft(sequence, entry.draft, along_draft)
+    def apply_results(self, sequence: Sequence, entry: StepEntry, results: Results) -> None:
+        assert entry.draws is not None
+        scores, draws, routes = results
+        if routes is not None and self._routes:
+            end = entry.row + entry.tokens + len(entry.draft)
+            self._routes.write(sequence.pages, sequence.computed, routes[entry.row : end])
+        self._apply(sequence, entry.tokens, scores[entry.scores], draws[entry.draws])
+        if entry.draft:
+            first = entry.draws.stop
+            self._apply_draft(sequence, entry.draft, draws[first : first + len(entry.draft)])
 
     def fail(self, sequence: Sequence, reason: str, by_request: bool = False, param: str | None = None) -> None:
         self._outbox.append(Failed(sequence.request_id, sequence.choice, reason, by_request, param))
@@ -245,44 +248,47 @@ class Scheduler:
     def _apply_draft(self, sequence: Sequence, draft: list[int], draws: TokenResults) -> None:
         """While the guesses were right, each row is the very one that the next step would have computed."""
         for guess, draw in zip(draft, draws, strict=True):
-            if sequence not in self.policy.admitted or sequence.tokens[-1] != guess:
+            if not sequence.admitted or sequence.tokens[-1] != guess:
                 return
             self.speculator.accepted += 1
             self._apply(sequence, 1, [], [draw])
 
     def _apply(self, sequence: Sequence, tokens: int, scores: TokenResults, draws: TokenResults) -> None:
-        if not (_all_finite(scores) and _all_finite(draws)):
+        if not (all(draws) and all(scores)):
             cause = sequence.sampler.dead_end() or Refusal("the logits are NaN", by_request=False)
             return self.fail(sequence, f"choice {sequence.choice}: {cause.reason}", cause.by_request, cause.param)
-        sequence.scores += scores
+        finite: list[TokenResult] = draws  # type: ignore[assignment]
+        sequence.scores += scores  # type: ignore[arg-type]
         self.kv_manager.advance(sequence, tokens)
-        if sequence.uncomputed:
+        if (computed := sequence.computed) < len(sequence.tokens):
             return
-        last = sequence.computed - 1
-        if sequence.in_prompt:
-            assert sequence.first_ran is not None
-            version, fingerprint = origin(self.adapter_of.get(sequence.request_id), self.control.state)
-            self._outbox.append(
-                Prefilled(
-                    request=sequence.request_id,
-                    first_choice=sequence.choice,
-                    choices=sequence.choices,
-                    last_tokens=sequence.prompt[-_DECODING_CONTEXT:],
-                    cached_tokens=sequence.cached_tokens or 0,
-                    scores=tuple(sequence.scores[sequence.request.params.prompt_logprobs_start :]),
-                    weight_version=version,
-                    fingerprint=fingerprint,
-                    seconds=self._clock() - sequence.first_ran,
-                    routes=self._routes_of(sequence, 0, last),
-                )
-            )
-            sequence.scores = []  # or recomputing it under other weights would put them in the cache
-        routes = self._routes_of(sequence, last, last + 1)
-        # The siblings go first, since the sequence's own token may end it and free the pages that they share.
-        if len(draws) > 1:
-            self._fork(sequence, draws[1:], routes)
-        if not draws or not self._append(sequence, draws[0], routes):
+        routes = self._routes_of(sequence, computed - 1, computed) if self._routes else None
+        if computed == sequence.given:
+            self._end_prompt(sequence)
+            # The siblings go first, since the sequence's own token may end it and free the pages that they share.
+            if len(finite) > 1:
+                self._fork(sequence, finite[1:], routes)
+        if not finite or not self._append(sequence, finite[0], routes):
             self._end(sequence)
+
+    def _end_prompt(self, sequence: Sequence) -> None:
+        assert sequence.first_ran is not None
+        version, fingerprint = origin(self.adapter_of.get(sequence.request_id), self.control.state)
+        self._outbox.append(
+            Prefilled(
+                request=sequence.request_id,
+                first_choice=sequence.choice,
+                choices=sequence.choices,
+                last_tokens=sequence.prompt[-_DECODING_CONTEXT:],
+                cached_tokens=sequence.cached_tokens or 0,
+                scores=tuple(sequence.scores[sequence.request.params.prompt_logprobs_start :]),
+                weight_version=version,
+                fingerprint=fingerprint,
+                seconds=self._clock() - sequence.first_ran,
+                routes=self._routes_of(sequence, 0, sequence.computed - 1),
+            )
+        )
+        sequence.scores = []  # or recomputing it under other weights would put them in the cache
 
     def _routes_of(self, sequence: Sequence, start: int, end: int) -> bytes | None:
         if not (self._routes and sequence.request.params.return_routed_experts):
@@ -290,19 +296,30 @@ class Scheduler:
         return self._routes.read(sequence.pages, max(start, sequence.first_routed), end)
 
     def _fork(self, sequence: Sequence, draws: list[TokenResult], routes: bytes | None) -> None:
-        for sibling, draw in zip(sequence.siblings(len(draws), self.order), draws, strict=True):
+        for sibling, draw in zip(sequence.fork(self.order), draws, strict=True):
             if self._append(sibling, draw, routes):
                 self._register(sibling)
                 self.policy.fork(sequence, sibling)
 
     def _append(self, sequence: Sequence, result: TokenResult, routes: bytes | None) -> bool:
         """Returns whether the choice goes on."""
-        position = len(sequence.sampler.output)
+        request, position = sequence.request_id, len(sequence.sampler.output)
         sequence.tokens.append(result.token)
         finish_reason = sequence.sampler.accept(result.token)
-        version, fingerprint = origin(self.adapter_of.get(sequence.request_id), self.control.state)
-        made_by = version, sequence.stale_kv, fingerprint, routes
-        self._outbox.append(Sampled(sequence.request_id, sequence.choice, position, result, finish_reason, *made_by))
+        version, fingerprint = origin(self.adapter_of.get(request), self.control.state)
+        self._outbox.append(
+            Sampled(
+                request,
+                sequence.choice,
+                position,
+                result,
+                finish_reason,
+                version,
+                sequence.stale_kv,
+                fingerprint,
+                routes,
+            )
+        )
         return finish_reason is None
 
     def _register(self, sequence: Sequence) -> None:
@@ -345,7 +362,3 @@ def _kv_manager_for(info: RunnerInfo, caching: bool) -> KVManager:
     if info.states:
         return RecurrentKVManager(info.kv_pages, caching, info.states)
     return SlidingKVManager(info.kv_pages, caching, info.sliding) if info.sliding else KVManager(info.kv_pages, caching)
-
-
-def _all_finite(results: TokenResults) -> TypeGuard[list[TokenResult]]:
-    return None not in results

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from samebit.base.integers import ceil_div
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.batching.sequence import Sequence
-from samebit.scheduler.kv_cache.pages import PagePool
+from samebit.scheduler.kv_cache.pages import PagePool, page_table
 from samebit.scheduler.kv_cache.radix_cache import Node, RadixCache, Scoring, common_length
 from samebit.scheduler.runner.interface import PageCopy
 
@@ -66,7 +66,7 @@ class KVManager:
         sequence.computed = self.look_up(sequence)
         sequence.path, sequence.match = self._usable(sequence), []
         self.cache.hold(sequence.path)
-        sequence.pages = [node.page for node in sequence.path]
+        sequence.pages = page_table(node.page for node in sequence.path)
 
     def reserve(self, sequence: Sequence, spare: int = 0, ahead: int = 0) -> bool:
         """Makes room to write the sequence's tokens and `ahead` more, unless that leaves under `spare` pages."""
@@ -77,7 +77,9 @@ class KVManager:
             source, pages[writing] = pages[writing], self._allocate()
             self._copies.append(PageCopy(source, pages[writing]))
             self.pool.release(source)
-        pages += [self._allocate() for _ in range(missing)]
+        for _ in range(missing):
+            pages.append(self._allocate())
+        sequence.reserved = min(writing + 1, len(pages)) * PAGE_SIZE
         return True
 
     def begin_step(
@@ -92,19 +94,15 @@ class KVManager:
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Records that `tokens` more positions ran, and publishes the pages and scores that they completed."""
-        first_page = sequence.computed // PAGE_SIZE
-        sequence.computed += tokens
-        if not self.caching or sequence.stale_kv:
-            return
-        for number in range(len(sequence.path), sequence.computed // PAGE_SIZE):
-            node = self.cache.extend(sequence.path, sequence.namespace, sequence.tokens, sequence.pages[number])
-            sequence.path.append(node)
-            sequence.pages[number] = node.page
-        self._write_scores(sequence, first_page)
+        start = sequence.computed
+        sequence.computed = end = start + tokens
+        if end <= sequence.given or end % PAGE_SIZE < tokens:  # within a page, a decode completes nothing
+            self._publish(sequence, start)
 
     def share(self, sequence: Sequence, sibling: Sequence) -> None:
         """Lets `sibling` read the sequence's pages. Whoever writes to the last, partial one copies it first."""
-        sibling.pages, sibling.path, sibling.computed = list(sequence.pages), list(sequence.path), sequence.computed
+        sibling.pages, sibling.path, sibling.computed = sequence.pages[:], list(sequence.path), sequence.computed
+        sequence.reserved = 0
         for page in sibling.pages:
             self.pool.hold(page)
 
@@ -112,14 +110,14 @@ class KVManager:
         for page in reversed(sequence.pages[len(sequence.path) :]):
             self.pool.release(page)
         self.cache.release(sequence.path)
-        sequence.pages, sequence.path, sequence.computed, sequence.in_flight = [], [], 0, 0
-        sequence.stale_kv = False
+        sequence.pages, sequence.path, sequence.computed, sequence.in_flight = page_table(), [], 0, 0
+        sequence.reserved, sequence.stale_kv = 0, False
 
     def outdate(self, holders: Iterable[Sequence]) -> None:
         """The weights change. These sequences, the only ones with pages, keep them for themselves."""
         self.cache.clear()
         for sequence in holders:
-            sequence.path, sequence.stale_kv = [], True
+            sequence.path, sequence.stale_kv, sequence.reserved = [], True, 0
 
     def slots_to_resume(self, path: list[Node], length: int) -> list[int]:
         """Which nodes' slots a sequence of this length would start from, by their places in its cached `path`."""
@@ -152,6 +150,16 @@ class KVManager:
 
     def adopt_slots(self, nodes: list[Node], fill: Callable[[list[int]], None]) -> None:
         """The same for some nodes' slots, if the model has a second pool."""
+
+    def _publish(self, sequence: Sequence, start: int) -> None:
+        """Gives the cache the pages and scores that the sequence has completed since this position."""
+        if not self.caching or sequence.stale_kv:
+            return
+        for number in range(len(sequence.path), sequence.computed // PAGE_SIZE):
+            node = self.cache.extend(sequence.path, sequence.namespace, sequence.tokens, sequence.pages[number])
+            sequence.path.append(node)
+            sequence.pages[number] = node.page
+        self._write_scores(sequence, start // PAGE_SIZE)
 
     def _slots_for(self, path: list[Node], position: int) -> range:
         """Those that a hit starts from, once it has gone back from this position as far as it must."""

@@ -7,29 +7,24 @@ With overlap, the host does its work for three steps while the device runs the m
 """
 
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Protocol
 
 from samebit.base.faults import log_fault
-from samebit.kernels.interface import TokenResults
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.batching.step import Step, StepEntry
-from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending, Runner
+from samebit.scheduler.runner.interface import Forward, LogitQueries, Pending, Results, Runner
 from samebit.scheduler.runner.self_check import run_blank_step
 
 
 class Planner(Protocol):
     """What the pipeline needs of the scheduler."""
 
-    @property
-    def admitted(self) -> Container[Sequence]: ...
-
     def plan(self, previous: Step | None) -> Step | None:
         """None if there is nothing to run."""
 
-    def apply_results(
-        self, sequence: Sequence, entry: StepEntry, scores: TokenResults, draws: TokenResults, along_draft: TokenResults
-    ) -> None: ...
+    def apply_results(self, sequence: Sequence, entry: StepEntry, results: Results) -> None:
+        """The entry says which of the step's results are the sequence's."""
 
     def fail(self, sequence: Sequence, reason: str) -> None: ...
 
@@ -86,17 +81,17 @@ class Pipeline:
 
     def _make_queries(self) -> None:
         if self._steps:
-            self._queries = self._steps[0].queries(self._planner.admitted, self._runner.heartbeat)
+            self._queries = self._steps[0].queries(self._runner.heartbeat)
 
     def _apply_oldest(self) -> None:
         if self._pending is None:
             return
         results, self._pending = self._pending(), None
-        for sequence, entry, *own in self._steps.pop(0).split_results(results):
-            if sequence in self._planner.admitted:  # otherwise it ended meanwhile, or will compute the same again
+        for sequence, entry in self._steps.pop(0).entries.items():
+            if sequence.admitted and entry.draws is not None:  # or else it has ended, or will compute the same again
                 sequence.in_flight -= entry.tokens
                 try:
-                    self._planner.apply_results(sequence, entry, *own)
+                    self._planner.apply_results(sequence, entry, results)
                 except BaseException as error:
                     self._planner.fail(sequence, log_fault(error))
 
@@ -118,7 +113,7 @@ class Pipeline:
         for _, own in itertools.groupby(entries, key=lambda item: item[0].request_id):
             self._steps = [alone := Step([])]
             for sequence, entry in own:
-                if sequence in self._planner.admitted:
+                if sequence.admitted:
                     alone.add(sequence, entry.tokens, draft=[])
             try:
                 self._run_unpipelined()

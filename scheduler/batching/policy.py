@@ -29,10 +29,13 @@ class _Batch:
 
     def add(self, sequence: Sequence) -> None:
         self.size += 1
-        self.choices += sequence.choices
-        if not sequence.decoding:
+        if sequence.decoding:
+            self.choices += 1
+            self.budget.add_decode(sequence)
+        else:
+            self.choices += sequence.choices
             self.prefilling.append(sequence)
-        self.budget.add(sequence)
+            self.budget.add_prefill(sequence)
 
 
 class BatchPolicy:
@@ -77,11 +80,13 @@ class BatchPolicy:
     def fork(self, sequence: Sequence, sibling: Sequence) -> None:
         self._kv_manager.share(sequence, sibling)
         self.admitted.add(sibling)
+        sibling.admitted = True
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
             self._dequeue(sequence)
         self.admitted.discard(sequence)
+        sequence.admitted = False
         if sequence in self._unforked:
             self._unforked.remove(sequence)
         self._kv_manager.release(sequence)
@@ -98,11 +103,11 @@ class BatchPolicy:
         for sequence in self._candidates_with_slots() if with_adapters else self._candidates():
             if batch.size == self._max_running:
                 break
-            if sequence in self.waiting:
+            if not sequence.admitted:
                 # A step that has had to preempt has no pages to give away.
                 if self.preemptions != preemptions or not self._try_to_admit(sequence, batch):
                     continue
-            elif not self._make_room(sequence):
+            elif len(sequence.tokens) + sequence.in_flight > sequence.reserved and not self._make_room(sequence):
                 self._preempt(sequence)  # all behind it are gone already
                 break
             batch.add(sequence)
@@ -119,13 +124,13 @@ class BatchPolicy:
     def _candidates(self) -> Iterable[Sequence]:
         if not self.waiting:
             return self._running()
-        return heapq.merge(self._running(), self.waiting[: self._max_running + _LOOKAHEAD], key=_by_priority)
+        return sorted(self._running() + self.waiting[: self._max_running + _LOOKAHEAD], key=_by_priority)
 
     def _candidates_with_slots(self) -> Iterator[Sequence]:
         """Those whose adapter can get no slot are passed over, and take neither a row nor a place in the lookahead."""
         lookahead = self._max_running + _LOOKAHEAD
         for sequence in heapq.merge([*self.admitted], [*self.waiting], key=_by_priority):
-            waits = sequence in self.waiting
+            waits = not sequence.admitted
             if (lookahead or not waits) and (not sequence.adapter or self._slots.has_room_for(sequence.adapter)):
                 lookahead -= waits
                 yield sequence
@@ -153,6 +158,7 @@ class BatchPolicy:
             return False
         self._dequeue(sequence)
         self.admitted.add(sequence)
+        sequence.admitted = True
         self._unforked.append(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed

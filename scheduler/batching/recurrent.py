@@ -71,6 +71,7 @@ class RecurrentKVManager(KVManager):
         if left < 0 or not super().reserve(sequence, spare, ahead):
             return False
         sequence.spare_states += [self.cache.allocate_slot() for _ in range(missing)]
+        sequence.reserved = 0  # every step needs a new slot
         return True
 
     def begin_step(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -9,6 +11,7 @@ from samebit.base.generation import TokenResult
 from samebit.kernels.interface import NO_ADAPTER, PAGE_SIZE
 from samebit.protocol.messages import Generate
 from samebit.scheduler.batching.priority import Priority, PriorityOrder
+from samebit.scheduler.kv_cache.pages import page_table
 from samebit.scheduler.kv_cache.radix_cache import Node
 from samebit.scheduler.sampling.sampler import Sampler, SamplingRules
 from samebit.weights.adapter import Adapter
@@ -26,14 +29,17 @@ class Sequence:
 
     request: Generate
     priority: Priority
+    seeds: tuple[int, ...]  # of the choices that it stands for
     prompt: tuple[int, ...]
     tokens: list[int]  # the prompt, then the output
     sampler: Sampler
     given: int  # how many of its tokens came with the request
     adapter: Adapter | None = None
     adapter_slot: int = NO_ADAPTER  # in its latest step
-    pages: list[int] = field(default_factory=list)
-    window_pages: list[int] = field(default_factory=list)  # in the sliding pool, if the model has one
+    admitted: bool = False
+    pages: array[int] = field(default_factory=page_table)
+    window_pages: array[int] = field(default_factory=page_table)  # in the sliding pool, if the model has one
+    reserved: int = 0  # it can go on up to this position with no new page and no copy. 0 if that is not known
     states: dict[int, int] = field(default_factory=dict)  # a recurrent model's slots, by the position after each
     spare_states: list[int] = field(default_factory=list)  # reserved for its next step
     resume_points: set[int] = field(default_factory=set)  # positions that a later request is likely to start from
@@ -45,6 +51,11 @@ class Sequence:
     scores: list[TokenResult] = field(default_factory=list)  # of the prompt's tokens, by position, until they are sent
     first_ran: float | None = None  # for the metrics alone
     stale_kv: bool = False  # some of its pages were computed by earlier weights
+    request_id: int = field(init=False)
+    choice: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.request_id, self.choice = self.priority.request, self.priority.choice
 
     @classmethod
     def first_of(
@@ -56,6 +67,7 @@ class Sequence:
         return cls(
             request,
             order.priority_of(request, choice),
+            request.seeds[number * params.n : (number + 1) * params.n],
             prompt,
             [*prompt, *output],
             Sampler(rules, prompt, output),
@@ -64,25 +76,18 @@ class Sequence:
             scores=scores,
         )
 
-    def siblings(self, count: int, order: PriorityOrder) -> Iterator[Sequence]:
-        for choice, sampler in enumerate(self.sampler.siblings(count), start=self.choice + 1):
-            priority = order.priority_of(self.request, choice)
-            yield Sequence(
-                self.request, priority, self.prompt, self.tokens[: self.given], sampler, self.given, self.adapter
-            )
+    def fork(self, order: PriorityOrder) -> Iterator[Sequence]:
+        """The other choices that it stood for."""
+        self.seeds, seeds = self.seeds[:1], self.seeds[1:]
+        samplers = self.sampler.siblings(len(seeds))
+        for choice, seed, sampler in zip(itertools.count(self.choice + 1), seeds, samplers):
+            priority, tokens = order.priority_of(self.request, choice), self.tokens[: self.given]
+            yield Sequence(self.request, priority, (seed,), self.prompt, tokens, sampler, self.given, self.adapter)
 
     def restart_prompt(self) -> None:
         """Forgets what it has learnt of its prompt so far, so that all of that comes from one set of weights."""
         del self.scores[self.request.params.prompt_logprobs_start + 1 :]
         self.cached_tokens = None
-
-    @property
-    def choice(self) -> int:
-        return self.priority.choice
-
-    @property
-    def request_id(self) -> int:
-        return self.request.request
 
     @property
     def namespace(self) -> tuple[str | None, str | None]:
@@ -98,12 +103,6 @@ class Sequence:
         return self.request.params.n if self.in_prompt else 1
 
     @property
-    def seeds(self) -> tuple[int, ...]:
-        """Of the choices that it stands for."""
-        first = self.choice - self.request.first_choice
-        return self.request.seeds[first : first + self.choices]
-
-    @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
@@ -114,7 +113,7 @@ class Sequence:
     @property
     def awaits_token(self) -> bool:
         """All its tokens are computed or in flight, and the next one has not been drawn."""
-        return self.next_position == len(self.tokens)
+        return self.computed + self.in_flight == len(self.tokens)
 
     def awaits_mask(self) -> bool:
         """Whether its grammar is so slow that it stays out of the steps until its next mask is there."""
@@ -133,7 +132,7 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.uncomputed == 1 and not self.in_prompt
+        return self.given <= self.computed == len(self.tokens) - 1
 
     @property
     def stored(self) -> int:

@@ -9,7 +9,7 @@ from samebit.protocol.messages import SlidingPool
 from samebit.scheduler.batching.kv_manager import KVManager
 from samebit.scheduler.batching.sequence import Sequence
 from samebit.scheduler.kv_cache.hybrid_cache import HybridCache
-from samebit.scheduler.kv_cache.pages import PagePool
+from samebit.scheduler.kv_cache.pages import PagePool, page_table
 from samebit.scheduler.kv_cache.radix_cache import Node
 from samebit.scheduler.runner.interface import PageCopy
 
@@ -54,7 +54,7 @@ class SlidingKVManager(KVManager):
         super().attach(sequence)
         self._protect(match)  # where two prompts part, a third may follow
         first = self._first_held(sequence.computed)
-        sequence.window_pages = [0] * first + [self.cache.hold_slot(node) for node in sequence.path[first:]]
+        sequence.window_pages = page_table([0] * first + [self.cache.hold_slot(node) for node in sequence.path[first:]])
 
     def reserve(self, sequence: Sequence, spare: int = 0, ahead: int = 0) -> bool:
         pages, (writing, shared, _) = sequence.window_pages, self._needs(sequence, ahead)  # both pools share alike
@@ -65,28 +65,21 @@ class SlidingKVManager(KVManager):
             source, pages[writing] = pages[writing], self.cache.allocate_slot()
             self._copies.append(PageCopy(source, pages[writing], sliding=True))
             self.window_pool.release(source)
-        pages += [self.cache.allocate_slot() for _ in range(missing)]
+        for _ in range(missing):
+            pages.append(self.cache.allocate_slot())
+        sequence.reserved = min(sequence.reserved, len(pages) * PAGE_SIZE)
         return True
-
-    def advance(self, sequence: Sequence, tokens: int) -> None:
-        pages, first, published = sequence.window_pages, self._first_held(sequence.computed), len(sequence.path)
-        super().advance(sequence, tokens)
-        for number in range(published, len(sequence.path)):
-            pages[number] = self.cache.add_slot(sequence.path[number], pages[number])
-        if sequence.computed == sequence.given:
-            self._protect(sequence.path)
-        self._let_go(sequence, range(first, self._first_held(sequence.computed)))
 
     def share(self, sequence: Sequence, sibling: Sequence) -> None:
         super().share(sequence, sibling)
-        sibling.window_pages = list(sequence.window_pages)
+        sibling.window_pages = sequence.window_pages[:]
         for number in self.held(sibling):
             self.window_pool.hold(sibling.window_pages[number])
 
     def release(self, sequence: Sequence) -> None:
         self._protect(sequence.path)
         self._let_go(sequence, self.held(sequence)[::-1])
-        sequence.window_pages = []
+        sequence.window_pages = page_table()
         super().release(sequence)
 
     def adopt_slots(self, nodes: list[Node], fill: Callable[[list[int]], None]) -> None:
@@ -95,6 +88,16 @@ class SlidingKVManager(KVManager):
     def held(self, sequence: Sequence) -> range:
         """Which of its window pages are its to read."""
         return range(self._first_held(sequence.computed), len(sequence.window_pages))
+
+    def _publish(self, sequence: Sequence, start: int) -> None:
+        """It also lets go of the pages that its window has passed."""
+        pages, published = sequence.window_pages, len(sequence.path)
+        super()._publish(sequence, start)
+        for number in range(published, len(sequence.path)):
+            pages[number] = self.cache.add_slot(sequence.path[number], pages[number])
+        if sequence.computed == sequence.given:
+            self._protect(sequence.path)
+        self._let_go(sequence, range(self._first_held(start), self._first_held(sequence.computed)))
 
     def _resumes_at(self, sequence: Sequence) -> int:
         position = super()._resumes_at(sequence)

@@ -22,20 +22,26 @@ class TokenBudget:
     def has_room_for(self, prompt_tokens: int) -> bool:
         return self._left > 0 and prompt_tokens < self._shortest_long
 
-    def add(self, sequence: Sequence) -> None:
+    def add_decode(self, sequence: Sequence) -> None:
+        if sequence.sampler.matcher and sequence.awaits_mask():
+            return
+        if not sequence.in_flight or sequence.tokens_left > 1:  # or else its last token is on its way
+            self._plan[sequence] = 1
+
+    def add_prefill(self, sequence: Sequence) -> None:
         if sequence.awaits_mask():
             return
-        if sequence.runs_ahead or (sequence.decoding and not sequence.awaits_token):
+        if sequence.runs_ahead:
             self._plan[sequence] = 1
         elif not sequence.awaits_token:
-            self._add_prefill(sequence, sequence.uncomputed - sequence.in_flight)
+            self._add_chunk(sequence, sequence.uncomputed - sequence.in_flight)
 
     def finish(self) -> dict[Sequence, int]:
         if self._first_long:
             self._plan[self._first_long] += self._left
         return self._plan
 
-    def _add_prefill(self, sequence: Sequence, needed: int) -> None:
+    def _add_chunk(self, sequence: Sequence, needed: int) -> None:
         if not self.has_room_for(needed):
             return
         self._plan[sequence] = min(needed, self._left)

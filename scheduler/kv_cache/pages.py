@@ -1,7 +1,13 @@
 """Who holds which page of the KV pool."""
 
 import contextlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
+
+
+def page_table(pages: Iterable[int] = ()) -> "array[int]":
+    """A sequence's pages, as the words that the kernels read. So a batch copies a table in one piece."""
+    return array("i", pages)
 
 
 class PagePool:

@@ -1,11 +1,13 @@
 """Rank 0 alone schedules and samples. Before it does anything with its shard, it has the others do the same."""
 
 import contextlib
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from samebit.kernels.interface import Array, Contents, Factors, Span, Weights
 from samebit.processes.ipc import IpcLink
@@ -42,7 +44,8 @@ class WriteContents(_Order, frozen=True):
 class Forward(_Order, frozen=True):
     """An order to prepare and run a forward pass."""
 
-    spans: list[Span]
+    spans: list[Span]  # without their page tables
+    tables: list[tuple[bytes, bytes]]  # each one's `pages` and `window_pages`, as words
     wanted: list[int]
 
 
@@ -115,7 +118,9 @@ class Leader:
         self._shard.write(store, places, contents)
 
     def forward(self, prepared: Pass) -> None:
-        with self._together(Forward(prepared.spans, prepared.wanted)):
+        spans = [replace(span, pages=(), window_pages=()) for span in prepared.spans]
+        tables = [(_words(span.pages), _words(span.window_pages)) for span in prepared.spans]
+        with self._together(Forward(spans, tables, prepared.wanted)):
             self._shard.forward(prepared)
 
     def logits(self, first: int, end: int) -> Array:
@@ -171,6 +176,8 @@ def follow(shard: Shard, link: IpcLink[Order]) -> NoReturn:
                 case WriteContents():
                     shard.contents.write(order.store, order.places, [*map(_received, order.parts)])
                 case Forward():
+                    for span, (pages, window_pages) in zip(order.spans, order.tables, strict=True):
+                        span.pages, span.window_pages = array("i", pages), array("i", window_pages)
                     shard.forward(shard.prepare(order.spans, order.wanted))
                 case Logits():
                     shard.logits(order.first, order.end)
@@ -191,8 +198,12 @@ def follow(shard: Shard, link: IpcLink[Order]) -> NoReturn:
                         shard.move_weights(order.to_host)
 
 
-def _sent(name: str, array: Weights) -> Tensor:
-    return Tensor(name, array.dtype.name, array.shape, array.tobytes())
+def _words(pages: Sequence[int]) -> bytes:
+    return array("i", pages).tobytes()
+
+
+def _sent(name: str, values: Weights) -> Tensor:
+    return Tensor(name, values.dtype.name, values.shape, values.tobytes())
 
 
 def _received(tensor: Tensor) -> Weights:

@@ -142,6 +142,9 @@ def _within(rows: slice, queries: list[_Query]) -> list[_Query]:
 
 
 def _joined(results: list[QueryResults], routes: Callable[[], NDArray[Any]] | None) -> Results:
-    parts = [part.wait() for part in results]
-    scores, draws = ([result for part in parts for result in part[kind]] for kind in (0, 1))
-    return Results(scores, draws, routes() if routes else None)
+    joined = Results([], [], routes() if routes else None)
+    for part in results:
+        scores, draws = part.wait()
+        joined.scores.extend(scores)
+        joined.draws.extend(draws)
+    return joined

@@ -103,7 +103,7 @@ class Shard:
         self.contents.write(store, places, self.contents.cut(store, contents, self._ranks.rank))
 
     def prepare(self, spans: list[Span], wanted: list[int]) -> Pass:
-        rows = sum(len(span.tokens) for span in spans)
+        rows = sum(len(span.tokens) for span in spans) if self._replays else 0
         for size, replay in self._replays.items():
             if rows <= size:
                 return Pass(spans, wanted, self._batch(*pad(spans, wanted, size)), replay)

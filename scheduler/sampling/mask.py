@@ -21,6 +21,12 @@ class TokenMask:
         self._vocab_size = vocab_size
         self._bad_words = BadWords(request.banned) if request.banned else None
 
+    @property
+    def restricts(self) -> bool:
+        """Whether it ever rules out a token without a grammar."""
+        params = self._request.params
+        return bool(params.min_tokens or self._bad_words or params.allowed_token_ids is not None)
+
     def after(self, output: list[int], grammar: Reply | None) -> _Bits | None:
         """One bit per token id, or None if every token may follow. It is not to be written to."""
         too_short = len(output) < self._request.params.min_tokens

@@ -34,6 +34,7 @@ class SamplingRules:
         self.end_tokens = frozenset(request.end_tokens)
         self.penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
         self.mask = TokenMask(request, vocab_size)
+        self.masked = bool(grammar) or self.mask.restricts
         self.grammar = grammar
 
     @functools.cached_property
@@ -48,18 +49,21 @@ class Sampler:
     The noise is keyed by the seed and a hash of all tokens so far, whichever of them came as the prompt.
     """
 
+    __slots__ = ("_context_hash", "_history", "_prompt", "_rules", "matcher", "output")
+
     def __init__(self, rules: SamplingRules, prompt: tuple[int, ...], output: Iterable[int] = ()) -> None:
         self.output = list(output)
         self.matcher = Matcher(rules.grammar, self.output) if rules.grammar else None
         self._rules = rules
         self._prompt = prompt
         self._history: History | None = None
+        self._context_hash: int | None = None
 
     def siblings(self, count: int) -> list[Sampler]:
         """For other choices of the same prompt, before this one accepts a token."""
         siblings = [Sampler(self._rules, self._prompt, self.output) for _ in range(count)]
         for sibling in siblings:
-            sibling._context_hash = self._context_hash
+            sibling._context_hash = self._hash_of_context()
         return siblings
 
     def draws(self, row: int, seeds: Iterable[int]) -> list[Draw]:
@@ -67,8 +71,11 @@ class Sampler:
         if rules.penalised and self._history is None:
             self._history = History(self._prompt if rules.params.repetition_penalty != 1 else (), self.output)
         history = self._history.view() if self._history else None
-        allowed = self._allowed()
-        return [Draw(row, rules.params, seed, self._context_hash, rules.bias, history, allowed) for seed in seeds]
+        allowed = self._allowed() if rules.masked else None
+        context_hash, draws = self._context_hash or self._hash_of_context(), []
+        for seed in seeds:  # mostly one, for which a comprehension would take twice as long
+            draws.append(Draw(row, rules.params, seed, context_hash, rules.bias, history, allowed))
+        return draws
 
     def draws_along(self, draft: list[int], first_row: int, seed: int) -> list[Draw]:
         """The draw that would follow each token of the draft. Not for a choice with a grammar."""
@@ -89,7 +96,7 @@ class Sampler:
         return Refusal("allowed_token_ids, bad_words, min_tokens and the grammar together leave no token to draw")
 
     def accept(self, token: int) -> FinishReason | None:
-        self._context_hash = _roll(self._context_hash, token)
+        self._context_hash = _roll(self._context_hash or self._hash_of_context(), token)
         self.output.append(token)
         if self.matcher:
             self.matcher.advance()
@@ -99,10 +106,11 @@ class Sampler:
             return "stop"
         return "length" if len(self.output) == self._rules.params.max_tokens else None
 
-    @functools.cached_property
-    def _context_hash(self) -> int:
+    def _hash_of_context(self) -> int:
         """Not before the first draw, so that a large batch's prompts are hashed over many steps and not in one."""
-        return functools.reduce(_roll, (*self._prompt, *self.output), 0)
+        if self._context_hash is None:
+            self._context_hash = functools.reduce(_roll, (*self._prompt, *self.output), 0)
+        return self._context_hash
 
     def _allowed(self) -> NDArray[np.uint8] | None:
         return self._rules.mask.after(self.output, self.matcher.reply if self.matcher else None)

@@ -11,6 +11,7 @@ from collections import Counter
 import pytest
 
 from samebit.protocol.commands import Continue, Pause, ReleaseMemory, ResumeMemory
+from samebit.scheduler.batching.kv_manager import KVManager
 from samebit.scheduler.batching.recurrent import RecurrentKVManager
 from samebit.scheduler.kv_cache.hybrid_cache import HybridCache
 
@@ -153,3 +154,19 @@ async def test_a_stale_state_shows_in_the_answers(plant, monkeypatch, caplog):
         for seed in range(8):
             await simulate(seed, Counter(), "recurrent")
     assert "check" in [entry.name for entry in failure.traceback]
+
+
+@pytest.mark.parametrize("event", ["share", "release"], ids=["fork", "preemption"])
+async def test_a_stale_reservation_is_found(event, monkeypatch, caplog):
+    carry_out = getattr(KVManager, event)
+
+    def keeping_the_reservation(self, sequence, *others):
+        reserved = sequence.reserved
+        carry_out(self, sequence, *others)
+        sequence.reserved = reserved
+
+    monkeypatch.setattr(KVManager, event, keeping_the_reservation)
+    with pytest.raises(AssertionError) as failure:
+        for seed in range(8):
+            await simulate(seed, Counter(), "plain")
+    assert "_check_reserved" in [entry.name for entry in failure.traceback]

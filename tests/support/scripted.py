@@ -251,6 +251,8 @@ def check_invariants(scheduler):
     age = {node: index for index, node in enumerate(memory.cache.idle)}
     assert all(age[child] < age[node] for node in age for child in node.children.values())
     assert not any(one.pages or one.window_pages or one.states or one.spare_states for one in policy.waiting)
+    assert all(one.admitted for one in policy.admitted) and not any(one.admitted for one in policy.waiting)
+    _check_reserved(memory, [*policy.admitted, *policy.waiting])
     if scheduler._runner.info.states:
         _check_states(memory, policy.admitted, nodes)
     if scheduler._runner.info.sliding:
@@ -259,6 +261,13 @@ def check_invariants(scheduler):
     assert set(scheduler.speculator._lookups) <= {*policy.admitted, *policy.waiting}
     assert sum(policy.count_choices()) == sum(sequence.choices for sequence in [*policy.admitted, *policy.waiting])
     assert {s for live in scheduler.requests.values() for s in live.values()} == {*policy.admitted, *policy.waiting}
+
+
+def _check_reserved(memory, sequences):
+    """The policy does not ask for pages for these positions."""
+    for one in sequences:
+        for number in {at // PAGE_SIZE for at in range(max(one.next_position, one.stored), one.reserved)}:
+            assert number < len(one.window_pages or one.pages) and memory.pool.holders[one.pages[number]] == 1
 
 
 def _check_windows(memory, admitted, nodes, sliding):
