@@ -129,6 +129,7 @@ bench-parts: .venv/installed-dev
 	$(BIN)/python benchmarks/kernel_speed.py
 	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/gpu_step.py
 	$(BIN)/python benchmarks/updates.py
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/isolation.py

@@ -10,10 +10,11 @@ import functools
 import itertools
 from array import array
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from samebit.base.integers import ceil_div
 from samebit.kernels import interface
@@ -28,6 +29,8 @@ PARTS = 1024
 """How many segments' sums one step may hold. Rows that find no room are not spread, which changes no bit."""
 
 _MOST_SPREAD_TOKENS = 16  # a longer span does better by reading its keys once for many tokens
+
+_Column = NDArray[Any]  # of integers
 
 
 class Job(NamedTuple):
@@ -56,6 +59,9 @@ class StateRow(NamedTuple):
     earlier: int  # rows of its span
     state: int  # the slot that its span starts from
     save: int  # the slot for the state after this row
+
+
+_NO_JOBS = tuple(np.empty((0, len(kind._fields)), np.int32) for kind in (Job, Job, Merge))
 
 
 class Pool(Protocol):
@@ -88,6 +94,20 @@ class Inputs(NamedTuple):
     jobs: torch.Tensor  # followed by the page tables
 
 
+class _Rows:
+    """Where a batch's spans and rows lie, as columns."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self.lengths = np.array([len(span.tokens) for span in spans], np.int32)
+        self.starts = np.array([span.start for span in spans], np.int32)
+        self.ends = self.starts + self.lengths
+        self.page_counts = (self.ends + (PAGE_SIZE - 1)) // PAGE_SIZE
+        # The rest have an entry for each row.
+        self.span, self.earlier = _runs(self.lengths)
+        self.positions = self.starts[self.span] + self.earlier
+        self.tables = (self.page_counts.cumsum() - self.page_counts)[self.span]  # where its page table begins
+
+
 class Batch:
     """One step's inputs, built on the host and uploaded in one piece."""
 
@@ -100,45 +120,32 @@ class Batch:
         uploader: Uploader,
         adapted: bool = False,
     ) -> None:
-        tokens, positions, first_page = array("i"), array("i"), 0
-        tokens_per_job = min((pool.tokens_per_job for pool in pools), default=0)
-        jobs: list[Job] = []
-        parts: list[Job] = []
-        merges: list[Merge] = []
-        drawn: list[tuple[int, int]] = []
-        for span in spans:
-            row, own = len(tokens), range(span.start, span.start + len(span.tokens))
-            if pools and len(own) <= _MOST_SPREAD_TOKENS and own.stop > SEGMENT and _fits(own, PARTS - len(parts)):
-                _spread(row, own, first_page, parts, merges)
-            elif pools:
-                jobs += _whole(row, own, first_page, tokens_per_job)
-            if span.drawn is not None:
-                drawn.append((row, span.drawn))
-            tokens.extend(span.tokens)
-            positions.extend(own)
-            first_page += ceil_div(own.stop, PAGE_SIZE)
-        (slots, pages), (window_slots, window_pages) = (_places(spans, pools, sliding) for sliding in (False, True))
+        rows, tokens = _Rows(spans), [token for span in spans for token in span.tokens]
+        slots, pages = _places(spans, rows, pools, sliding=False)
+        window_slots, window_pages = _places(spans, rows, pools, sliding=True)
+        whole, parts, merges = _jobs(rows, min(pool.tokens_per_job for pool in pools)) if pools else _NO_JOBS
         states = _states(spans, len(tokens), state_pools)
         adapter_rows = grouped([span.adapter for span in spans for _ in span.tokens]) if adapted else array("i")
 
-        self.adapted, self.highest_slot = adapted, max((span.adapter for span in spans), default=NO_ADAPTER)
+        self.adapted, self.highest_slot = adapted, max([span.adapter for span in spans], default=NO_ADAPTER)
         self.pools, self.state_pools = list(pools), list(state_pools)
         self.rows, self.spans, self.segment = len(tokens), len(spans), SEGMENT
-        self.independent_jobs = len(jobs) + len(merges)
-        jobs = sorted(jobs, key=lambda job: -job.end_key) + parts  # the longest start first
-        table = _flat(jobs)
-        counts = [len(jobs), len(merges), len(table), len(table) + len(pages)]
-        table += pages + window_pages
-        by_row: list[Sequence[int]] = [tokens, positions, slots, window_slots]
+        self.independent_jobs = len(whole) + len(merges)
+        jobs = np.concatenate([whole, parts])
+        counts = [len(jobs), len(merges), jobs.size, jobs.size + len(pages)]
+        by_row: list[Sequence[int] | Words] = [tokens, rows.positions, slots, window_slots]
         self._sizes = [len(counts), *map(len, by_row), len(wanted), self.rows * len(Merge._fields)]
         self._sizes += [*map(len, states), len(adapter_rows)]
         self._starts = [0, *itertools.accumulate(map(aligned, self._sizes))]
-        fields: list[Sequence[int] | Words] = [counts, *by_row, wanted, _flat(merges), *states, adapter_rows, table]
-        words = np.zeros(self._starts[-1] + len(table), np.int32)
-        for start, field in zip(self._starts, fields, strict=True):
+        fields = [counts, *by_row, wanted, merges.ravel(), *states, adapter_rows, jobs.ravel(), pages, window_pages]
+        starts = [*self._starts, *(self._starts[-1] + count for count in counts[2:])]
+        words = np.zeros(starts[-1] + len(window_pages), np.int32)
+        for start, field in zip(starts, fields, strict=True):
             words[start : start + len(field)] = field
         self.words: Callable[[], torch.Tensor] = uploader.add(words)
-        self._drawn = uploader.add(np.array(drawn, np.int32).T.ravel()) if drawn else None
+        first_rows = (rows.lengths.cumsum() - rows.lengths).tolist()
+        drawn = {row: span.drawn for row, span in zip(first_rows, spans, strict=True) if span.drawn is not None}
+        self._drawn = uploader.add(np.array([*drawn, *drawn.values()], np.int32)) if drawn else None
 
     def most_words(self, context_length: int) -> int:
         """Of any batch with this one's layout."""
@@ -224,37 +231,66 @@ def _check_states(span: Span, slots: range) -> None:
         last = position
 
 
-def _places(spans: list[Span], pools: Sequence[Pool], sliding: bool) -> tuple[array[int], array[int]]:
+def _places(spans: list[Span], rows: _Rows, pools: Sequence[Pool], sliding: bool) -> tuple[Words, Words]:
     """The rows' slots and the spans' page tables, for the pools of one kind. Both are empty if there is none."""
-    slots, pages = array("i"), array("i")
-    if sizes := [pool.pages for pool in pools if pool.sliding == sliding]:
-        for span in spans:
-            table, own = span.window_pages if sliding else span.pages, range(span.start, span.start + len(span.tokens))
-            if own.start < 0 or own.stop > len(table) * PAGE_SIZE:
-                raise ValueError("a span lies outside its pages")
-            slots.extend(table[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE if at >= span.stored else -1 for at in own)
-            pages.extend(table[: ceil_div(own.stop, PAGE_SIZE)])
-        if not 0 <= np.min(pages) <= np.max(pages) < min(sizes):
-            raise ValueError("a page is outside the pool")
-    return slots, pages
+    if not (sizes := [pool.pages for pool in pools if pool.sliding == sliding]):
+        return np.empty(0, np.int32), np.empty(0, np.int32)
+    joined = array("i")
+    for span, count in zip(spans, rows.page_counts.tolist(), strict=True):
+        joined.extend((span.window_pages if sliding else span.pages)[:count])
+    if rows.starts.min() < 0 or len(joined) != rows.page_counts.sum():
+        raise ValueError("a span lies outside its pages")
+    pages = np.frombuffer(joined, np.int32)
+    if pages.min() < 0 or pages.max() >= min(sizes):
+        raise ValueError("a page is outside the pool")
+    numbers, within = np.divmod(rows.positions, PAGE_SIZE)
+    written = rows.positions >= np.array([span.stored for span in spans])[rows.span]
+    return np.where(written, pages[rows.tables + numbers] * PAGE_SIZE + within, -1), pages
 
 
-def _whole(row: int, positions: range, pages: int, tokens_per_job: int) -> list[Job]:
-    runs = (positions[first : first + tokens_per_job] for first in range(0, len(positions), tokens_per_job))
-    return [Job(row + run.start - positions.start, len(run), run.start, pages, 0, run.stop, -1) for run in runs]
+def _jobs(rows: _Rows, tokens_per_job: int) -> tuple[Words, Words, Words]:
+    """The Jobs that have all their keys, those that have one segment, and the Merges of the latter."""
+    segments = rows.positions // SEGMENT + 1
+    spread, room = np.zeros(len(rows.lengths), bool), PARTS
+    candidates = np.flatnonzero((rows.lengths <= _MOST_SPREAD_TOKENS) & (rows.ends > SEGMENT))
+    needs = np.bincount(rows.span, segments, len(spread))[candidates]
+    for span, needed in zip(candidates.tolist(), needs.tolist(), strict=True):
+        if needed <= room:
+            spread[span], room = True, room - needed
+    spread = spread[rows.span]
+    first_rows = np.flatnonzero(~spread & (rows.earlier % tokens_per_job == 0))
+    return _whole(rows, first_rows, tokens_per_job), *_spread(rows, np.flatnonzero(spread), segments[spread])
 
 
-def _fits(positions: range, room: int) -> bool:
-    return sum(position // SEGMENT + 1 for position in positions) <= room
+def _whole(rows: _Rows, first_rows: _Column, tokens_per_job: int) -> Words:
+    positions = rows.positions[first_rows]
+    ends = np.minimum(positions + tokens_per_job, rows.ends[rows.span[first_rows]])
+    jobs = _records(first_rows, ends - positions, positions, rows.tables[first_rows], 0, ends, -1)
+    return jobs[np.argsort(-ends, kind="stable")]  # the longest start first
 
 
-def _spread(first_row: int, positions: range, pages: int, parts: list[Job], merges: list[Merge]) -> None:
+def _spread(rows: _Rows, spread_rows: _Column, segments: _Column) -> tuple[Words, Words]:
     """A job for each segment of each row, so that a long decode has the whole GPU."""
-    for row, position in enumerate(positions, start=first_row):
-        first_part = len(parts)
-        for key in range(0, position + 1, SEGMENT):
-            parts.append(Job(row, 1, position, pages, key, min(key + SEGMENT, position + 1), len(parts)))
-        merges.append(Merge(row, first_part, len(parts)))
+    places, numbers = _runs(segments)
+    own, keys, end_parts = spread_rows[places], numbers * SEGMENT, segments.cumsum()
+    positions = rows.positions[own]
+    end_keys = np.minimum(keys + SEGMENT, positions + 1)
+    parts = _records(own, 1, positions, rows.tables[own], keys, end_keys, np.arange(len(own)))
+    return parts, _records(spread_rows, end_parts - segments, end_parts)
+
+
+def _runs(lengths: _Column) -> tuple[_Column, _Column]:
+    """For runs of these lengths, one after the other: each element's run, and its place in that."""
+    runs = np.arange(len(lengths)).repeat(lengths)
+    return runs, np.arange(len(runs)) - (lengths.cumsum() - lengths)[runs]
+
+
+def _records(first: _Column, *others: _Column | int) -> Words:
+    """A row for each record, from a column or a constant for each field."""
+    records = np.empty((len(first), 1 + len(others)), np.int32)
+    for field, values in enumerate((first, *others)):
+        records[:, field] = values
+    return records
 
 
 def _flat(records: Sequence[tuple[int, ...]]) -> array[int]:

@@ -10,9 +10,9 @@ import triton
 
 from samebit.base.integers import ceil_div
 from samebit.kernels.gpu import UNFUSED
-from samebit.kernels.gpu.sampling.draw import DrawRecord, draw_tokens
+from samebit.kernels.gpu.sampling.draw import draw_tokens
 from samebit.kernels.gpu.sampling.logprobs import HEAD, LogprobRecord, log_softmax
-from samebit.kernels.gpu.sampling.records import Lists, draw_record, is_described, packed
+from samebit.kernels.gpu.sampling.records import Lists, draw_records, is_described, packed
 from samebit.kernels.gpu.sampling.results import UNSET, QueryResults, Report, widths
 from samebit.kernels.gpu.sampling.support import MaskRecord, ReadRecord, mask_logits, read_support
 from samebit.kernels.gpu.transfer import Uploader, aligned
@@ -26,20 +26,22 @@ _BLOCK, _WARPS = 2048, 16
 class _Launch:
     """One launch's records, one for each program."""
 
-    records: list[Any] = field(default_factory=list)
+    kind: type = LogprobRecord
+    records: list[tuple[float, ...]] = field(default_factory=list)
     sent: Callable[[], torch.Tensor] | None = None
 
     def upload(self, uploader: Uploader) -> None:
         if self.records:
-            self.sent = uploader.add(packed(self.records, type(self.records[0])))
+            self.sent = uploader.add(packed(self.records, self.kind))
 
 
 class _Group:
     """The launches for as many draws, and as many masked scores, as have rows of their own at once."""
 
     def __init__(self) -> None:
-        self.launches = [_Launch() for _ in range(5)]
-        self.of_processed, self.of_supports, self.reads, self.masks, self.of_masked = self.launches
+        self.of_processed, self.of_supports, self.of_masked = _Launch(), _Launch(), _Launch()
+        self.reads, self.masks = _Launch(ReadRecord), _Launch(MaskRecord)
+        self.launches = [self.of_processed, self.of_supports, self.reads, self.masks, self.of_masked]
 
 
 class Queries:
@@ -57,7 +59,7 @@ class Queries:
             self._add_draw(place, draw)
         self._add_scores(scores)
 
-        self._to_draw = uploader.add(packed([draw_record(draw, self._lists) for draw in draws], DrawRecord))
+        self._to_draw = uploader.add(draw_records(draws, self._lists))
         for launch in self._of_logits, *(launch for group in self._groups for launch in group.launches):
             launch.upload(uploader)
         self._sent_lists = uploader.add(np.concatenate(self._lists.parts))
@@ -89,14 +91,14 @@ class Queries:
 
     def _add_draw(self, place: int, draw: Draw) -> None:
         params, group, row = draw.params, self._groups[place // DRAWS_AT_ONCE], place % DRAWS_AT_ONCE
-        wanted = params.logprobs or 0, params.listed_tokens, params.return_entropy
-        if not is_described(draw):
-            self._reports.append(None)
-        elif params.logprobs_mode == "processed":
-            self._describe(group.of_processed, row, -1, 1, *wanted)
+        if is_described(draw):
+            processed = params.logprobs_mode == "processed"
+            launch, described = (group.of_processed, row) if processed else (self._of_logits, draw.row)
+            temperature = params.temperature or 1 if params.logprobs_mode == "tempered" else 1
+            report = Report(params.logprobs or 0, params.listed_tokens, params.return_entropy)
+            self._describe(launch, described, -1, temperature, report)
         else:
-            temperature = 1 if params.logprobs_mode == "raw" else params.temperature or 1
-            self._describe(self._of_logits, draw.row, -1, temperature, *wanted)
+            self._reports.append(None)
         if params.return_sampling_mask:
             most = min(params.top_k or self._vocab_size, self._vocab_size) * params.return_support_logprobs
             values = self._support_words + ceil_div(self._vocab_size, 32)
@@ -113,22 +115,17 @@ class Queries:
                 group, row = self._groups[masked // DRAWS_AT_ONCE], masked % DRAWS_AT_ONCE
                 group.masks.records.append(MaskRecord(score.row, self._lists.add(score.support), len(score.support)))
                 launch, masked = group.of_masked, masked + 1
-            self._describe(launch, row, score.token, score.temperature, score.alternatives, score.listed, score.entropy)
+            self._describe(
+                launch, row, score.token, score.temperature, Report(score.alternatives, score.listed, score.entropy)
+            )
 
-    def _describe(
-        self,
-        launch: _Launch,
-        row: int,
-        token: int,
-        temperature: float,
-        alternatives: int,
-        listed: tuple[int, ...],
-        entropy: bool,
-    ) -> None:
-        place, alternatives = len(self._reports), min(alternatives, self._vocab_size)
-        self._reports.append(Report(alternatives, listed, entropy))
-        record = LogprobRecord(row, place, token, alternatives, self._lists.add(listed), len(listed), temperature)
-        launch.records.append(record)
+    def _describe(self, launch: _Launch, row: int, token: int, temperature: float, report: Report) -> None:
+        """Adds a LogprobRecord."""
+        if report.alternatives > self._vocab_size:
+            report.alternatives = self._vocab_size
+        place, listed = len(self._reports), self._lists.add(report.listed) if report.listed else -1
+        launch.records.append((row, place, token, report.alternatives, listed, len(report.listed), temperature))
+        self._reports.append(report)
 
 
 def token_logprobs(logits: torch.Tensor, tokens: torch.Tensor, temperature: float) -> torch.Tensor:

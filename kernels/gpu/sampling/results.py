@@ -1,7 +1,6 @@
 """The sampler's output, from the device's words to token results."""
 
-from typing import NamedTuple
-
+import msgspec
 import numpy as np
 import torch
 from msgspec.structs import replace
@@ -15,7 +14,7 @@ from samebit.kernels.interface import TokenResults
 UNSET = -1  # as a float it is NaN, which sorts last
 
 
-class Report(NamedTuple):
+class Report(msgspec.Struct, gc=False):
     """What is wanted of one token's position."""
 
     alternatives: int
