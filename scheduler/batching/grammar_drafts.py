@@ -6,7 +6,7 @@ guess before it has been drawn, and a matcher sees the very tokens that it would
 
 import itertools
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 from samebit.base.generation import TokenResult
 from samebit.scheduler.batching.sequence import Sequence
@@ -16,9 +16,7 @@ from samebit.scheduler.runner.interface import Forward, LogitQueries, Runner
 _MOST_WAIT = 0.010  # seconds, for all of a step's further masks. A late one costs only the rest of its draft
 
 
-def draws_under_grammars(
-    step: Step, runner: Runner, admitted: Container[Sequence]
-) -> Iterator[tuple[Sequence, int, TokenResult | None]]:
+def draws_under_grammars(step: Step, runner: Runner) -> Iterator[tuple[Sequence, int, TokenResult | None]]:
     """Each right guess, with the draw that follows it, which must be applied before the next is taken.
 
     The step's own results must have been applied, and its forward pass must be the runner's last.
@@ -28,7 +26,7 @@ def draws_under_grammars(
         right = [
             sequence
             for sequence, (_, draft) in drafts.items()
-            if sequence in admitted and draft[number : number + 1] == sequence.tokens[-1:]
+            if sequence.admitted and draft[number : number + 1] == sequence.tokens[-1:]
         ]
         began = time.monotonic()
         if not (drafts := {sequence: drafts[sequence] for sequence in _with_masks(right, began + wait)}):
