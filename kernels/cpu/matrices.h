@@ -227,7 +227,7 @@ class Matrices {
           stored.read(number, group);
           if (kept)
 #pragma GCC unroll 4
-            for (int i = 0; i < Compressed::GROUP; i++) store(kept + weights_.vector_at(number, i), group[i]);
+            for (int i = 0; i < Compressed::GROUP; i++) store_words(kept + weights_.vector_at(number, i), group[i]);
         }
         tile.add_word(x + k, BLOCK, columns, EXPANDS ? k % GROUP_DEPTH * STRIP : (block * BLOCK + k) * PANEL);
       }

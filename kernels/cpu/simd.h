@@ -57,7 +57,7 @@ ALWAYS_INLINE Vector load(const void* from) {
   return v;
 }
 ALWAYS_INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
-ALWAYS_INLINE void store(void* to, Words v) { std::memcpy(to, &v, sizeof v); }
+ALWAYS_INLINE void store_words(void* to, Words v) { std::memcpy(to, &v, sizeof v); }
 ALWAYS_INLINE void store(bfloat16* to, Floats exact) {
   auto halves = __builtin_convertvector((Words)exact >> 16, bfloat16 __attribute__((vector_size(2 * LANES))));
   std::memcpy(to, &halves, sizeof halves);

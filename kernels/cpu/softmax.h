@@ -14,7 +14,7 @@ inline float exponentiate(float* scores, int begin, int end, float cap, float si
     for (int i = 0; i < end; i += LANES) store(at(i), soft_cap(load(at(i)), cap));
   auto mask = [&](int i) {
     Ints positions = lane_numbers() + i;
-    store(at(i), (positions >= begin) & (positions < end) ? load(at(i)) : splat(-INF));
+    store(at(i), ((positions >= begin) & (positions < end)) ? load(at(i)) : splat(-INF));
   };
   for (int i = 0; i < begin; i += LANES) mask(i);
   mask((end - 1) / LANES * LANES);

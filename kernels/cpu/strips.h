@@ -63,7 +63,7 @@ class Strips {
         for (size_t group = 0; group < groups(); group++) {
           Group vectors;
           stored.read(group, vectors);
-          for (int i = 0; i < Compressed::GROUP; i++) store(values + vector_at(group, i), vectors[i]);
+          for (int i = 0; i < Compressed::GROUP; i++) store_words(values + vector_at(group, i), vectors[i]);
         }
         change(values);
         auto get = [&](size_t group, int i) { return load<Words>(values + vector_at(group, i)); };
