@@ -116,7 +116,7 @@ def test_a_shape_is_a_name_a_file_or_a_folder(tmp_path):
 @pytest.mark.slow
 def test_the_command_with_a_shape_and_a_commit(checkout):
     Path("tiny.json").write_text(json.dumps(SHAPES["Llama-3.1-8B"] | TINY))
-    flags = ["--shape", "tiny.json", "--launch", "--threads 1", "--commit", "old", "--highest-id", "1099"]
+    flags = ["--shape", "tiny.json", "--launch", "--threads 1", "--commit", "old"]
     table = subprocess.check_output([*BENCH, *flags, "--workload", "long", "--runs", "1"], text=True)
     _, ours, peer = table.splitlines()
     assert ours.split()[:2] == ["long", "samebit"] and float(ours.split()[2]) > 0

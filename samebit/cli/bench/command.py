@@ -8,6 +8,7 @@ import shlex
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -18,11 +19,12 @@ from samebit.cli.bench.client import Run, Server, WrongAnswer, measure
 from samebit.cli.bench.commits import find_commit, python_for
 from samebit.cli.bench.launched import launched
 from samebit.cli.bench.report import HEADING, Figures, summarise
-from samebit.cli.bench.shapes import SHAPES, read_shape, write_model
+from samebit.cli.bench.shapes import SHAPES, read_shape, vocabulary_size, write_model
 from samebit.cli.bench.workloads import LOWEST_ID, WORKLOADS, Ids, Workload, random_ids
 from samebit.cli.parsing import server_url, whole_number
 
 FAILURE = 1  # the exit status
+_HIGHEST_ID = 40000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runs", type=whole_number(1), default=3, metavar="N", help="after a warm-up (default: %(default)s)")
     add("--json", type=Path, metavar="FILE", help="write the figures here too")
     add("--api-key", type=str.strip, metavar="KEY", help="sent to every server")
-    add("--highest-id", type=whole_number(LOWEST_ID), default=40000, metavar="N", help="of the prompts' random tokens")
+    add("--highest-id", type=whole_number(LOWEST_ID), metavar="N", help="of the prompts' random tokens")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,14 +48,18 @@ def run(arguments: argparse.Namespace) -> int:
     names = [*(["samebit"] if launches else []), *arguments.commit, *(name for name, _ in arguments.servers)]
     if not names or len(set(names)) < len(names):
         raise FatalError("give --launch, --shape or at least one URL, and each server a name of its own")
+    shape = read_shape(arguments.shape) if arguments.shape else None
+    highest_id = arguments.highest_id or min(_HIGHEST_ID, vocabulary_size(shape) - 1 if shape else _HIGHEST_ID)
+    if highest_id < LOWEST_ID:
+        raise FatalError(f"the prompts' ids start at {LOWEST_ID}, but the shape's end at {highest_id}")
     figures: list[Figures] = []
     _write(arguments.json, figures)  # now, so that a bad path costs no run
     with contextlib.ExitStack() as stack:
-        urls = [*(_launch(arguments, stack) if launches else ()), *(url for _, url in arguments.servers)]
+        urls = [*(_launch(arguments, shape, stack) if launches else ()), *(url for _, url in arguments.servers)]
         servers = [Server(name, url, arguments.api_key) for name, url in zip(names, urls, strict=True)]
         print(HEADING, flush=True)
         for name in arguments.workload or WORKLOADS:
-            results = alternate(servers, WORKLOADS[name], arguments.runs, random_ids(arguments.highest_id))
+            results = alternate(servers, WORKLOADS[name], arguments.runs, random_ids(highest_id))
             rows = summarise(name, results)
             print(*(row.row() for row in rows), sep="\n", flush=True)
             _write(arguments.json, figures := figures + rows)
@@ -79,12 +85,12 @@ def alternate(servers: list[Server], workload: Workload, runs: int, ids: Ids) ->
     return results
 
 
-def _launch(arguments: argparse.Namespace, stack: contextlib.ExitStack) -> Iterator[str]:
+def _launch(arguments: argparse.Namespace, shape: dict[str, Any] | None, stack: contextlib.ExitStack) -> Iterator[str]:
     """The URL of this samebit, and then each commit's. They run until the stack closes."""
     commits = [find_commit(revision) for revision in arguments.commit]
     folder, flags = Path(stack.enter_context(tempfile.TemporaryDirectory())), arguments.launch or []
-    if arguments.shape:
-        model = write_model(read_shape(arguments.shape), folder / "model")
+    if shape:
+        model = write_model(shape, folder / "model")
         flags = [*flags, "--model-path", str(model), "--load-format", "dummy"]
     yield stack.enter_context(launched(flags))[0]
     for commit in commits:

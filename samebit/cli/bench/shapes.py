@@ -47,13 +47,17 @@ def read_shape(shape: str) -> dict[str, Any]:
     return keys
 
 
+def vocabulary_size(keys: dict[str, Any]) -> int:
+    from samebit.models.config import model_config_of
+
+    return model_config_of(keys).vocab_size
+
+
 def write_model(keys: dict[str, Any], folder: Path) -> Path:
     """All but the weights. Its tokenizer has the 256 bytes, and then a made-up word for each further id."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    from samebit.models.config import model_config_of
-
-    words = (f"Ġw{i}" for i in range(256, model_config_of(keys).vocab_size))
+    words = (f"Ġw{i}" for i in range(256, vocabulary_size(keys)))
     spellings = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
     tokenizer = Tokenizer(models.BPE({spelling: i for i, spelling in enumerate(spellings)}, merges=[]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
