@@ -4,6 +4,8 @@ from pathlib import Path
 
 import psutil
 
+ROLES = "frontend", "scheduler", "detokenizer"
+
 
 def family(pid: int) -> list[psutil.Process]:
     """A process and all below it."""
@@ -11,8 +13,14 @@ def family(pid: int) -> list[psutil.Process]:
     return [own, *own.children(recursive=True)]
 
 
-def cpu_seconds(pid: int) -> float:
-    return sum(times.user + times.system for times in map(psutil.Process.cpu_times, family(pid)))
+def cpu_seconds(pid: int) -> dict[str, float]:
+    """Of each role, with its own children. The first process is the frontend."""
+    own = psutil.Process(pid)
+    seconds = dict.fromkeys(ROLES, 0.0) | {"frontend": sum(own.cpu_times()[:2])}
+    for child in own.children():
+        role = "detokenizer" if "detokenizer" in child.cmdline()[-1] else "scheduler"
+        seconds[role] += sum(sum(one.cpu_times()[:2]) for one in family(child.pid))
+    return seconds
 
 
 def megabytes(pid: int, file: str, entry: str) -> float:
