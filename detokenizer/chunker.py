@@ -3,22 +3,16 @@
 import copy
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from samebit.base.generation import FinishReason, GenerationParams, TokenResult
 from samebit.detokenizer.stop_strings import Match, StopMatcher
 from samebit.detokenizer.thought import HarmonyTracker, ThinkTracker, ThoughtTracker
 from samebit.protocol.fingerprint import weights_digest_in
-from samebit.protocol.messages import Chunk, Sampled, joined_routes
-from samebit.protocol.weight_versions import VersionRange, joined
+from samebit.protocol.messages import Chunk, Sampled, merge
+from samebit.protocol.weight_versions import VersionRange
 from samebit.text.vocabulary import Vocabulary
-
-
-@dataclass(slots=True)
-class _Held:
-    sampled: Sampled
-    offset: int
-    text: str
 
 
 class Chunker:
@@ -39,10 +33,10 @@ class Chunker:
         self._matcher = StopMatcher(params.stop)
         self._thought = None if params.stop_in_reasoning else self._tracker(vocabulary, context)
         self._matches: list[Match] = []  # they wait here while it is open whether they lie in a thought
-        self._held: deque[_Held] = deque()
+        self._held: list[Chunk] = []  # one for each token
         self._cuts: deque[tuple[int, int]] = deque()  # (tokens, characters) so far, wherever no character is split
         self._length = 0
-        self._fingerprint: str | None = None  # of all the tokens that were released
+        self._fingerprint: str | None = None  # of all the tokens so far, but for the given ones
         self._given = 0  # tokens that the reader has already
 
     def replay(self, output: Sequence[int]) -> str | int | None:
@@ -56,7 +50,7 @@ class Chunker:
     def sibling(self, choice: int) -> "Chunker":
         """Another choice's, which goes on from the same tokens. However many they are, this costs the same."""
         twin = copy.copy(self)
-        twin._choice, twin._held = choice, deque(map(copy.copy, self._held))
+        twin._choice, twin._held = choice, self._held.copy()
         twin._decoder, twin._matcher = copy.copy(self._decoder), copy.copy(self._matcher)
         twin._thought, twin._matches, twin._cuts = copy.copy(self._thought), self._matches.copy(), self._cuts.copy()
         return twin
@@ -72,27 +66,44 @@ class Chunker:
         if sampled.finish_reason:
             text += self._decoder.flush()
         if broken:
-            self._held[-1].text += broken
+            if self._held:
+                self._held[-1] = replace(self._held[-1], text=self._held[-1].text + broken)
             self._length += len(broken)
             self._cuts.append((sampled.position, self._length))
-        self._held.append(_Held(sampled, self._length, text))
+        if sampled.position >= self._given:
+            self._held.append(self._chunk_of(sampled, text))
         self._length += len(text)
-        if not self._decoder.pending:
-            self._cuts.append((sampled.position + 1, self._length))
-
         end = sampled.position + 1
+        if not self._decoder.pending:
+            self._cuts.append((end, self._length))
+
         if is_end_token and not self._matches:
-            return self._release(end, self._length, "stop", token if token in params.stop_token_ids else None)
+            return self._finish(end, self._length, "stop", token if token in params.stop_token_ids else None)
         if params.stop and (match := self._find_stop(sampled, broken + text)):
             kept = match.end if params.include_stop_str_in_output else match.start
-            return self._release(end, kept, "stop", match.stop)
+            return self._finish(end, kept, "stop", match.stop)
         if sampled.finish_reason:
-            return self._release(end, self._length, sampled.finish_reason)
+            return self._finish(end, self._length, sampled.finish_reason)
+        return self._release(0 if self._matches else self._matcher.decided if params.stop else self._length)
 
-        cut, decided = None, 0 if self._matches else self._matcher.decided if params.stop else self._length
-        while self._cuts and self._cuts[0][1] <= decided:
-            cut = self._cuts.popleft()
-        return self._release(*cut) if cut else None
+    def _chunk_of(self, token: Sampled, text: str) -> Chunk:
+        start, version, fingerprint = token.position, token.weight_version, token.fingerprint
+        is_unmixed = not token.stale_kv and (start == self._given or fingerprint == self._fingerprint)
+        self._fingerprint = fingerprint if is_unmixed else None
+        versions = (VersionRange(version, start, start + 1, token.stale_kv, weights_digest_in(fingerprint)),)
+        return Chunk(
+            self._request,
+            self._choice,
+            start,
+            start + 1,
+            (token.result,),
+            text,
+            (self._length,),
+            weight_version=version,
+            weight_versions=versions,
+            fingerprint=self._fingerprint,
+            routes=token.routes,
+        )
 
     def _tracker(self, vocabulary: Vocabulary, context: Sequence[int]) -> ThoughtTracker:
         tracker = HarmonyTracker if vocabulary.has_harmony else ThinkTracker
@@ -114,38 +125,25 @@ class Chunker:
         matches, self._matches = self._matches, []
         return min((match for match in matches if not (thought and thought.covers(match))), default=None)
 
-    def _release(
-        self, end: int, text_end: int, finish_reason: FinishReason | None = None, stop_reason: str | int | None = None
-    ) -> Chunk | None:
-        released = []
-        while self._held and self._held[0].sampled.position < end:
-            if (held := self._held.popleft()).sampled.position >= self._given:
-                released.append(held)
-        if not released:  # they were all given
-            nothing = self._request, self._choice, end, end, (), "", ()
-            return Chunk(*nothing, finish_reason, stop_reason) if finish_reason else None
-        tokens = [held.sampled for held in released]
-        for token in tokens:
-            is_first = token.position == self._given
-            is_unmixed = not token.stale_kv and (is_first or token.fingerprint == self._fingerprint)
-            self._fingerprint = token.fingerprint if is_unmixed else None
-        return Chunk(
-            request=self._request,
-            choice=self._choice,
-            start=tokens[0].position,
-            end=end,
-            results=tuple(token.result for token in tokens),
-            text="".join(held.text for held in released)[: max(0, text_end - released[0].offset)],
-            text_offsets=tuple(min(held.offset, text_end) for held in released),
-            finish_reason=finish_reason,
+    def _release(self, decided: int) -> Chunk | None:
+        """The tokens up to the last cut in the first so many characters."""
+        held, cuts, end = self._held, self._cuts, 0
+        while cuts and cuts[0][1] <= decided:
+            end = cuts.popleft()[0]
+        if not held or (count := end - held[0].start) <= 0:
+            return None
+        self._held = held[count:]
+        return merge(held[:count])
+
+    def _finish(self, end: int, text_end: int, reason: FinishReason, stop_reason: str | int | None = None) -> Chunk:
+        """All the tokens that are left, with the text cut off at `text_end`."""
+        if not self._held:  # they were all given
+            return Chunk(self._request, self._choice, end, end, (), "", (), reason, stop_reason)
+        last = merge(self._held)
+        return replace(
+            last,
+            text=last.text[: max(0, text_end - last.text_offsets[0])],
+            text_offsets=tuple(min(offset, text_end) for offset in last.text_offsets),
+            finish_reason=reason,
             stop_reason=stop_reason,
-            weight_version=tokens[-1].weight_version,
-            weight_versions=joined(map(_range_of, tokens)),
-            fingerprint=self._fingerprint,
-            routes=joined_routes(tokens),
         )
-
-
-def _range_of(token: Sampled) -> VersionRange:
-    digest = weights_digest_in(token.fingerprint)
-    return VersionRange(token.weight_version, token.position, token.position + 1, token.stale_kv, digest)

@@ -167,7 +167,7 @@ class Engine:
         self._manager = manager = TokenizerManager(
             self._config, tokenizer, ready, ring.send, self._settings, self.meter, self._fleet
         )
-        manager.receive(messages)
+        manager.receive([*messages])
         if self._last_state:
             _log_return(self._last_state, ready.state)
         self.runner_info = ready.runner_info

@@ -9,11 +9,12 @@ import msgspec
 from msgspec.structs import replace
 
 from samebit.base.errors import InvalidRequest
-from samebit.base.generation import GenerationParams, TokenResult
+from samebit.base.generation import GenerationParams
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.protocol.grammar import Grammar, param_of
 from samebit.protocol.messages import AdapterInfo, Generate, RouteFormat
+from samebit.tokenizer_manager.entries import RESPONSE_ENTRIES, known_entries
 from samebit.tokenizer_manager.long_text import TooManyTokens
 from samebit.tokenizer_manager.masks import with_masks
 from samebit.tokenizer_manager.request import Request, check_token_ids, checked_params
@@ -25,8 +26,6 @@ from samebit.tokenizer_manager.tokenizer import Prompt, Tokenizer
 from samebit.tokenizer_manager.truncation import truncated
 from samebit.tokenizer_manager.turn_end import eos_tokens
 
-RESPONSE_ENTRIES = "the number of tokens and alternatives in the response, with each choice's prompt,"
-_ROUTE_ENTRIES = 8  # one position's routed experts take about as much room in a response
 _QUICK_SIZE = 4096  # characters or ids; less than this is prepared sooner than a thread is woken
 
 
@@ -43,32 +42,6 @@ class Admitted:
         for choice in self.choices:
             choice.adapter = name
         return replace(self.message, request=request_id, adapter=name)
-
-
-def prompt_entries(params: GenerationParams, tokens: int) -> int:
-    scored = 0 if params.prompt_logprobs is None else max(0, tokens - params.prompt_logprobs_start)
-    start = params.routed_experts_prompt_start
-    routed = max(0, tokens - start) if params.return_routed_experts and start >= 0 else 0
-    alternatives = scored * ((params.prompt_logprobs or 0) + len(params.listed_tokens))
-    return tokens + alternatives + sum(map(len, params.prompt_listed_tokens)) + routed * _ROUTE_ENTRIES
-
-
-def output_entries(params: GenerationParams, tokens: int) -> int:
-    routes = _ROUTE_ENTRIES if params.return_routed_experts else 0
-    return tokens * (1 + (params.logprobs or 0) + len(params.listed_tokens) + routes)
-
-
-def _known_entries(params: GenerationParams, prompt: Sequence[int], resumed: Sequence[int]) -> int:
-    """Of one choice. The rest of the context is seldom used up, so that is counted as it comes."""
-    to_come = max(0, (params.max_tokens or 0) - len(resumed))
-    return prompt_entries(params, len(prompt)) + len(resumed) + output_entries(params, to_come)
-
-
-def mask_entries(results: Sequence[TokenResult]) -> int:
-    """These are known only as they come."""
-    if not (results and results[0].support):
-        return 0
-    return sum(len(result.support.tokens) for result in results if result.support)
 
 
 def too_long(max_length: int, fact: str, param: str) -> InvalidRequest:
@@ -119,7 +92,7 @@ class Admission:
                 params = replace(params, logprobs_mode=self._settings.logprobs_mode)
             params = self._with_routes(params, min(len(prompt.tokens) for prompt in prompts))
             if one_response:
-                entries += params.n * sum(_known_entries(params, *pair) for pair in zip(tokens, outputs, strict=True))
+                entries += params.n * sum(known_entries(params, *pair) for pair in zip(tokens, outputs, strict=True))
                 self._settings.check("max_response_entries", entries, RESPONSE_ENTRIES, "n" if params.n > 1 else None)
             params = self._fitted(params, [len(prompt.tokens) for prompt in prompts])
             end_tokens = tuple(sorted({*params.stop_token_ids, *(() if params.ignore_eos else self._eos)}))

@@ -31,22 +31,15 @@ from samebit.protocol.messages import (
     ToScheduler,
 )
 from samebit.tokenizer_manager.adapters import adapter_for, loaded_as, origin_of
-from samebit.tokenizer_manager.admission import (
-    RESPONSE_ENTRIES,
-    Admission,
-    Admitted,
-    is_quick,
-    mask_entries,
-    output_entries,
-    prompt_entries,
-)
+from samebit.tokenizer_manager.admission import Admission, Admitted, is_quick
 from samebit.tokenizer_manager.commands import Commands
+from samebit.tokenizer_manager.entries import RESPONSE_ENTRIES, prompt_entries
 from samebit.tokenizer_manager.metrics import Meter
 from samebit.tokenizer_manager.request import Request
 from samebit.tokenizer_manager.stream import OutputStream
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 
-_OfRequest = Compiled | Prefilled | Chunk | Failed
+_OF_REQUEST = Chunk, Compiled, Prefilled, Failed
 
 
 @dataclass(slots=True)
@@ -198,19 +191,26 @@ class TokenizerManager:
         if outage := self.outage:
             raise Unavailable(outage)
 
-    def receive(self, messages: Iterable[ToManager]) -> None:
+    def receive(self, messages: Sequence[ToManager]) -> None:
+        now = self._meter.clock()
         for message in messages:
-            if isinstance(message, Load):
-                self._load = message
-            elif isinstance(message, CommandResult):
-                self.commands.receive(message)
-            elif isinstance(message, _OfRequest) and (request := self.requests.get(message.request)):
+            if isinstance(message, _OF_REQUEST):
+                if (request := self.requests.get(message.request)) is None:
+                    continue
                 try:
-                    self._deliver(message, request)
+                    if isinstance(message, Chunk):
+                        self._deliver_chunk(message, request, now)
+                    else:
+                        self._deliver(message, request)
                 except Exception as error:
                     failure = error if isinstance(error, RequestError) else RequestError(log_fault(error))
                     request.stream.fail(failure)
                     self._release(request.batch, failure)
+            elif isinstance(message, Load):
+                self._load = message
+            elif isinstance(message, CommandResult):
+                self.commands.receive(message)
+        if messages:
             self._wake()
 
     def shut_down(self, reason: str) -> None:
@@ -241,21 +241,23 @@ class TokenizerManager:
         finally:
             del self._aborts_meanwhile[key]
 
-    def _deliver(self, message: _OfRequest, request: _Open) -> None:
+    def _deliver_chunk(self, chunk: Chunk, request: _Open, now: float) -> None:
+        stream = request.stream
+        stream.entries += stream.choices[chunk.choice].entries_in(chunk)
+        if stream.entries > self._settings.max_response_entries and request.limited:
+            self._settings.check("max_response_entries", stream.entries, RESPONSE_ENTRIES, "max_tokens")
+        stream.put(chunk)
+        if request.metered:
+            self._meter.released(stream, chunk, now)
+        if chunk.finish_reason:
+            if isinstance(chunk.stop_reason, str):
+                self._send([StopMatched(chunk.request, chunk.choice)])
+            request.unfinished -= 1
+            if request.unfinished == 0:
+                del self.requests[chunk.request]
+
+    def _deliver(self, message: Compiled | Prefilled | Failed, request: _Open) -> None:
         match message:
-            case Chunk():
-                request.stream.entries += output_entries(request.message.params, len(message.results))
-                request.stream.entries += mask_entries(message.results)
-                if request.limited:
-                    self._settings.check("max_response_entries", request.stream.entries, RESPONSE_ENTRIES, "max_tokens")
-                request.stream.put(message)
-                if request.metered:
-                    self._meter.released(request.stream, message)
-                if isinstance(message.stop_reason, str):
-                    self._send([StopMatched(message.request, message.choice)])
-                request.unfinished -= message.finish_reason is not None
-                if request.unfinished == 0:
-                    del self.requests[message.request]
             case Compiled():
                 self._give_verdict(request, None)
             case Prefilled():

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from samebit.base.generation import FinishReason
 from samebit.protocol.messages import Chunk, Prefilled
 from samebit.tokenizer_manager.stream import OutputStream
+from samebit.tokenizer_manager.token_metrics import TokenMetrics
 
 # From a token on a GPU to a long rollout on a CPU.
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
@@ -39,18 +40,18 @@ class Meter:
             return family(Histogram, f"vllm:{name}_seconds", meaning, buckets=_SECONDS)()
 
         self._prompt_tokens = counter("prompt_tokens", "Tokens of prompts, cached or not. Each prompt counts once.")
-        self._output_tokens = counter("generation_tokens", "Tokens of all choices.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens that were looked for in the cache.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens that were found there.")
         self._queue = seconds("request_queue_time", "For each prompt, until it first ran.")
         self._prefill = seconds("request_prefill_time", "For each prompt, from then until it was computed.")
         self._first_token = seconds("time_to_first_token", "For each choice, until it released a token.")
-        self._between_tokens = seconds("inter_token_latency", "For each later token, since the one before it.")
         self._whole = seconds("e2e_request_latency", "For each choice that was not aborted, until it finished.")
         finished = family(Counter, "vllm:request_success", "Choices that finished.", "finished_reason")
         self._finished = {reason: finished(reason) for reason in typing.get_args(FinishReason)}
         errors = family(Counter, "samebit:request_errors", "HTTP requests that were refused or cut short.", "cause")
         self._errors = {cause: errors(cause) for cause in CAUSES.values()}
+        self._output = TokenMetrics(self.labels, _SECONDS)
+        self.registry.register(self._output)
 
     def prefilled(self, stream: OutputStream, prefilled: Prefilled) -> None:
         length = len(stream.choices[prefilled.first_choice].prompt.tokens)
@@ -60,14 +61,14 @@ class Meter:
         self._prefill.observe(prefilled.seconds)
         self._queue.observe(max(0, self.clock() - stream.began - prefilled.seconds))
 
-    def released(self, stream: OutputStream, chunk: Chunk) -> None:
-        choice, now, tokens = stream.choices[chunk.choice], self.clock(), len(chunk.results)
-        self._output_tokens.inc(tokens)
+    def released(self, stream: OutputStream, chunk: Chunk, now: float) -> None:
+        choice, tokens = stream.choices[chunk.choice], len(chunk.results)
+        self._output.tokens += tokens
         if choice.last_token_at is None and tokens:
             self._first_token.observe(now - stream.began)
             stream.first_token_at, tokens = stream.first_token_at or now, tokens - 1
-        for _ in range(tokens):  # those that were held back together share the wait
-            self._between_tokens.observe((now - (choice.last_token_at or now)) / tokens)
+        if tokens:
+            self._output.waited(now - (choice.last_token_at or now), tokens)
         choice.last_token_at = now
         if chunk.finish_reason:
             self._finished[chunk.finish_reason].inc()

@@ -1,15 +1,13 @@
 """The output of a request or a batch, from the ring to its reader. The whole response is the same chunks, merged."""
 
 import asyncio
-import contextlib
-import itertools
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass, field
 
 from samebit.base.errors import RequestError
 from samebit.base.generation import FinishReason, GenerationParams, TokenResult
-from samebit.protocol.messages import AdapterInfo, Chunk, Generate, Prefilled, State, joined_routes
-from samebit.protocol.weight_versions import joined
+from samebit.protocol.messages import AdapterInfo, Chunk, Generate, Prefilled, State, merge
+from samebit.tokenizer_manager.entries import mask_entries, token_entries
 from samebit.tokenizer_manager.route_log import RouteLog
 from samebit.tokenizer_manager.tokenizer import Prompt
 
@@ -37,9 +35,15 @@ class Choice:
     received: int = field(init=False)  # tokens, with those that it resumed from
     finish_reason: FinishReason | None = None
     last_token_at: float | None = None  # the meter's
+    _token_entries: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.received = len(self.resumed)
+        self._token_entries = token_entries(self.params)
+
+    def entries_in(self, chunk: Chunk) -> int:
+        masks = mask_entries(chunk.results) if self.params.return_sampling_mask else 0
+        return len(chunk.results) * self._token_entries + masks
 
     def drawn_before(self, position: int) -> int:
         """How many of the output's tokens before that position are this request's own."""
@@ -58,28 +62,6 @@ class Choice:
         return (*map(TokenResult, self.prompt.tokens[: self.params.prompt_logprobs_start]), *self.scores)
 
 
-def merge(chunks: Sequence[Chunk]) -> Chunk:
-    """Joins consecutive chunks of one choice."""
-    first, last = chunks[0], chunks[-1]
-    if first is last:
-        return first
-    return Chunk(
-        request=first.request,
-        choice=first.choice,
-        start=first.start,
-        end=last.end,
-        results=tuple(itertools.chain.from_iterable(chunk.results for chunk in chunks)),
-        text="".join(chunk.text for chunk in chunks),
-        text_offsets=tuple(itertools.chain.from_iterable(chunk.text_offsets for chunk in chunks)),
-        finish_reason=last.finish_reason,
-        stop_reason=last.stop_reason,
-        weight_version=last.weight_version,
-        weight_versions=joined(itertools.chain.from_iterable(chunk.weight_versions for chunk in chunks)),
-        fingerprint=last.fingerprint,
-        routes=joined_routes(chunks),
-    )
-
-
 class OutputStream:
     """The chunks that have come for one reader, who takes them as they arrive or all at the end."""
 
@@ -95,7 +77,7 @@ class OutputStream:
         self._backlog: dict[int, list[Chunk]] = {}
         self._streamed = False
         self._error: RequestError | None = None
-        self._changed = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None  # the reader's, while it waits
 
     @property
     def complete(self) -> bool:
@@ -126,7 +108,7 @@ class OutputStream:
     def put(self, chunk: Chunk) -> None:
         """Raises if the chunk is not the next piece of its choice, so that a loss never looks like a short answer."""
         choice = self.choices[chunk.choice]
-        follows = choice.prefilled and not choice.finished and chunk.start == choice.received
+        follows = choice.prefilled and choice.finish_reason is None and chunk.start == choice.received
         if not follows or len(chunk.results) != chunk.end - chunk.start:
             raise RequestError(
                 f"internal error: choice {chunk.choice} got {len(chunk.results)} tokens "
@@ -136,10 +118,11 @@ class OutputStream:
         choice.weight_version, choice.fingerprint = chunk.weight_version, chunk.fingerprint
         if choice.routes:
             choice.routes.add(chunk.routes)
-        self._unfinished -= choice.finished
+        if chunk.finish_reason:
+            self._unfinished -= 1
         self._backlog.setdefault(chunk.choice, []).append(chunk)
-        if self._streamed or self.complete:
-            self._changed.set()
+        if self._waiter and (self._streamed or not self._unfinished):
+            self._wake()
 
     def abort(self, request: Generate, source: AdapterInfo | State) -> None:
         """Ends the request's choices where they stand. A prompt that was not computed yet has no logprobs."""
@@ -169,7 +152,7 @@ class OutputStream:
 
     def fail(self, error: RequestError) -> None:
         self._error = error
-        self._changed.set()
+        self._wake()
 
     async def updates(self, thinned: bool = False) -> AsyncIterator[list[Chunk]]:
         """Each time, all that has come since the last: one chunk per choice that advanced. Errors come after them.
@@ -177,32 +160,42 @@ class OutputStream:
         `thinned` is for a reader that sends all of a choice each time, so that its total stays about linear.
         """
         self._streamed = True
-        clock, deadline = asyncio.get_running_loop().time, None
+        loop, deadline = asyncio.get_running_loop(), None
         while True:
-            self._changed.clear()
-            holds = thinned and self._error is None and (deadline is None or clock() < deadline)
-            due = [choice for choice in self._backlog if not holds or self._is_due(choice)]
-            deadline = None if len(due) == len(self._backlog) else deadline or clock() + _LONGEST_HOLD
+            due: Collection[int] = self._backlog
+            if thinned:
+                holds = self._error is None and (deadline is None or loop.time() < deadline)
+                due = [*filter(self._is_due, due)] if holds else due
+                deadline = None if len(due) == len(self._backlog) else deadline or loop.time() + _LONGEST_HOLD
             if due:
                 yield self._take(due)
             elif self._ended():
                 return
+            elif deadline is None:
+                await self._change(loop)
             else:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout_at(deadline):
-                        await self._changed.wait()
+                await asyncio.wait([self._change(loop)], timeout=deadline - loop.time())
 
     async def whole(self) -> list[Chunk]:
         """One chunk per choice."""
         while not self._ended():
-            self._changed.clear()
-            await self._changed.wait()
+            await self._change(asyncio.get_running_loop())
         return self._take(self._backlog)
+
+    def _change(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        """A bare future, since a stream waits once for each token, and an Event costs twice as much."""
+        self._waiter = loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter and not waiter.cancelled():
+            waiter.set_result(None)
 
     def _ended(self) -> bool:
         if self._error is not None:
             raise self._error
-        return self.complete
+        return self._unfinished == 0
 
     def _take(self, choices: Iterable[int]) -> list[Chunk]:
         return [merge(self._backlog.pop(choice)) for choice in sorted(choices)]

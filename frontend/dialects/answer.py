@@ -1,6 +1,7 @@
 """The frame that the OpenAI routes and the token route share: a head, choices and usage, whole or as events."""
 
 import abc
+import functools
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 import msgspec
@@ -12,13 +13,12 @@ from samebit.frontend.dialects.arrays import as_int32, as_npy
 from samebit.frontend.dialects.logprobs import ranked
 from samebit.frontend.dialects.provenance import provenance
 from samebit.frontend.dialects.sampling_masks import id_lists, supports_of
+from samebit.frontend.transport.request_log import Record, record_of
 from samebit.frontend.transport.responses import (
     Json,
     encode_each,
     floored,
     framed,
-    frames,
-    off_loop_if,
     rendered,
     send_events,
     send_json,
@@ -52,13 +52,15 @@ class Answer(abc.ABC):
         self.stream = stream
         self._sglext_routes = stream.choices[0].routes if sglext else None
         self._head = head | {"model": adapter} if (adapter := stream.choices[0].adapter) else head
-        self._fingerprints: set[str | None] = set()  # of the chunks so far
+        self._provenance = provenance(stream.choices[0])  # they are all of one request
+        self._has_sent_prompt = False
 
     @abc.abstractmethod
     def choice(self, chunk: Chunk) -> Json: ...
 
     def streamed_choices(self, chunks: list[Chunk]) -> Iterator[tuple[Chunk, Json]]:
-        return ((chunk, self.choice(chunk)) for chunk in chunks)
+        for chunk in chunks:
+            yield chunk, self.choice(chunk)
 
     def prompt_fields(self) -> Json:
         """They stand at the top of the whole response, and of a stream's first event."""
@@ -66,38 +68,23 @@ class Answer(abc.ABC):
 
     async def send(self, http: web.Request, streamed: bool, options: StreamOptions) -> web.StreamResponse:
         if streamed:
-            return await send_events(http, self.events(options))
+            return await send_events(http, self.events(options, record_of(http)))
         return await send_json(http, await rendered(self.stream, self._whole))
 
-    async def events(self, options: StreamOptions) -> AsyncIterator[bytes]:
-        continuous, first = options.include_usage and options.continuous_usage_stats, True
+    def events(self, options: StreamOptions, record: Record) -> AsyncIterator[bytes | bytearray]:
+        events_of = functools.partial(self._events_of, options.include_usage and options.continuous_usage_stats)
+        return framed(self.stream, record, events_of, self._closing_events(options.include_usage))
 
-        def event(chunk: Chunk, choice: Json) -> Json:
-            nonlocal first
-            once, first = self.prompt_fields() if first else {}, False
-            return self._head | {"choices": [choice], "usage": self._own_usage(chunk) if continuous else None} | once
-
-        def events_of(chunks: list[Chunk]) -> Iterator[Json]:
-            self._sign(chunks)
-            yield from (event(*pair) for pair in self.streamed_choices(chunks))
-
-        async for batch in framed(self.stream, events_of):
-            yield batch
-        if self._sglext_routes:
-            yield await off_loop_if(True, lambda: frames([self._head | {"choices": []} | self._sglext()]))
-        if options.include_usage:
-            yield frames([self._head | {"choices": [], "usage": self._total_usage()}])
-
-    def ending(self, chunk: Chunk) -> Json:
-        """The fields that a choice has on each of these routes."""
+    def end_choice(self, fields: Json, chunk: Chunk) -> Json:
+        """Adds the fields that a choice has on each of these routes."""
         choice = self.stream.choices[chunk.choice]
-        fields = {
-            "finish_reason": chunk.finish_reason,
-            "stop_reason": chunk.stop_reason,
-            "seed": choice.seed,
-            "token_bounds": (chunk.start, chunk.end),
-            **provenance(chunk, choice),
-        }
+        fields["finish_reason"] = chunk.finish_reason
+        fields["stop_reason"] = chunk.stop_reason
+        fields["seed"] = choice.seed
+        fields["token_bounds"] = chunk.start, chunk.end
+        fields["weight_version"] = chunk.weight_version
+        fields["weight_versions"] = chunk.weight_versions
+        fields |= self._provenance
         if choice.routes and chunk.finish_reason:
             fields["routed_experts"] = as_npy(choice.routes.array())
         if choice.params.return_sampling_mask:
@@ -108,13 +95,31 @@ class Answer(abc.ABC):
                 fields["prompt_entropy"] = [result.entropy for result in choice.prompt_results]
         return fields
 
+    def _events_of(self, with_usage: bool, chunks: list[Chunk]) -> Iterator[Json]:
+        self._sign(chunks)
+        for chunk, choice in self.streamed_choices(chunks):
+            event = self._head.copy()
+            event["choices"] = [choice]
+            event["usage"] = self._own_usage(chunk) if with_usage else None
+            if not self._has_sent_prompt:
+                self._has_sent_prompt = True
+                event |= self.prompt_fields()
+            yield event
+
+    def _closing_events(self, with_usage: bool) -> Iterator[Json]:
+        if self._sglext_routes:
+            yield self._head | {"choices": []} | self._sglext()
+        if with_usage:
+            yield self._head | {"choices": [], "usage": self._total_usage()}
+
     def _sglext(self) -> Json:
         return {"sglext": {"routed_experts": as_int32(self._sglext_routes.array())}} if self._sglext_routes else {}
 
     def _sign(self, chunks: list[Chunk]) -> None:
         """An event's fingerprint holds for those before it too, since clients that join a stream keep the last one."""
-        self._fingerprints.update([chunk.fingerprint for chunk in chunks])
-        self._head["system_fingerprint"] = next(iter(self._fingerprints)) if len(self._fingerprints) == 1 else None
+        for chunk in chunks:
+            if self._head.setdefault("system_fingerprint", chunk.fingerprint) != chunk.fingerprint:
+                self._head["system_fingerprint"] = None
 
     def _whole(self, chunks: list[Chunk]) -> Json:
         self._sign(chunks)

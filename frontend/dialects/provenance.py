@@ -2,15 +2,13 @@
 
 from samebit.base.generation import GenerationParams
 from samebit.frontend.transport.responses import Json
-from samebit.protocol.messages import Chunk
 from samebit.tokenizer_manager.stream import Choice
 
 
-def provenance(chunk: Chunk, choice: Choice) -> Json:
+def provenance(choice: Choice) -> Json:
+    """What holds for all its chunks. Each has its own weight versions beside this."""
     params = choice.params
-    fields: Json = {"weight_version": chunk.weight_version, "weight_versions": chunk.weight_versions}
-    if choice.adapter is not None:
-        fields["lora_path"] = choice.adapter
+    fields: Json = {} if choice.adapter is None else {"lora_path": choice.adapter}
     is_described = params.logprobs is not None or params.return_entropy
     if params.max_tokens == 0:
         fields |= _of_scores(params)

@@ -20,10 +20,10 @@ from samebit.frontend.dialects.prompts import as_outputs
 from samebit.frontend.dialects.sampling import to_params, to_request
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, floored, off_loop_if
-from samebit.protocol.messages import Chunk
+from samebit.protocol.messages import Chunk, merge
 from samebit.tokenizer_manager.chat.history import short_id
 from samebit.tokenizer_manager.chat_template import Conversation
-from samebit.tokenizer_manager.stream import OutputStream, merge
+from samebit.tokenizer_manager.stream import OutputStream
 
 
 async def chat(http: web.Request, context: RouteContext) -> web.StreamResponse:
@@ -149,7 +149,7 @@ class _Chat(Answer):
 
     def _choice(self, chunk: Chunk, **parts: Json) -> Json:
         logprobs = {"content": [self._position(result) for result in chunk.results]} if self._body.logprobs else None
-        rendered = {"index": chunk.choice, **parts, "logprobs": logprobs, **self.ending(chunk)}
+        rendered = self.end_choice({"index": chunk.choice, **parts, "logprobs": logprobs}, chunk)
         if chunk.finish_reason == "stop" and self._replies[chunk.choice].parser.call_count:
             rendered["finish_reason"] = "tool_calls"
         if self._body.return_token_ids:

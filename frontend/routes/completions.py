@@ -1,20 +1,18 @@
 """POST /v1/completions."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
-from samebit.base.generation import TokenResult
 from samebit.frontend.dialects.answer import Answer, Label, prompt_logprobs
-from samebit.frontend.dialects.logprobs import ranked
 from samebit.frontend.dialects.openai import OpenAIBody
 from samebit.frontend.dialects.prompts import as_outputs, as_prompts
 from samebit.frontend.dialects.sampling import grammar_for, to_params, to_request
 from samebit.frontend.transport.context import RouteContext
-from samebit.frontend.transport.responses import Json, floored, off_loop_if
+from samebit.frontend.transport.responses import LOGPROB_FLOOR, Json, floored, off_loop_if
 from samebit.protocol.messages import Chunk
-from samebit.tokenizer_manager.stream import OutputStream
+from samebit.tokenizer_manager.stream import Choice, OutputStream
 
 
 class _Body(OpenAIBody, kw_only=True):
@@ -56,6 +54,13 @@ async def complete(http: web.Request, context: RouteContext) -> web.StreamRespon
         return await _Completion(stream, head, body, body.label(context)).send(http, body.stream, body.stream_options)
 
 
+class _Logprobs(msgspec.Struct, gc=False):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
 class _Completion(Answer):
     def __init__(self, stream: OutputStream, head: Json, body: _Body, label: Label) -> None:
         super().__init__(stream, head, sglext=body.return_routed_experts)
@@ -65,12 +70,10 @@ class _Completion(Answer):
     def choice(self, chunk: Chunk) -> Json:
         body, choice = self._body, self.stream.choices[chunk.choice]
         prompt, first = choice.prompt, choice.begins_with(chunk)
-        text, results = chunk.text, chunk.results
-        offsets = [len(prompt.text) + offset for offset in chunk.text_offsets]
-        if body.echo and chunk.start == 0:  # a resumed choice has had its echo
-            text, results, offsets = prompt.text + text, choice.scores + results, [*prompt.text_offsets, *offsets]
-        logprobs = None if body.logprobs is None else self._logprobs(results, offsets)
-        rendered = {"index": chunk.choice, "text": text, "logprobs": logprobs} | self.ending(chunk)
+        echoes = body.echo and chunk.start == 0  # a resumed choice has had its echo
+        text = prompt.text + chunk.text if echoes else chunk.text
+        logprobs = None if body.logprobs is None else self._logprobs(chunk, choice, echoes)
+        rendered = self.end_choice({"index": chunk.choice, "text": text, "logprobs": logprobs}, chunk)
         if body.return_token_ids:
             rendered["token_ids"] = [result.token for result in chunk.results]
             rendered["prompt_token_ids"] = prompt.tokens if first else None
@@ -78,14 +81,18 @@ class _Completion(Answer):
             rendered["prompt_logprobs"] = prompt_logprobs(choice.scores, body.prompt_logprobs, self._label)
         return rendered
 
-    def _logprobs(self, results: Sequence[TokenResult], offsets: list[int]) -> Json:
-        label, count = self._label, self._body.logprobs
-        return {
-            "tokens": [label(result.token) for result in results],
-            "token_logprobs": [floored(result.logprob) for result in results],
-            "top_logprobs": [
-                None if result.logprob is None else {label(t): floored(value) for t, value, _ in ranked(result, count)}
-                for result in results
-            ],
-            "text_offset": offsets,
-        }
+    def _logprobs(self, chunk: Chunk, choice: Choice, echoes: bool) -> _Logprobs:
+        label, count, prompt = self._label, self._body.logprobs, choice.prompt
+        lists = _Logprobs([], [], [], [*prompt.text_offsets] if echoes else [])
+        for result in choice.scores + chunk.results if echoes else chunk.results:
+            name, logprob, top = label(result.token), floored(result.logprob), None
+            if logprob is not None:
+                top = {name: logprob}  # as in `ranked`, since no two tokens have the same label
+                for token, value in result.alternatives[:count]:
+                    top[label(token)] = value if value > LOGPROB_FLOOR else LOGPROB_FLOOR
+            lists.tokens.append(name)
+            lists.token_logprobs.append(logprob)
+            lists.top_logprobs.append(top)
+        for offset in chunk.text_offsets:
+            lists.text_offset.append(len(prompt.text) + offset)
+        return lists

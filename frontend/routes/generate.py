@@ -44,7 +44,7 @@ async def generate(http: web.Request, context: RouteContext) -> web.StreamRespon
         several = batched or len(replies) > 1
         if body.stream:
             events = functools.partial(_events, replies, several)
-            return await send_events(http, framed(stream, events, thinned=cumulative))
+            return await send_events(http, framed(stream, context.record, events, thinned=cumulative))
 
         def whole(chunks: list[Chunk]) -> object:
             encoded = encode_each(replies[chunk.choice].frame(chunk) for chunk in chunks)
@@ -71,6 +71,7 @@ class _Reply:
         self._body = body
         self._labels = labels
         self._cumulative = cumulative
+        self._provenance = provenance(choice)
         self._began = time.monotonic()
         self._text = ""
         self._versions: tuple[VersionRange, ...] = ()
@@ -96,7 +97,9 @@ class _Reply:
             "output_token_logprobs_bounds": (chunk.start, chunk.end),
             "seed": choice.seed,
             "system_fingerprint": chunk.fingerprint,
-            **provenance(chunk, choice),
+            "weight_version": chunk.weight_version,
+            "weight_versions": chunk.weight_versions,
+            **self._provenance,
         }
         if self._cumulative:
             meta["weight_versions"] = self._versions = joined(self._versions + chunk.weight_versions)

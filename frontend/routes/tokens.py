@@ -79,14 +79,12 @@ class _Tokens(Answer):
         )
 
     def choice(self, chunk: Chunk) -> Json:
+        fields: Json = {"index": chunk.choice, "token_ids": [result.token for result in chunk.results]}
+        if self._body.output_mode == "text":
+            fields["text"] = chunk.text
         scored = self._body.sampling_params.logprobs is not None
-        return {
-            "index": chunk.choice,
-            "token_ids": [result.token for result in chunk.results],
-            **({"text": chunk.text} if self._body.output_mode == "text" else {}),
-            "logprobs": {"content": [self._position(result) for result in chunk.results]} if scored else None,
-            **self.ending(chunk),
-        }
+        fields["logprobs"] = {"content": [*map(self._position, chunk.results)]} if scored else None
+        return self.end_choice(fields, chunk)
 
     def _position(self, result: TokenResult) -> Json:
         entries = [self._entry(*entry) for entry in ranked(result)]

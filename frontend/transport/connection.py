@@ -13,6 +13,7 @@ from samebit.base.errors import BodyTooLarge, InvalidRequest, SlowClient
 from samebit.config.settings import Settings
 from samebit.frontend.transport.request_log import DISCONNECTED, record_of
 
+Parts = AsyncIterator[bytes | bytearray]
 _PIECE_BYTES = 1 << 16
 
 
@@ -34,7 +35,7 @@ async def read_body(http: web.Request, settings: Settings, count: Callable[[int]
     raise BodyTooLarge(settings.refusal("max_body_bytes", f"the body has at least {size} bytes"))
 
 
-async def send(http: web.Request, response: web.StreamResponse, parts: AsyncIterator[bytes], patience: float) -> None:
+async def send(http: web.Request, response: web.StreamResponse, parts: Parts, patience: float) -> None:
     """Returns when the system has all of it. Whatever cuts it short breaks the connection, so it cannot look whole."""
     try:
         await _send(http, response, parts, patience)
@@ -44,7 +45,7 @@ async def send(http: web.Request, response: web.StreamResponse, parts: AsyncIter
         record_of(http).status = SlowClient.status
 
 
-async def _send(http: web.Request, response: web.StreamResponse, parts: AsyncIterator[bytes], patience: float) -> None:
+async def _send(http: web.Request, response: web.StreamResponse, parts: Parts, patience: float) -> None:
     if (transport := http.transport) is None:
         raise ConnectionResetError
     with contextlib.ExitStack() as unfinished:

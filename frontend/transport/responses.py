@@ -12,9 +12,8 @@ from aiohttp import web
 from samebit.base.errors import RequestError
 from samebit.base.faults import log_fault
 from samebit.frontend.transport.connection import send
-from samebit.frontend.transport.request_log import record_of
+from samebit.frontend.transport.request_log import Record
 from samebit.protocol.messages import Chunk
-from samebit.tokenizer_manager.admission import mask_entries
 from samebit.tokenizer_manager.stream import OutputStream
 
 Json = dict[str, Any]
@@ -29,7 +28,8 @@ _ERROR_TYPES |= {500: "InternalServerError", 503: "ServiceUnavailableError"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LARGE_ENTRIES = 1 << 13  # so many tokens and alternatives take some milliseconds to render
 _large_work = ThreadPoolExecutor()  # not the loop's own, in which small work would then have to wait
-encode = msgspec.json.Encoder().encode
+_encoder = msgspec.json.Encoder()
+encode = _encoder.encode
 
 
 def floored(logprob: float | None) -> float | None:
@@ -38,19 +38,22 @@ def floored(logprob: float | None) -> float | None:
 
 async def off_loop_if(large: bool, work: Callable[[], _Result]) -> _Result:
     """In a thread, large work takes turns with the other requests. Small work is done before one would wake."""
-    return await asyncio.wrap_future(_large_work.submit(work)) if large else work()
+    return await _off_loop(work) if large else work()
+
+
+def _off_loop(work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+    return asyncio.wrap_future(_large_work.submit(work))
 
 
 def _is_large(stream: OutputStream, chunks: list[Chunk]) -> bool:
-    # A choice's first chunk may carry its prompt, and its last one all its routed experts or sampling masks.
-    ended = (stream.choices[chunk.choice] for chunk in chunks if chunk.finish_reason)
-    begun = (stream.choices[chunk.choice].begins_with(chunk) for chunk in chunks)
-    if any(begun) or any(one.routes or one.params.return_sampling_mask for one in ended):
-        return stream.entries > _LARGE_ENTRIES
-    if sum(mask_entries(chunk.results) for chunk in chunks) > _LARGE_ENTRIES:
-        return True
-    firsts = ((len(chunk.results), result) for chunk in chunks for result in chunk.results[:1])
-    return sum(count * (1 + len(result.alternatives) + len(result.listed)) for count, result in firsts) > _LARGE_ENTRIES
+    entries = 0
+    for chunk in chunks:
+        choice = stream.choices[chunk.choice]
+        # A choice's first chunk may carry its prompt, and its last one all its routed experts or sampling masks.
+        if choice.begins_with(chunk) or (chunk.finish_reason and (choice.routes or choice.params.return_sampling_mask)):
+            return stream.entries > _LARGE_ENTRIES
+        entries += choice.entries_in(chunk)
+    return entries > _LARGE_ENTRIES
 
 
 def encode_each(values: Iterable[object]) -> list[msgspec.Raw]:
@@ -58,18 +61,38 @@ def encode_each(values: Iterable[object]) -> list[msgspec.Raw]:
     return [msgspec.Raw(encode(value)) for value in values]
 
 
-def frames(events: Iterable[object]) -> bytes:
-    return b"".join(b"data: " + encode(event) + b"\n\n" for event in events)
+def frames(events: Iterable[object]) -> bytearray:
+    batch = bytearray()
+    for event in events:
+        batch += b"data: "
+        _encoder.encode_into(event, batch, -1)
+        batch += b"\n\n"
+    return batch
 
 
 async def framed(
-    stream: OutputStream, events_of: Callable[[list[Chunk]], Iterable[object]], thinned: bool = False
-) -> AsyncIterator[bytes]:
-    """`events_of` is a generator, so its work is done where the frames are made."""
-    async for chunks in stream.updates(thinned):
-        batch = await off_loop_if(_is_large(stream, chunks), functools.partial(frames, events_of(chunks)))
-        del chunks  # they are larger than their bytes, and the client may take its time
-        yield batch
+    stream: OutputStream,
+    record: Record,
+    events_of: Callable[[list[Chunk]], Iterable[object]],
+    closing: Iterable[object] = (),
+    thinned: bool = False,
+) -> AsyncIterator[bytes | bytearray]:
+    """A stream's body: the events of its chunks, and then the `closing` ones or an error.
+
+    The events come from generators, so their work is done where the frames are made.
+    """
+    try:
+        async for chunks in stream.updates(thinned):
+            events = events_of(chunks)
+            batch = await _off_loop(functools.partial(frames, events)) if _is_large(stream, chunks) else frames(events)
+            del chunks  # they are larger than their bytes, and the client may take its time
+            yield batch
+        last = await off_loop_if(stream.choices[0].routes is not None, lambda: frames(closing))
+    except BaseException as error:
+        body = _error_body(error)
+        record.status = body["error"]["code"]
+        last = frames([body])  # the status has been sent
+    yield last + b"data: [DONE]\n\n"
 
 
 async def rendered(stream: OutputStream, render: Callable[[list[Chunk]], object]) -> bytes:
@@ -117,19 +140,9 @@ async def send_json(http: web.Request, *parts: bytes) -> web.StreamResponse:
     return response
 
 
-async def send_events(http: web.Request, batches: AsyncIterator[bytes]) -> web.StreamResponse:
-    async def to_the_end() -> AsyncIterator[bytes]:
-        try:
-            async for batch in batches:
-                yield batch
-        except BaseException as error:
-            body = _error_body(error)
-            record_of(http).status = body["error"]["code"]
-            yield frames([body])  # the status has been sent
-        yield b"data: [DONE]\n\n"
-
+async def send_events(http: web.Request, batches: AsyncIterator[bytes | bytearray]) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-    await send(http, response, to_the_end(), http.app[CLIENT_TIMEOUT])
+    await send(http, response, batches, http.app[CLIENT_TIMEOUT])
     return response
 
 

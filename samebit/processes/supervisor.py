@@ -15,6 +15,8 @@ from samebit.processes.heartbeat import Watchdog
 from samebit.processes.ipc import INCOMING, NEXT, IpcLink, socket_folder
 from samebit.protocol.messages import Alive, Fatal, Ready
 
+_OF_CHILDREN = {Alive, Fatal, Ready}  # a match on every message would add to the cost of each token
+
 
 class Supervisor:
     """The parent's handle on its child processes.
@@ -47,18 +49,16 @@ class Supervisor:
 
     async def receive(self) -> list[Any]:
         """Raises FatalError if a child says that it cannot go on."""
-        messages = []
-        for message in await self._link.receive_async():
+        messages = await self._link.receive_async()
+        for message in [one for one in messages if type(one) in _OF_CHILDREN]:
             match message:
                 case Alive():
                     self._watchdog.hear(message)
-                    continue
                 case Fatal():
                     raise FatalError(message.reason)
                 case Ready():  # every socket is connected, so from now on no way of ending can leave a file behind
                     shutil.rmtree(self._folder, ignore_errors=True)
-            messages.append(message)
-        return messages
+        return [one for one in messages if type(one) is not Alive]
 
     async def until_connected(self) -> None:
         """Between processes of one host nothing is lost: what is sent waits for its reader."""

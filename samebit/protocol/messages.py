@@ -12,7 +12,7 @@ import msgspec
 
 from samebit.base.generation import FinishReason, GenerationParams, TokenResult
 from samebit.protocol.commands import Action, PauseMode
-from samebit.protocol.weight_versions import VersionRange
+from samebit.protocol.weight_versions import VersionRange, joined
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True, gc=False):
@@ -324,9 +324,29 @@ class Chunk(_Message, frozen=True):
         )
 
 
-def joined_routes(parts: Sequence[Sampled | Chunk]) -> bytes | None:
-    """Of consecutive tokens or chunks of one choice."""
-    return None if parts[0].routes is None else b"".join([part.routes or b"" for part in parts])
+def merge(chunks: Sequence[Chunk]) -> Chunk:
+    """Joins consecutive chunks of one choice."""
+    first, last = chunks[0], chunks[-1]
+    if first is last:
+        return first
+    results: list[TokenResult] = []
+    texts: list[str] = []
+    offsets: list[int] = []
+    ranges: list[VersionRange] = []
+    for chunk in chunks:
+        results += chunk.results
+        texts.append(chunk.text)
+        offsets += chunk.text_offsets
+        ranges += chunk.weight_versions
+    return msgspec.structs.replace(
+        last,
+        start=first.start,
+        results=tuple(results),
+        text="".join(texts),
+        text_offsets=tuple(offsets),
+        weight_versions=joined(ranges),
+        routes=None if first.routes is None else b"".join([chunk.routes or b"" for chunk in chunks]),
+    )
 
 
 _Session = Hello | Goodbye

@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from samebit.detokenizer.chunker import Chunker
 from samebit.protocol.grammar import Format, Grammar
-from samebit.protocol.messages import Chunk
-from samebit.tokenizer_manager.stream import merge
+from samebit.protocol.messages import Chunk, merge
 
 from support.requests import request, tokens
 from support.scripted import CONFIG, Ring

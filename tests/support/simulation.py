@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from samebit.base.errors import RequestError
 from samebit.protocol.grammar import Format, Grammar
-from samebit.tokenizer_manager.stream import merge
+from samebit.protocol.messages import merge
 
 from support.requests import alone, check_ranges, expected_routes, request, tokens
 

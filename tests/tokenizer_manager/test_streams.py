@@ -11,6 +11,7 @@ from samebit.base.errors import RequestError
 from samebit.base.generation import GenerationParams
 from samebit.frontend.dialects.answer import StreamOptions
 from samebit.frontend.routes.completions import _Body, _Completion
+from samebit.frontend.transport.request_log import Record
 from samebit.protocol.messages import Chunk, Sampled
 from samebit.tokenizer_manager.request import Request
 
@@ -117,7 +118,7 @@ async def test_the_cost_of_a_token_does_not_grow_with_the_output(ring):
     options = {"max_tokens": 4100, "logprobs": 5, "stop": ("never",), "frequency_penalty": 0.1}
     async with ring.manager.generate(request(**options)) as stream:
         rendered = _Completion(stream, {}, _Body(prompt="", logprobs=5), ring.manager.labels.__getitem__).events(
-            StreamOptions()
+            StreamOptions(), Record("")
         )
 
         async def cost_of_a_token():
