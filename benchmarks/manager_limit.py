@@ -27,13 +27,12 @@ from samebit.multihost.identity import identity_of
 from samebit.multihost.sockets import Sockets
 from samebit.protocol import messages as m
 from samebit.protocol.fingerprint import Fingerprint
-from samebit.protocol.weight_versions import VersionRange
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLICAS, STEP_SECONDS, TOKENS = 64, 0.02, 500
 CHOICES = 256, 512, 1024, 2048
 STATE = m.State("default", MODEL, FINGERPRINT := str(Fingerprint(1, "cpu", "bfloat16", "0" * 16, "0" * 32)))
-_RESULTS = (TokenResult(300, -1.25, 1),)
+_RESULTS = (m.pack_result(TokenResult(300, -1.25, 1)),)
 
 
 @dataclass
@@ -46,21 +45,9 @@ class Scripted:
             for message in msgspec.msgpack.decode(self.socket.recv_multipart()[1], type=list[m.ToScheduler]):
                 yield from self._answer(message)
         for request, at in self.positions.items():
-            ranges, reason = (VersionRange("default", at, at + 1, False, "0" * 32),), at + 1 == TOKENS
-            yield m.Chunk(
-                request,
-                0,
-                at,
-                at + 1,
-                _RESULTS,
-                " sea",
-                (4 * at,),
-                "length" if reason else None,
-                None,
-                "default",
-                ranges,
-                FINGERPRINT,
-            )
+            made = "default", "0" * 32, False, FINGERPRINT
+            chunk = m.Chunk(request, 0, at, at + 1, (300,), _RESULTS, " sea", (4 * at,), *made)
+            yield chunk if at + 1 < TOKENS else msgspec.structs.replace(chunk, finish_reason="length")
         self.positions = {request: at + 1 for request, at in self.positions.items() if at + 1 < TOKENS}
 
     def _answer(self, message: m.ToScheduler) -> Iterator[m.ToManager]:

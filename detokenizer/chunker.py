@@ -10,8 +10,7 @@ from samebit.base.generation import FinishReason, GenerationParams, TokenResult
 from samebit.detokenizer.stop_strings import Match, StopMatcher
 from samebit.detokenizer.thought import HarmonyTracker, ThinkTracker, ThoughtTracker
 from samebit.protocol.fingerprint import weights_digest_in
-from samebit.protocol.messages import Chunk, Sampled, merge
-from samebit.protocol.weight_versions import VersionRange
+from samebit.protocol.messages import Chunk, Sampled, merge, pack_result
 from samebit.text.vocabulary import Vocabulary
 
 
@@ -87,22 +86,23 @@ class Chunker:
         return self._release(0 if self._matches else self._matcher.decided if params.stop else self._length)
 
     def _chunk_of(self, token: Sampled, text: str) -> Chunk:
-        start, version, fingerprint = token.position, token.weight_version, token.fingerprint
+        start, fingerprint = token.position, token.fingerprint
         is_unmixed = not token.stale_kv and (start == self._given or fingerprint == self._fingerprint)
         self._fingerprint = fingerprint if is_unmixed else None
-        versions = (VersionRange(version, start, start + 1, token.stale_kv, weights_digest_in(fingerprint)),)
-        return Chunk(
+        return Chunk(  # by position, which takes half as long as by name
             self._request,
             self._choice,
             start,
             start + 1,
-            (token.result,),
+            (token.result.token,),
+            (pack_result(token.result),),
             text,
             (self._length,),
-            weight_version=version,
-            weight_versions=versions,
-            fingerprint=self._fingerprint,
-            routes=token.routes,
+            token.weight_version,
+            weights_digest_in(fingerprint),
+            token.stale_kv,
+            self._fingerprint,
+            token.routes,
         )
 
     def _tracker(self, vocabulary: Vocabulary, context: Sequence[int]) -> ThoughtTracker:
@@ -138,7 +138,7 @@ class Chunker:
     def _finish(self, end: int, text_end: int, reason: FinishReason, stop_reason: str | int | None = None) -> Chunk:
         """All the tokens that are left, with the text cut off at `text_end`."""
         if not self._held:  # they were all given
-            return Chunk(self._request, self._choice, end, end, (), "", (), reason, stop_reason)
+            return Chunk(self._request, self._choice, end, end, finish_reason=reason, stop_reason=stop_reason)
         last = merge(self._held)
         return replace(
             last,

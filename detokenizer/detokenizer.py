@@ -41,7 +41,10 @@ class Detokenizer:
         outbox: list[ToManager] = []
         for message in messages:
             try:
-                outbox += self._receive(message)
+                if not isinstance(message, Sampled):
+                    outbox += self._receive(message)
+                elif chunk := self._cut(message):
+                    outbox.append(chunk)
             except BaseException as error:
                 if not isinstance(message, Sampled | Prefilled):
                     raise
@@ -52,8 +55,6 @@ class Detokenizer:
 
     def _receive(self, message: ToDetokenizer) -> list[ToManager]:
         match message:
-            case Sampled():
-                return [*self._cut(message)]
             case Prefilled():
                 return [message, *self._start(message)]
             case Opened():
@@ -86,12 +87,12 @@ class Detokenizer:
             else:
                 request.chunkers[choice] = replayed.sibling(choice) if output else fresh(choice)
 
-    def _cut(self, sampled: Sampled) -> Iterator[Chunk]:
+    def _cut(self, sampled: Sampled) -> Chunk | None:
         request = self.requests.get(sampled.request)
-        if request is None or sampled.choice not in request.chunkers:
-            return  # the scheduler ran on past a stop string before it heard of it
-        if chunk := request.chunkers[sampled.choice].feed(sampled):
-            yield self._finish(chunk) if chunk.finish_reason else chunk
+        if request is None or (chunker := request.chunkers.get(sampled.choice)) is None:
+            return None  # the scheduler ran on past a stop string before it heard of it
+        chunk = chunker.feed(sampled)
+        return self._finish(chunk) if chunk and chunk.finish_reason else chunk
 
     def _finish(self, last: Chunk) -> Chunk:
         request = self.requests[last.request]

@@ -15,7 +15,8 @@ def main() -> None:
     link: IpcLink[ToDetokenizer] = IpcLink.of("detokenizer", Path(join_parent(signal.SIGCONT).socket_folder))
     detokenizer, beat = Detokenizer(), Heartbeat("detokenizer", link.send)
     while True:
-        link.send(detokenizer.step(link.receive(BEAT_SECONDS)))
+        # A frame at a time: a backlog's objects would not fit the CPU's cache, and each token would cost twice as much.
+        link.send(detokenizer.step(link.receive_frame(BEAT_SECONDS)))
         beat()
 
 

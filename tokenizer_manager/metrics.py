@@ -62,7 +62,7 @@ class Meter:
         self._queue.observe(max(0, self.clock() - stream.began - prefilled.seconds))
 
     def released(self, stream: OutputStream, chunk: Chunk, now: float) -> None:
-        choice, tokens = stream.choices[chunk.choice], len(chunk.results)
+        choice, tokens = stream.choices[chunk.choice], len(chunk.tokens)
         self._output.tokens += tokens
         if choice.last_token_at is None and tokens:
             self._first_token.observe(now - stream.began)

@@ -43,7 +43,7 @@ class Choice:
 
     def entries_in(self, chunk: Chunk) -> int:
         masks = mask_entries(chunk.results) if self.params.return_sampling_mask else 0
-        return len(chunk.results) * self._token_entries + masks
+        return len(chunk.tokens) * self._token_entries + masks
 
     def drawn_before(self, position: int) -> int:
         """How many of the output's tokens before that position are this request's own."""
@@ -109,9 +109,9 @@ class OutputStream:
         """Raises if the chunk is not the next piece of its choice, so that a loss never looks like a short answer."""
         choice = self.choices[chunk.choice]
         follows = choice.prefilled and choice.finish_reason is None and chunk.start == choice.received
-        if not follows or len(chunk.results) != chunk.end - chunk.start:
+        if not follows or len(chunk.packed_results) != chunk.end - chunk.start:
             raise RequestError(
-                f"internal error: choice {chunk.choice} got {len(chunk.results)} tokens "
+                f"internal error: choice {chunk.choice} got {len(chunk.packed_results)} tokens "
                 f"for [{chunk.start}, {chunk.end}) after {choice.received}"
             )
         choice.received, choice.finish_reason = chunk.end, chunk.finish_reason

@@ -138,7 +138,7 @@ class _Chat(Answer):
                 delta |= {"token_ids": []} if self._carries_ids else {}
                 opening = {"index": index, "delta": delta, "seed": choice.seed}
                 start = len(choice.resumed)
-                yield Chunk(0, index, start, start, (), "", ()), opening | {"logprobs": None, "finish_reason": None}
+                yield Chunk(0, index, start, start), opening | {"logprobs": None, "finish_reason": None}
         for chunk in chunks:
             reply = self._replies[chunk.choice]
             reply.parser.feed(chunk.text, last=chunk.finish_reason is not None, stop_reason=chunk.stop_reason)
@@ -153,7 +153,7 @@ class _Chat(Answer):
         if chunk.finish_reason == "stop" and self._replies[chunk.choice].parser.call_count:
             rendered["finish_reason"] = "tool_calls"
         if self._body.return_token_ids:
-            rendered["token_ids"] = [result.token for result in chunk.results]
+            rendered["token_ids"] = chunk.tokens
         return rendered
 
     def _carried(self, chunk: Chunk) -> Json:
@@ -161,7 +161,7 @@ class _Chat(Answer):
         if not self._carries_ids:
             return {}
         stop = self._tokenizer.spelled(chunk.stop_reason) if isinstance(chunk.stop_reason, int) else chunk.stop_reason
-        return {"token_ids": [result.token for result in chunk.results]} | ({} if stop is None else {"stop": stop})
+        return {"token_ids": chunk.tokens} | ({} if stop is None else {"stop": stop})
 
     def _parts(self, index: int) -> Json:
         """What the parser has sorted, without the parts that are empty."""

@@ -75,7 +75,7 @@ class _Completion(Answer):
         logprobs = None if body.logprobs is None else self._logprobs(chunk, choice, echoes)
         rendered = self.end_choice({"index": chunk.choice, "text": text, "logprobs": logprobs}, chunk)
         if body.return_token_ids:
-            rendered["token_ids"] = [result.token for result in chunk.results]
+            rendered["token_ids"] = chunk.tokens
             rendered["prompt_token_ids"] = prompt.tokens if first else None
         if first and body.prompt_logprobs is not None:
             rendered["prompt_logprobs"] = prompt_logprobs(choice.scores, body.prompt_logprobs, self._label)

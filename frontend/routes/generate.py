@@ -81,7 +81,7 @@ class _Reply:
     def frame(self, chunk: Chunk) -> Json:
         choice = self._choice
         first, drawn = choice.begins_with(chunk), choice.drawn_before(chunk.end)
-        lists = {"output_ids": [result.token for result in chunk.results], **self._logprobs("output", chunk.results)}
+        lists = {"output_ids": chunk.tokens, **self._logprobs("output", chunk.results)}
         if first or self._cumulative:
             lists |= self._logprobs("input", choice.scores if first else ())
         lists |= self._masks(chunk)
@@ -165,7 +165,7 @@ def _finish_reason(chunk: Chunk) -> Json | None:
         case "stop":
             return {
                 "type": "stop",
-                "matched": chunk.results[-1].token if chunk.stop_reason is None else chunk.stop_reason,
+                "matched": chunk.tokens[-1] if chunk.stop_reason is None else chunk.stop_reason,
             }
         case "length":
             return {"type": "length", "length": chunk.end}

@@ -79,7 +79,7 @@ class _Tokens(Answer):
         )
 
     def choice(self, chunk: Chunk) -> Json:
-        fields: Json = {"index": chunk.choice, "token_ids": [result.token for result in chunk.results]}
+        fields: Json = {"index": chunk.choice, "token_ids": chunk.tokens}
         if self._body.output_mode == "text":
             fields["text"] = chunk.text
         scored = self._body.sampling_params.logprobs is not None

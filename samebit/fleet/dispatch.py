@@ -169,7 +169,7 @@ class Dispatcher:
             for sibling in group:
                 sibling.release_held()
         self._deliver(choice.take_chunk(chunk, request))
-        replica.output_tokens += len(chunk.results)
+        replica.output_tokens += len(chunk.tokens)
         if choice.standing != "clear":
             self.blame.note_progress(assignment, choice, chunk.finish_reason is not None)
         if isinstance(chunk.stop_reason, str):

@@ -46,7 +46,7 @@ class Choice:
 
     def take_chunk(self, chunk: Chunk, request: int) -> Chunk:
         """As the tokenizer manager is to get it. A replica's fingerprint speaks only for that replica's tokens."""
-        self.output += [result.token for result in chunk.results]
+        self.output += chunk.tokens
         self.fingerprint = chunk.fingerprint if self.fingerprint in ("", chunk.fingerprint) else None
         self.started = True
         return replace(chunk, request=request, choice=self.number, fingerprint=self.fingerprint)

@@ -1,6 +1,5 @@
 """A process's place in the ring on one host: a ZeroMQ inbox of its own, and an outbox to the next process."""
 
-import contextlib
 import os
 import tempfile
 from collections.abc import Callable
@@ -88,15 +87,19 @@ class IpcLink(Generic[_In]):
 
     def receive(self, timeout: float | None) -> list[_In]:
         """All that has arrived, after waiting so many seconds for the first frame. None waits as long as it takes."""
-        messages: list[_In] = []
-        if timeout != 0:
-            if timeout != self._timeout:  # a poll before each receive would cost as much as the receive
-                self._timeout, self._inbox.rcvtimeo = timeout, -1 if timeout is None else round(timeout * 1000)
-            with contextlib.suppress(zmq.Again):
-                messages = self._decoder.decode(self._inbox.recv())
+        messages = [] if timeout == 0 else self.receive_frame(timeout)
         while self._inbox.get(zmq.EVENTS):
             messages += self._decoder.decode(self._inbox.recv())
         return messages
+
+    def receive_frame(self, timeout: float | None) -> list[_In]:
+        """The next frame alone, or nothing after so many seconds."""
+        if timeout != self._timeout:  # a poll before each receive would cost as much as the receive
+            self._timeout, self._inbox.rcvtimeo = timeout, -1 if timeout is None else round(timeout * 1000)
+        try:
+            return self._decoder.decode(self._inbox.recv())
+        except zmq.Again:
+            return []
 
     async def receive_async(self) -> list[_In]:
         if self._awaitable_inbox is None:

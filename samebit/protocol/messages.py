@@ -5,8 +5,7 @@ Messages are frozen and hold only tuples, so one that waits in a queue shares no
 + prompt number * n + sample number.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -281,26 +280,45 @@ class Failed(_Message, frozen=True):
 # From the detokenizer
 
 
+pack_result: Callable[[TokenResult], bytes] = msgspec.msgpack.Encoder().encode
+_unpack_result = msgspec.msgpack.Decoder(TokenResult).decode
+
+
 class Chunk(_Message, frozen=True):
     """Exactly the tokens [start, end) of a choice, and their text.
 
     A choice's chunks tile its output with no gap or overlap. The last one, and no other, has a finish reason.
+    Thousands may wait for their readers, so a chunk is few objects, and its properties make the rest when asked.
     """
 
     request: int
     choice: int
     start: int
     end: int
-    results: tuple[TokenResult, ...]
-    text: str
-    text_offsets: tuple[int, ...]  # where each token begins in the choice's whole text, in characters
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
+    tokens: tuple[int, ...] = ()
+    packed_results: tuple[bytes, ...] = ()
+    text: str = ""
+    text_offsets: tuple[int, ...] = ()  # where each token begins in the choice's whole text, in characters
     weight_version: str = ""  # of the choice's last token so far, or else of its prompt
-    weight_versions: tuple[VersionRange, ...] = ()  # they tile [start, end)
+    weights_digest: str = ""  # of its own last token, like the next
+    stale_kv: bool = False
     # Of the choice's prompt and all its tokens up to `end`. None if no one set of weights made them.
     fingerprint: str | None = None
     routes: bytes | None = None  # those of its tokens, if they were asked for
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    mixed_versions: tuple[VersionRange, ...] = ()  # empty if all its tokens are like the last
+
+    @property
+    def results(self) -> tuple[TokenResult, ...]:
+        return tuple(map(_unpack_result, self.packed_results))
+
+    @property
+    def weight_versions(self) -> tuple[VersionRange, ...]:
+        """They tile [start, end)."""
+        if self.mixed_versions or not self.tokens:
+            return self.mixed_versions
+        return (VersionRange(self.weight_version, self.start, self.end, self.stale_kv, self.weights_digest),)
 
     @classmethod
     def empty(
@@ -313,14 +331,8 @@ class Chunk(_Message, frozen=True):
         fingerprint: str | None,
     ) -> "Chunk":
         """Ends a choice that has `at` tokens, and adds none."""
-        nothing: dict[str, Any] = {"start": at, "end": at, "results": (), "text": "", "text_offsets": ()}
         return cls(
-            request,
-            choice,
-            **nothing,
-            finish_reason=finish_reason,
-            weight_version=weight_version,
-            fingerprint=fingerprint,
+            request, choice, at, at, finish_reason=finish_reason, weight_version=weight_version, fingerprint=fingerprint
         )
 
 
@@ -329,23 +341,27 @@ def merge(chunks: Sequence[Chunk]) -> Chunk:
     first, last = chunks[0], chunks[-1]
     if first is last:
         return first
-    results: list[TokenResult] = []
+    tokens: list[int] = []
+    results: list[bytes] = []
     texts: list[str] = []
     offsets: list[int] = []
-    ranges: list[VersionRange] = []
+    origin, is_mixed = (last.weight_version, last.weights_digest, last.stale_kv, ()), False
     for chunk in chunks:
-        results += chunk.results
+        tokens += chunk.tokens
+        results += chunk.packed_results
         texts.append(chunk.text)
         offsets += chunk.text_offsets
-        ranges += chunk.weight_versions
+        if (chunk.weight_version, chunk.weights_digest, chunk.stale_kv, chunk.mixed_versions) != origin:
+            is_mixed = True
     return msgspec.structs.replace(
         last,
         start=first.start,
-        results=tuple(results),
+        tokens=tuple(tokens),
+        packed_results=tuple(results),
         text="".join(texts),
         text_offsets=tuple(offsets),
-        weight_versions=joined(ranges),
         routes=None if first.routes is None else b"".join([chunk.routes or b"" for chunk in chunks]),
+        mixed_versions=joined(part for chunk in chunks for part in chunk.weight_versions) if is_mixed else (),
     )
 
 

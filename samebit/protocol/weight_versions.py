@@ -1,6 +1,5 @@
 """Which weights made which tokens."""
 
-import itertools
 from collections.abc import Iterable
 from operator import attrgetter
 
@@ -24,10 +23,11 @@ class VersionRange(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 def joined(ranges: Iterable[VersionRange]) -> tuple[VersionRange, ...]:
     """Consecutive ranges, with like neighbours as one."""
-    parts = []
-    for (version, stale_kv, digest), alike in itertools.groupby(ranges, _origin):
-        run = [*alike]
-        parts.append(VersionRange(version, run[0].start, run[-1].end, stale_kv, digest))
+    parts: list[VersionRange] = []
+    for part in ranges:
+        if parts and _origin(parts[-1]) == _origin(part):
+            part = VersionRange(part.version, parts.pop().start, part.end, part.stale_kv, part.weights_digest)
+        parts.append(part)
     return tuple(parts)
 
 
