@@ -15,9 +15,9 @@ class Match(NamedTuple):
 
 
 @functools.lru_cache(16)  # a request's choices share them
-def _prepared(stops: tuple[str, ...]) -> tuple[list[str], tuple[bytes, ...]]:
-    """In order, and as bytes, which are compared at the same speed whatever characters they hold."""
-    return sorted(stops), tuple(stop.encode() for stop in stops)
+def _prepared(stops: tuple[str, ...]) -> tuple[list[str], tuple[bytes, ...], frozenset[str]]:
+    """In order; as bytes, which compare at the same speed whatever characters they hold; and their initials."""
+    return sorted(stops), tuple(stop.encode() for stop in stops), frozenset(stop[0] for stop in stops)
 
 
 class StopMatcher:
@@ -28,7 +28,7 @@ class StopMatcher:
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
-        self._sorted, self._encoded = _prepared(stops)
+        self._sorted, self._encoded, self._initials = _prepared(stops)
         self._tail = ""  # the longest end of the text that may yet become a stop string
         self._places: deque[int] = deque()  # of its characters, in the whole text
         self._length = 0
@@ -48,7 +48,8 @@ class StopMatcher:
         matches = []
         for character in text:
             self._length += 1
-            matches += self._extend(character, self._length - 1)
+            if self._tail or character in self._initials:
+                matches += self._extend(character, self._length - 1)
         return matches
 
     def feed_skipped(self, spelling: str) -> list[Match]:

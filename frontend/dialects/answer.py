@@ -134,16 +134,21 @@ class Answer(abc.ABC):
         return _usage(len(choice.prompt.tokens), choice.cached_tokens, choice.drawn_before(chunk.end))
 
 
-def prompt_logprobs(scores: Sequence[TokenResult], alternatives: int | None, label: Label) -> list[Json | None] | None:
+class _Scored(msgspec.Struct, gc=False):
+    logprob: float | None
+    rank: int
+    decoded_token: str
+
+
+def prompt_logprobs(
+    scores: Sequence[TokenResult], alternatives: int | None, label: Label
+) -> list[dict[int, _Scored] | None] | None:
     if alternatives is None:
         return None
     return [
         None
         if result.logprob is None
-        else {
-            str(token): {"logprob": floored(logprob), "rank": rank, "decoded_token": label(token)}
-            for token, logprob, rank in ranked(result, alternatives)
-        }
+        else {token: _Scored(floored(value), rank, label(token)) for token, value, rank in ranked(result, alternatives)}
         for result in scores
     ]
 

@@ -77,6 +77,16 @@ def _prompt_alternatives(body: ChatBody) -> int | None:
     return body.top_logprobs if body.echo and body.logprobs and body.prompt_logprobs is None else body.prompt_logprobs
 
 
+class _Entry(msgspec.Struct, gc=False):
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class _Position(_Entry):
+    top_logprobs: list[_Entry]
+
+
 @dataclass(slots=True)
 class _Reply:
     parser: ReplyParser
@@ -128,7 +138,7 @@ class _Chat(Answer):
         for call in parts.get("tool_calls", []):
             del call["index"]
         message = {"role": self._role, "content": None if "tool_calls" in parts and not content else content}
-        return self._choice(chunk, message=message | parts | self._carried(chunk))
+        return self._choice(chunk, "message", message | parts | self._carried(chunk))
 
     def streamed_choices(self, chunks: list[Chunk]) -> Iterator[tuple[Chunk, Json]]:
         if not self._opened:  # all at once, since the openai SDK needs to meet the choices in order
@@ -145,11 +155,11 @@ class _Chat(Answer):
             reply.held.append(chunk)
             if not reply.parser.undecided:  # until then, tokens and logprobs wait with their text
                 released, reply.held = merge(reply.held), []
-                yield released, self._choice(released, delta=self._parts(chunk.choice) | self._carried(released))
+                yield released, self._choice(released, "delta", self._parts(chunk.choice) | self._carried(released))
 
-    def _choice(self, chunk: Chunk, **parts: Json) -> Json:
-        logprobs = {"content": [self._position(result) for result in chunk.results]} if self._body.logprobs else None
-        rendered = self.end_choice({"index": chunk.choice, **parts, "logprobs": logprobs}, chunk)
+    def _choice(self, chunk: Chunk, name: str, message: Json) -> Json:
+        logprobs = {"content": [*map(self._position, chunk.results)]} if self._body.logprobs else None
+        rendered = self.end_choice({"index": chunk.choice, name: message, "logprobs": logprobs}, chunk)
         if chunk.finish_reason == "stop" and self._replies[chunk.choice].parser.call_count:
             rendered["finish_reason"] = "tool_calls"
         if self._body.return_token_ids:
@@ -166,14 +176,14 @@ class _Chat(Answer):
     def _parts(self, index: int) -> Json:
         """What the parser has sorted, without the parts that are empty."""
         parts = self._replies[index].parser.take()
-        reasoning = "".join(parts.reasoning)
-        rendered = {
-            "content": "".join(parts.content),
-            "reasoning": reasoning,  # vLLM's name
-            "reasoning_content": reasoning,  # SGLang's
-            "tool_calls": [self._call(index, call) for call in parts.calls],
-        }
-        return {name: value for name, value in rendered.items() if value}
+        rendered: Json = {}
+        if content := "".join(parts.content):
+            rendered["content"] = content
+        if reasoning := "".join(parts.reasoning):
+            rendered["reasoning"] = rendered["reasoning_content"] = reasoning  # vLLM's name, and SGLang's
+        if parts.calls:
+            rendered["tool_calls"] = [self._call(index, call) for call in parts.calls]
+        return rendered
 
     def _call(self, index: int, call: ToolCall) -> Json:
         # Not random, nor from a seed that may have been drawn: some templates write it into the next turn's prompt.
@@ -182,11 +192,7 @@ class _Chat(Answer):
         function = {"name": call.name, "arguments": call.arguments}
         return {"index": call.index, "id": call_id, "type": "function", "function": function}
 
-    def _position(self, result: TokenResult) -> Json:
-        return self._entry(result.token, result.logprob) | {
-            "top_logprobs": [self._entry(*a) for a in result.alternatives]
-        }
-
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        spelling = list(self._tokenizer.vocabulary.spelling(token))
-        return {"token": self._label(token), "logprob": floored(logprob), "bytes": spelling}
+    def _position(self, result: TokenResult) -> _Position:
+        label, spelling = self._label, self._tokenizer.vocabulary.spelling
+        top = [_Entry(label(token), floored(value), [*spelling(token)]) for token, value in result.alternatives]
+        return _Position(label(result.token), floored(result.logprob), [*spelling(result.token)], top)

@@ -2,12 +2,13 @@
 
 import functools
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from aiohttp import web
 
-from samebit.base.generation import Logprobs, Support, TokenResult
+from samebit.base.generation import Support, TokenResult
 from samebit.frontend.dialects.arrays import as_int32
 from samebit.frontend.dialects.provenance import provenance
 from samebit.frontend.dialects.sampling_masks import sglang_flat, sglang_lists, slime_fields, supports_of
@@ -75,17 +76,18 @@ class _Reply:
         self._began = time.monotonic()
         self._text = ""
         self._versions: tuple[VersionRange, ...] = ()
-        self._lists: dict[str, GrowingList] = {}
+        self._lists: dict[str, GrowingList] = defaultdict(GrowingList)
         self._supports: list[Support] = []  # for the forms that come whole, with the last frame
 
     def frame(self, chunk: Chunk) -> Json:
         choice = self._choice
         first, drawn = choice.begins_with(chunk), choice.drawn_before(chunk.end)
-        lists = {"output_ids": chunk.tokens, **self._logprobs("output", chunk.results)}
-        if first or self._cumulative:
-            lists |= self._logprobs("input", choice.scores if first else ())
-        lists |= self._masks(chunk)
-        text, meta = self._so_far(chunk.text, lists) if self._cumulative else (chunk.text, dict[str, Any](lists))
+        results = chunk.results
+        lists: Json = {"output_ids": chunk.tokens, **self._logprobs("output", results)}
+        if first:
+            lists |= self._logprobs("input", choice.scores)
+        lists |= self._masks(results)
+        text, meta = self._so_far(chunk.text, lists) if self._cumulative else (chunk.text, lists)
         frame = {"text": text, "output_ids": meta.pop("output_ids"), "meta_info": meta}
         meta |= {
             "id": self._request.label,
@@ -113,36 +115,32 @@ class _Reply:
             frame["prompt_token_ids"] = choice.prompt.tokens
         return frame
 
-    def _so_far(self, text: str, lists: dict[str, list[Any]]) -> tuple[str, dict[str, Any]]:
+    def _so_far(self, text: str, lists: Json) -> tuple[str, Json]:
+        """The first frame has all the lists that there will be."""
         self._text += text
-        return self._text, {
-            name: self._lists.setdefault(name, GrowingList()).extend(new) for name, new in lists.items()
-        }
+        return self._text, {name: self._lists[name].extend(lists.get(name, ())) for name in self._lists or lists}
 
     def _logprobs(self, side: str, results: Sequence[TokenResult]) -> dict[str, list[Any]]:
-        params, lists = self._request.params, dict[str, list[Any]]()
+        params, triples = self._request.params, self._triples
+        lists: dict[str, list[Any]] = {}
         if params.return_entropy:
             lists[f"{side}_token_entropy"] = [result.entropy for result in results]
         if params.logprobs is None:
             return lists
-
-        def per_position(entries: Iterable[Logprobs]) -> list[Any]:
-            return [self._triples(pairs) or None for pairs in entries]
-
-        lists[f"{side}_token_logprobs"] = self._triples((result.token, result.logprob) for result in results)
+        lists[f"{side}_token_logprobs"] = triples([(result.token, result.logprob) for result in results])
         if params.logprobs:
-            lists[f"{side}_top_logprobs"] = per_position(result.alternatives for result in results)
+            lists[f"{side}_top_logprobs"] = [triples(result.alternatives) or None for result in results]
         if params.listed_tokens or (side == "input" and self._request.listed_rows is not None):
-            lists[f"{side}_token_ids_logprobs"] = per_position(result.listed for result in results)
+            lists[f"{side}_token_ids_logprobs"] = [triples(result.listed) or None for result in results]
         return lists
 
-    def _masks(self, chunk: Chunk) -> dict[str, list[Any]]:
+    def _masks(self, results: Sequence[TokenResult]) -> dict[str, list[Any]]:
         is_flat = self._body.return_flat_raw_sampling_mask
         if self._spellings.slime or is_flat:
-            self._supports += supports_of(chunk.results)
+            self._supports += supports_of(results)
         if is_flat or not self._spellings.sglang:
             return {}
-        return sglang_lists(supports_of(chunk.results), self._request.params.return_support_logprobs)
+        return sglang_lists(supports_of(results), self._request.params.return_support_logprobs)
 
     def _flat_masks(self) -> Json:
         fields, body = slime_fields(self._supports) if self._spellings.slime else {}, self._body
@@ -157,7 +155,8 @@ class _Reply:
 
 def _events(replies: list[_Reply], indexed: bool, chunks: list[Chunk]) -> Iterator[Json]:
     for chunk in chunks:
-        yield replies[chunk.choice].frame(chunk) | ({"index": chunk.choice} if indexed else {})
+        frame = replies[chunk.choice].frame(chunk)
+        yield frame | {"index": chunk.choice} if indexed else frame
 
 
 def _finish_reason(chunk: Chunk) -> Json | None:

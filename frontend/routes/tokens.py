@@ -59,6 +59,17 @@ async def generate_tokens(http: web.Request, context: RouteContext) -> web.Strea
         return await answer.send(http, body.stream, body.stream_options)
 
 
+class _Entry(msgspec.Struct, omit_defaults=True, gc=False):
+    """Clients read `token_id` or `token`, according to the version of vLLM that they were written for."""
+
+    token_id: int
+    token: str
+    logprob: float | None
+    rank: int
+    bytes: list[int] | None = None
+    top_logprobs: "list[_Entry] | None" = None
+
+
 class _Tokens(Answer):
     def __init__(self, stream: OutputStream, head: Json, body: _Body, manager: TokenizerManager) -> None:
         super().__init__(stream, head)
@@ -86,14 +97,10 @@ class _Tokens(Answer):
         fields["logprobs"] = {"content": [*map(self._position, chunk.results)]} if scored else None
         return self.end_choice(fields, chunk)
 
-    def _position(self, result: TokenResult) -> Json:
-        entries = [self._entry(*entry) for entry in ranked(result)]
-        return entries[0] | {"top_logprobs": entries}
-
-    def _entry(self, token: int, logprob: float, rank: int) -> Json:
-        """Clients read `token_id` or `token`, according to the version of vLLM that they were written for."""
-        entry = {"token_id": token, "token": id_label(token), "logprob": floored(logprob), "rank": rank}
+    def _position(self, result: TokenResult) -> _Entry:
+        entries = [_Entry(token, id_label(token), floored(logprob), rank) for token, logprob, rank in ranked(result)]
         if self._body.output_mode == "text":
-            spelling = self._manager.tokenizer.vocabulary.spelling(token)
-            entry |= {"token": self._manager.labels[token], "bytes": list(spelling)}
-        return entry
+            labels, spelling = self._manager.labels, self._manager.tokenizer.vocabulary.spelling
+            for entry in entries:
+                entry.token, entry.bytes = labels[entry.token_id], [*spelling(entry.token_id)]
+        return msgspec.structs.replace(entries[0], top_logprobs=entries)

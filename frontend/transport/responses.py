@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -105,13 +105,14 @@ class GrowingList:
     """A list that is sent again and again as it grows. Each item is encoded only once."""
 
     def __init__(self) -> None:
-        self._items = bytearray()
+        self._list = msgspec.Raw(b"[]")
 
-    def extend(self, items: list[Any]) -> msgspec.Raw:
-        """A copy of the list so far."""
+    def extend(self, items: Sequence[Any]) -> msgspec.Raw:
+        """The list so far, which a later call does not change."""
         if items:
-            self._items += (b"," if self._items else b"") + encode(items)[1:-1]
-        return msgspec.Raw(b"".join([b"[", self._items, b"]"]))
+            old, new = memoryview(self._list)[:-1], encode(items)
+            self._list = msgspec.Raw(b",".join([old, new[1:]]) if len(old) > 1 else new)
+        return self._list
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
