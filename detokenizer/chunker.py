@@ -1,7 +1,6 @@
 """Cuts one choice's tokens into chunks. A token is held back, and released, together with its text and logprob."""
 
 import copy
-from collections import deque
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -33,7 +32,7 @@ class Chunker:
         self._thought = None if params.stop_in_reasoning else self._tracker(vocabulary, context)
         self._matches: list[Match] = []  # they wait here while it is open whether they lie in a thought
         self._held: list[Chunk] = []  # one for each token
-        self._cuts: deque[tuple[int, int]] = deque()  # (tokens, characters) so far, wherever no character is split
+        self._cuts: list[tuple[int, int]] = []  # (tokens, characters) so far, wherever no character is split
         self._length = 0
         self._fingerprint: str | None = None  # of all the tokens so far, but for the given ones
         self._given = 0  # tokens that the reader has already
@@ -129,11 +128,12 @@ class Chunker:
         """The tokens up to the last cut in the first so many characters."""
         held, cuts, end = self._held, self._cuts, 0
         while cuts and cuts[0][1] <= decided:
-            end = cuts.popleft()[0]
+            end = cuts.pop(0)[0]
         if not held or (count := end - held[0].start) <= 0:
             return None
-        self._held = held[count:]
-        return merge(held[:count])
+        released = merge(held[:count])
+        del held[:count]
+        return released
 
     def _finish(self, end: int, text_end: int, reason: FinishReason, stop_reason: str | int | None = None) -> Chunk:
         """All the tokens that are left, with the text cut off at `text_end`."""

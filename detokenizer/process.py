@@ -15,7 +15,7 @@ def main() -> None:
     link: IpcLink[ToDetokenizer] = IpcLink.of("detokenizer", Path(join_parent(signal.SIGCONT).socket_folder))
     detokenizer, beat = Detokenizer(), Heartbeat("detokenizer", link.send)
     while True:
-        # A frame at a time: a backlog's objects would not fit the CPU's cache, and each token would cost twice as much.
+        # A frame at a time, since the chunks of a whole backlog would not fit the CPU's cache.
         link.send(detokenizer.step(link.receive_frame(BEAT_SECONDS)))
         beat()
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +16,8 @@ from samebit.protocol.messages import ToDetokenizer, ToManager, ToScheduler
 
 _In = TypeVar("_In")
 _LONGEST_SOCKET_FOLDER = 60  # a Unix socket's whole path has to fit in about 100 bytes
+_NOTHING = msgspec.msgpack.encode([])
+_split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 NEXT: dict[Role, Role] = {
     "tokenizer-manager": "scheduler",
@@ -61,6 +63,7 @@ class IpcLink(Generic[_In]):
         self._awaitable_inbox: zmq.asyncio.Socket | None = None
         self._timeout: float | None = None
         self._decoder = msgspec.msgpack.Decoder(list[incoming])
+        self._message_decoder = msgspec.msgpack.Decoder(incoming)
         self.send = self.sender(outbox)
 
     @classmethod
@@ -81,31 +84,34 @@ class IpcLink(Generic[_In]):
     def waker(self) -> Callable[[], None]:
         """For one other thread of this process, to end a wait in `receive`."""
         self._inbox.bind("inproc://waker")
-        outbox, nothing = self._context.socket(zmq.PUSH), msgspec.msgpack.encode([])
+        outbox = self._context.socket(zmq.PUSH)
         outbox.connect("inproc://waker")
-        return lambda: outbox.send(nothing)
+        return lambda: outbox.send(_NOTHING)
 
     def receive(self, timeout: float | None) -> list[_In]:
         """All that has arrived, after waiting so many seconds for the first frame. None waits as long as it takes."""
-        messages = [] if timeout == 0 else self.receive_frame(timeout)
+        messages: list[_In] = [] if timeout == 0 else self._decoder.decode(self._next_frame(timeout))
         while self._inbox.get(zmq.EVENTS):
             messages += self._decoder.decode(self._inbox.recv())
         return messages
 
-    def receive_frame(self, timeout: float | None) -> list[_In]:
-        """The next frame alone, or nothing after so many seconds."""
-        if timeout != self._timeout:  # a poll before each receive would cost as much as the receive
-            self._timeout, self._inbox.rcvtimeo = timeout, -1 if timeout is None else round(timeout * 1000)
-        try:
-            return self._decoder.decode(self._inbox.recv())
-        except zmq.Again:
-            return []
+    def receive_frame(self, timeout: float | None) -> Iterator[_In]:
+        """The next frame alone. Each message is decoded when it is taken, so its objects stay in the CPU's cache."""
+        return map(self._message_decoder.decode, _split(self._next_frame(timeout)))
 
     async def receive_async(self) -> list[_In]:
         if self._awaitable_inbox is None:
             self._awaitable_inbox = zmq.asyncio.Socket.from_socket(self._inbox)
         await self._awaitable_inbox.poll()
         return self.receive(timeout=0)
+
+    def _next_frame(self, timeout: float | None) -> bytes:
+        if timeout != self._timeout:  # a poll before each receive would cost as much as the receive
+            self._timeout, self._inbox.rcvtimeo = timeout, -1 if timeout is None else round(timeout * 1000)
+        try:
+            return self._inbox.recv()
+        except zmq.Again:
+            return _NOTHING
 
     def close(self) -> None:
         if self._awaitable_inbox is not None:

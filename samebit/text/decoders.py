@@ -3,7 +3,7 @@
 import codecs
 import copy
 import functools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Protocol
 
 from tokenizers import Tokenizer
@@ -28,7 +28,7 @@ class ByteDecoder:
     """A decoder for tokenizers in which each token stands for fixed bytes."""
 
     def __init__(
-        self, table: Mapping[int, bytes], skipped: Container[int], spell_first: Callable[[int], bytes] | None
+        self, table: Sequence[bytes], skipped: Container[int], spell_first: Callable[[int], bytes] | None
     ) -> None:
         """`spell_first` is for the first token of a text, where that differs from the table."""
         self._table = table
@@ -41,7 +41,7 @@ class ByteDecoder:
         return bool(self._pending)
 
     def feed(self, token: int) -> tuple[str, str]:
-        spelled = b"" if token in self._skipped else self._table.get(token, b"")
+        spelled = b"" if token in self._skipped or token >= len(self._table) else self._table[token]
         if self._spell_first and spelled:
             spelled, self._spell_first = self._spell_first(token), None
         broken = self.flush() if self._pending and not _may_be_utf8(self._pending + spelled[:1]) else ""

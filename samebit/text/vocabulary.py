@@ -35,12 +35,14 @@ class Vocabulary:
 
         decoder = self.tokenizer.decoder
         spelling = _spelling(json.loads(decoder.__getstate__())) if decoder else None
-        self._bytes: dict[int, bytes] | None = None
+        self._bytes: list[bytes] | None = None
         self._spell_first: _Spell | None = None
         if spelling:
             spell, self._spell_first = spelling
-            self._bytes = {token: spell(piece) for token, piece in self._pieces.items()}
-            self._bytes |= {token: entry.content.encode() for token, entry in added.items() if spell is _byte_level}
+            # A list, in which a token's bytes are fewer cache misses away than in a dict.
+            self._bytes = [spell(self._pieces.get(token, "")) for token in range(max(self._pieces) + 1)]
+            for token in added if spell is _byte_level else ():
+                self._bytes[token] = added[token].content.encode()
 
     def decoder(self, skip_special: bool, context: Sequence[int], keep_markup: bool = False) -> Decoder:
         """Decodes the tokens that follow `context`, which is empty at the start of a text."""
@@ -60,7 +62,9 @@ class Vocabulary:
         return self._bytes is not None
 
     def spelling(self, token: int) -> bytes:
-        return self._pieces.get(token, "").encode() if self._bytes is None else self._bytes.get(token, b"")
+        if self._bytes is None:
+            return self._pieces.get(token, "").encode()
+        return self._bytes[token] if token < len(self._bytes) else b""
 
     def labels(self, size: int) -> list[str]:
         """A label for each id, no two alike: its text, or else its bytes, or else its id."""
@@ -68,7 +72,7 @@ class Vocabulary:
         taken: set[str] = set()
         for token in range(size):
             piece = self._pieces.get(token, "")
-            label = piece if self._bytes is None else _label(self._bytes.get(token, b""), piece)
+            label = piece if self._bytes is None else _label(self.spelling(token), piece)
             if not label or label in taken or label.startswith("token_id:"):
                 label = f"token_id:{token}"
             labels.append(label)
