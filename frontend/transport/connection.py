@@ -57,17 +57,22 @@ async def _send(http: web.Request, response: web.StreamResponse, parts: Parts, p
             _reset_on_close(transport, True)
         writer = await response.prepare(http)
         assert isinstance(writer, StreamWriter)
-        async for part in parts:
-            for start in range(0, len(part), _PIECE_BYTES):
-                await writer.write(part[start : start + _PIECE_BYTES], drain=False)
-                if transport.get_write_buffer_size():  # mostly not, and a timer for each token adds up
-                    async with asyncio.timeout(patience):
-                        await writer.drain()
+        # In a task of its own, since each event would otherwise resume the handler and all its callers.
+        await asyncio.create_task(_write(writer, transport, parts, patience))
         async with asyncio.timeout(patience):
             await response.write_eof()
         if ends_by_closing:
             _reset_on_close(transport, False)
         unfinished.pop_all()
+
+
+async def _write(writer: StreamWriter, transport: asyncio.Transport, parts: Parts, patience: float) -> None:
+    async for part in parts:
+        for start in range(0, len(part), _PIECE_BYTES):
+            await writer.write(part[start : start + _PIECE_BYTES], drain=False)
+            if transport.get_write_buffer_size():  # mostly not, and a timer for each token adds up
+                async with asyncio.timeout(patience):
+                    await writer.drain()
 
 
 def _reset_on_close(transport: asyncio.Transport, reset: bool) -> None:
