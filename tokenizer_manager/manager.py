@@ -12,6 +12,7 @@ from samebit.base.faults import log_fault
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
 from samebit.fleet.fleet import Fleet
+from samebit.protocol.commands import Continue, Pause, PauseMode
 from samebit.protocol.messages import (
     Abort,
     AdapterInfo,
@@ -39,6 +40,7 @@ from samebit.tokenizer_manager.request import Request
 from samebit.tokenizer_manager.stream import OutputStream
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 
+_DRAIN_POLL_SECONDS = 0.01
 _OF_REQUEST = Chunk, Compiled, Prefilled, Failed
 
 
@@ -174,6 +176,29 @@ class TokenizerManager:
         for aborts in self._aborts_meanwhile.values():
             aborts.append(labels)
         self._abort(list(self.requests), labels)
+
+    async def pause(self, mode: PauseMode, abort: bool = False, refuse: bool = False) -> CommandResult:
+        """Replaces any earlier pause. New requests wait for its end, unless it is to `refuse` them."""
+        self.refusing = refuse
+        if abort:
+            self.abort(None)
+        return await self.commands.run(Pause(mode))
+
+    async def resume(self) -> CommandResult:
+        self.refusing = False
+        return await self.commands.run(Continue())
+
+    async def drain(self) -> None:
+        """Lets no request in, and waits for the open ones. Another call may resume, or halt those."""
+        while not (self.requests and self.commands.state.halted):
+            self.refusing = True
+            if not self.requests:
+                return
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            if not self.refusing:
+                raise InvalidRequest("another call ended this pause before the open requests had finished")
+        self.refusing = False
+        raise InvalidRequest("the open requests cannot finish, since the server is paused or asleep already", "mode")
 
     def flush_cache(self) -> bool:
         """False if requests may hold pages. The ring keeps its order, so no later request finds anything cached."""

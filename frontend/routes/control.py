@@ -11,7 +11,7 @@ from aiohttp import web
 from samebit.base.errors import InvalidRequest
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import json_response
-from samebit.protocol.commands import Continue, Pause, ReleaseMemory, ResumeMemory
+from samebit.protocol.commands import ReleaseMemory, ResumeMemory
 
 _FLUSH_POLL_SECONDS = 0.01
 
@@ -53,15 +53,11 @@ async def flush_cache(http: web.Request, context: RouteContext) -> web.Response:
 
 async def pause_generation(http: web.Request, context: RouteContext) -> web.Response:
     body = await context.read(_Pause)
-    context.manager.refusing = False
-    if body.mode == "abort":
-        context.manager.abort(None)
-    return _ok(await context.manager.commands.run(Pause("in_place" if body.mode == "in_place" else "retract")))
+    return _ok(await context.manager.pause("in_place" if body.mode == "in_place" else "retract", body.mode == "abort"))
 
 
 async def continue_generation(http: web.Request, context: RouteContext) -> web.Response:
-    context.manager.refusing = False
-    return _ok(await context.manager.commands.run(Continue()))
+    return _ok(await context.manager.resume())
 
 
 async def release_memory_occupation(http: web.Request, context: RouteContext) -> web.Response:

@@ -1,20 +1,17 @@
 """vLLM's routes that pause, sleep, abort and empty the cache."""
 
-import asyncio
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from samebit.base.errors import InvalidRequest
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import json_response
-from samebit.protocol.commands import Continue, Pause, ReleaseMemory, ResetCache, ResumeMemory
+from samebit.protocol.commands import ReleaseMemory, ResetCache, ResumeMemory
 from samebit.tokenizer_manager.manager import TokenizerManager
 
 _Options = TypeVar("_Options", bound=msgspec.Struct)
 _Mode = Literal["abort", "wait", "keep"]
-_DRAIN_POLL_SECONDS = 0.01
 
 
 class _Pause(msgspec.Struct):
@@ -54,7 +51,7 @@ async def pause(http: web.Request, context: RouteContext) -> web.Response:
 
 
 async def resume(http: web.Request, context: RouteContext) -> web.Response:
-    await _resume(context.manager)
+    await context.manager.resume()
     return json_response({"status": "resumed"})
 
 
@@ -76,7 +73,7 @@ async def wake_up(http: web.Request, context: RouteContext) -> web.Response:
     manager, options = context.manager, await _read(http, context, Wake)
     await manager.commands.run(options.action())
     if not manager.commands.state.released:
-        await _resume(manager)
+        await manager.resume()
     return json_response({"status": "sleeping" if manager.is_halted else "awake", "tags": options.tags or None})
 
 
@@ -111,29 +108,8 @@ async def _read(http: web.Request, context: RouteContext, into: type[_Options]) 
 
 async def _pause(manager: TokenizerManager, mode: _Mode, clear_cache: bool) -> None:
     if mode == "wait":
-        await _drain(manager)
-    else:
-        manager.refusing = mode == "abort"
-    if mode == "abort":
-        manager.abort(None)
-    await manager.commands.run(Pause("in_place" if mode == "keep" and not clear_cache else "retract"))
+        await manager.drain()
+    in_place = mode == "keep" and not clear_cache
+    await manager.pause("in_place" if in_place else "retract", abort=mode == "abort", refuse=mode != "keep")
     if clear_cache:
         manager.flush_cache()
-
-
-async def _drain(manager: TokenizerManager) -> None:
-    """Lets no request in, and waits for the open ones. Another call may resume, or halt those."""
-    while not (manager.requests and manager.commands.state.halted):
-        manager.refusing = True
-        if not manager.requests:
-            return
-        await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        if not manager.refusing:
-            raise InvalidRequest("another call ended this pause before the open requests had finished")
-    manager.refusing = False
-    raise InvalidRequest("the open requests cannot finish, since the server is paused or asleep already", "mode")
-
-
-async def _resume(manager: TokenizerManager) -> None:
-    manager.refusing = False
-    await manager.commands.run(Continue())
