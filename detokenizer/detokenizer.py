@@ -41,10 +41,7 @@ class Detokenizer:
         outbox: list[ToManager] = []
         for message in messages:
             try:
-                if not isinstance(message, Sampled):
-                    outbox += self._receive(message)
-                elif chunk := self._cut(message):
-                    outbox.append(chunk)
+                outbox += self._receive(message)
             except BaseException as error:
                 if not isinstance(message, Sampled | Prefilled):
                     raise
@@ -55,6 +52,8 @@ class Detokenizer:
 
     def _receive(self, message: ToDetokenizer) -> list[ToManager]:
         match message:
+            case Sampled():
+                return [chunk] if (chunk := self._cut(message)) else []
             case Prefilled():
                 return [message, *self._start(message)]
             case Opened():

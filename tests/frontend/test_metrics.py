@@ -8,8 +8,10 @@ import subprocess
 import sys
 
 import pytest
+from prometheus_client import Histogram
 
 from samebit.processes.log import FIELDS
+from samebit.tokenizer_manager.token_metrics import TokenMetrics
 
 from support.client import CHAT, COMPLETIONS, GENERATE, TOKENS, events, metrics, open_request, until, whole
 from support.models import save, tiny_llama
@@ -49,6 +51,18 @@ async def test_each_wait_is_timed_where_it_belongs():
     assert timing(ring, "time_to_first_token") == (2, 2 + 5)
     assert timing(ring, "inter_token_latency") == (3, 3)
     assert timing(ring, "e2e_request_latency") == (2, 4 + 6)
+
+
+def test_the_waits_between_tokens_fill_the_buckets_that_the_library_would():
+    labels, bounds = {"engine": "0"}, [0.25, 1, 4]
+    own = TokenMetrics(labels, bounds)
+    theirs = Histogram("vllm:inter_token_latency_seconds", "", labels, buckets=bounds, registry=None)
+    for seconds, count in (0, 1), (0.25, 1), (0.5, 1), (3, 3), (9, 2):
+        own.waited(seconds, count)
+        for _ in range(count):
+            theirs.labels(**labels).observe(seconds / count)
+    (_, histogram), (expected,) = own.collect(), theirs.collect()
+    assert histogram.samples == [sample for sample in expected.samples if not sample.name.endswith("_created")]
 
 
 async def test_the_counters_agree_with_usage_and_leave_probes_out(ring, client):
