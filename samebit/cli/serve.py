@@ -33,6 +33,7 @@ from samebit.multihost.relay import Relay
 from samebit.multihost.tcp_link import TcpLink
 from samebit.processes.standard_streams import LineWriter
 
+_YOUNG_OBJECTS = 20_000  # so that most chunks are sent and gone before a collection walks them
 _log = logging.getLogger(__name__)
 
 
@@ -62,6 +63,7 @@ async def _serve_api(settings: Settings, config: ModelConfig, keys: Keys, listen
     async def once_ready() -> NoReturn:
         await engine.ready.wait()
         gc.freeze()  # otherwise each full collection walks all of transformers' objects
+        gc.set_threshold(_YOUNG_OBJECTS)
         _announce(_ready_line(engine, settings.model_name, listener.url))
         await trim_heap()
 
