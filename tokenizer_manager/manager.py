@@ -177,14 +177,14 @@ class TokenizerManager:
             aborts.append(labels)
         self._abort(list(self.requests), labels)
 
-    async def pause(self, mode: PauseMode, abort: bool = False, refuse: bool = False) -> CommandResult:
+    async def pause(self, mode: PauseMode, abort: bool = False, refuse: bool = False) -> str:
         """Replaces any earlier pause. New requests wait for its end, unless it is to `refuse` them."""
         self.refusing = refuse
         if abort:
             self.abort(None)
         return await self.commands.run(Pause(mode))
 
-    async def resume(self) -> CommandResult:
+    async def resume(self) -> str:
         self.refusing = False
         return await self.commands.run(Continue())
 
