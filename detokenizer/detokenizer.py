@@ -53,7 +53,7 @@ class Detokenizer:
     def _receive(self, message: ToDetokenizer) -> list[ToManager]:
         match message:
             case Sampled():
-                return [*self._cut(message)]
+                return [chunk] if (chunk := self._cut(message)) else []
             case Prefilled():
                 return [message, *self._start(message)]
             case Opened():
@@ -86,12 +86,12 @@ class Detokenizer:
             else:
                 request.chunkers[choice] = replayed.sibling(choice) if output else fresh(choice)
 
-    def _cut(self, sampled: Sampled) -> Iterator[Chunk]:
+    def _cut(self, sampled: Sampled) -> Chunk | None:
         request = self.requests.get(sampled.request)
-        if request is None or sampled.choice not in request.chunkers:
-            return  # the scheduler ran on past a stop string before it heard of it
-        if chunk := request.chunkers[sampled.choice].feed(sampled):
-            yield self._finish(chunk) if chunk.finish_reason else chunk
+        if request is None or (chunker := request.chunkers.get(sampled.choice)) is None:
+            return None  # the scheduler ran on past a stop string before it heard of it
+        chunk = chunker.feed(sampled)
+        return self._finish(chunk) if chunk and chunk.finish_reason else chunk
 
     def _finish(self, last: Chunk) -> Chunk:
         request = self.requests[last.request]

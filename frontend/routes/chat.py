@@ -20,10 +20,10 @@ from samebit.frontend.dialects.prompts import as_outputs
 from samebit.frontend.dialects.sampling import to_params, to_request
 from samebit.frontend.transport.context import RouteContext
 from samebit.frontend.transport.responses import Json, floored, off_loop_if
-from samebit.protocol.messages import Chunk
+from samebit.protocol.messages import Chunk, merge
 from samebit.tokenizer_manager.chat.history import short_id
 from samebit.tokenizer_manager.chat_template import Conversation
-from samebit.tokenizer_manager.stream import OutputStream, merge
+from samebit.tokenizer_manager.stream import OutputStream
 
 
 async def chat(http: web.Request, context: RouteContext) -> web.StreamResponse:
@@ -77,6 +77,16 @@ def _prompt_alternatives(body: ChatBody) -> int | None:
     return body.top_logprobs if body.echo and body.logprobs and body.prompt_logprobs is None else body.prompt_logprobs
 
 
+class _Entry(msgspec.Struct, gc=False):
+    token: str
+    logprob: float | None
+    bytes: list[int]
+
+
+class _Position(_Entry):
+    top_logprobs: list[_Entry]
+
+
 @dataclass(slots=True)
 class _Reply:
     parser: ReplyParser
@@ -128,7 +138,7 @@ class _Chat(Answer):
         for call in parts.get("tool_calls", []):
             del call["index"]
         message = {"role": self._role, "content": None if "tool_calls" in parts and not content else content}
-        return self._choice(chunk, message=message | parts | self._carried(chunk))
+        return self._choice(chunk, "message", message | parts | self._carried(chunk))
 
     def streamed_choices(self, chunks: list[Chunk]) -> Iterator[tuple[Chunk, Json]]:
         if not self._opened:  # all at once, since the openai SDK needs to meet the choices in order
@@ -138,22 +148,22 @@ class _Chat(Answer):
                 delta |= {"token_ids": []} if self._carries_ids else {}
                 opening = {"index": index, "delta": delta, "seed": choice.seed}
                 start = len(choice.resumed)
-                yield Chunk(0, index, start, start, (), "", ()), opening | {"logprobs": None, "finish_reason": None}
+                yield Chunk(0, index, start, start), opening | {"logprobs": None, "finish_reason": None}
         for chunk in chunks:
             reply = self._replies[chunk.choice]
             reply.parser.feed(chunk.text, last=chunk.finish_reason is not None, stop_reason=chunk.stop_reason)
             reply.held.append(chunk)
             if not reply.parser.undecided:  # until then, tokens and logprobs wait with their text
                 released, reply.held = merge(reply.held), []
-                yield released, self._choice(released, delta=self._parts(chunk.choice) | self._carried(released))
+                yield released, self._choice(released, "delta", self._parts(chunk.choice) | self._carried(released))
 
-    def _choice(self, chunk: Chunk, **parts: Json) -> Json:
-        logprobs = {"content": [self._position(result) for result in chunk.results]} if self._body.logprobs else None
-        rendered = {"index": chunk.choice, **parts, "logprobs": logprobs, **self.ending(chunk)}
+    def _choice(self, chunk: Chunk, name: str, message: Json) -> Json:
+        logprobs = {"content": [*map(self._position, chunk.results)]} if self._body.logprobs else None
+        rendered = self.end_choice({"index": chunk.choice, name: message, "logprobs": logprobs}, chunk)
         if chunk.finish_reason == "stop" and self._replies[chunk.choice].parser.call_count:
             rendered["finish_reason"] = "tool_calls"
         if self._body.return_token_ids:
-            rendered["token_ids"] = [result.token for result in chunk.results]
+            rendered["token_ids"] = chunk.tokens
         return rendered
 
     def _carried(self, chunk: Chunk) -> Json:
@@ -161,19 +171,19 @@ class _Chat(Answer):
         if not self._carries_ids:
             return {}
         stop = self._tokenizer.spelled(chunk.stop_reason) if isinstance(chunk.stop_reason, int) else chunk.stop_reason
-        return {"token_ids": [result.token for result in chunk.results]} | ({} if stop is None else {"stop": stop})
+        return {"token_ids": chunk.tokens} | ({} if stop is None else {"stop": stop})
 
     def _parts(self, index: int) -> Json:
         """What the parser has sorted, without the parts that are empty."""
         parts = self._replies[index].parser.take()
-        reasoning = "".join(parts.reasoning)
-        rendered = {
-            "content": "".join(parts.content),
-            "reasoning": reasoning,  # vLLM's name
-            "reasoning_content": reasoning,  # SGLang's
-            "tool_calls": [self._call(index, call) for call in parts.calls],
-        }
-        return {name: value for name, value in rendered.items() if value}
+        rendered: Json = {}
+        if content := "".join(parts.content):
+            rendered["content"] = content
+        if reasoning := "".join(parts.reasoning):
+            rendered["reasoning"] = rendered["reasoning_content"] = reasoning  # vLLM's name, and SGLang's
+        if parts.calls:
+            rendered["tool_calls"] = [self._call(index, call) for call in parts.calls]
+        return rendered
 
     def _call(self, index: int, call: ToolCall) -> Json:
         # Not random, nor from a seed that may have been drawn: some templates write it into the next turn's prompt.
@@ -182,11 +192,7 @@ class _Chat(Answer):
         function = {"name": call.name, "arguments": call.arguments}
         return {"index": call.index, "id": call_id, "type": "function", "function": function}
 
-    def _position(self, result: TokenResult) -> Json:
-        return self._entry(result.token, result.logprob) | {
-            "top_logprobs": [self._entry(*a) for a in result.alternatives]
-        }
-
-    def _entry(self, token: int, logprob: float | None) -> Json:
-        spelling = list(self._tokenizer.vocabulary.spelling(token))
-        return {"token": self._label(token), "logprob": floored(logprob), "bytes": spelling}
+    def _position(self, result: TokenResult) -> _Position:
+        label, spelling = self._label, self._tokenizer.vocabulary.spelling
+        top = [_Entry(label(token), floored(value), [*spelling(token)]) for token, value in result.alternatives]
+        return _Position(label(result.token), floored(result.logprob), [*spelling(result.token)], top)
