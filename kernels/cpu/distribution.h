@@ -114,18 +114,15 @@ class Distribution {
     k = std::min(k, size_);
     std::vector<Candidate> best;
     if (k == 0) return best;
-    auto insert = [&](Candidate candidate) {
-      best.insert(std::upper_bound(best.begin(), best.end(), candidate, by_rank), candidate);
-    };
-    for (int token = 0; token < k; token++) insert({token, values_[token]});
+    best.reserve(k + 1);
+    float floor = floor_of_top(k);  // whatever is lower cannot be among them
     for_each_vector([&](int first, Floats v) {
-      if (!any(v > best.back().value)) [[likely]]
-        return;
-      for (int token = std::max(first, k); token < first + LANES; token++) {
-        if (!(values_[token] > best.back().value)) continue;
-        best.pop_back();
-        insert({token, values_[token]});
-      }
+      for_each_lane(v >= floor, [&](int lane) {
+        Candidate candidate{first + lane, values_[first + lane]};
+        best.insert(std::upper_bound(best.begin(), best.end(), candidate, by_rank), candidate);
+        if (int(best.size()) > k) best.pop_back();
+        if (int(best.size()) == k) floor = std::max(floor, std::nextafter(best.back().value, INF));
+      });
     });
     return best;
   }
@@ -142,6 +139,15 @@ class Distribution {
   static constexpr int FEW = 100;  // so many of the best are found sooner by insertion
 
   static bool by_rank(const Candidate& a, const Candidate& b) { return a.outranks(b); }
+
+  // A value that at least k tokens reach, from the best of each lane among the first tokens. It spares most insertions.
+  float floor_of_top(int k) const {
+    Floats tops = splat(-INF), floors = tops;
+    for (int i = 0; i < std::min(size_, 1024); i += LANES) tops = larger(tops, load(&values_[i]));
+    for (int lane = 0; lane < LANES; lane++)
+      if (std::popcount(lane_bits(tops >= tops[lane])) >= k) floors = larger(floors, splat(tops[lane]));
+    return floors[0];
+  }
 
   template <class Map>
   ALWAYS_INLINE void transform(Map map) {

@@ -107,12 +107,13 @@ inline int gumbel_argmax(const Distribution& distribution, uint64_t key) {
   double best = -INF;
   distribution.for_each_vector([&](int first, Floats values) {
     Words bits = mix32(mix32((Words)(lane_numbers() + first) ^ uint32_t(key)) + uint32_t(key >> 32));
-    // With u = (bits + 1/2) / 2^32, the noise -ln(-ln(1 - u)) is below -ln(u). Bounding that by u's exponent, with
-    // room for rounding, spares nearly every token its two logarithms.
+    // With u = (bits + 1/2) / 2^32, the noise -ln(-ln(1 - u)) is below -ln(u). A float's bits, read as a number,
+    // are a little under its logarithm. That bound, with room for rounding, spares nearly every token the real ones.
     Floats scaled = __builtin_convertvector((Ints)(bits >> 1), Floats) + 0.25f;  // at most u * 2^31
-    Floats exponents = __builtin_convertvector(((Ints)scaled >> 23) - (127 + 31), Floats);
-    Ints contends = values - exponents * float(M_LN2) + 0.01f > float(best);
-    for_each_lane(contends, [&](int lane) {
+    Floats logs = __builtin_convertvector((Ints)scaled - ((127 + 31) << 23), Floats) * float(M_LN2 / (1 << 23));
+    Floats bounds = values - logs + 0.01f;
+    for_each_lane(bounds > float(best), [&](int lane) {
+      if (!(bounds[lane] > float(best))) return;
       double noisy = values[lane] - logarithm(-logarithm(1 - (bits[lane] + 0.5) * 0x1p-32));
       if (noisy > best) best = noisy, winner = first + lane;
     });
