@@ -300,14 +300,14 @@ class Chunk(_Message, frozen=True):
     text: str = ""
     text_offsets: tuple[int, ...] = ()  # where each token begins in the choice's whole text, in characters
     weight_version: str = ""  # of the choice's last token so far, or else of its prompt
-    weights_digest: str = ""  # of its own last token, like the next
+    weights_digest: str = ""  # this and the next hold only without `mixed_versions`, so read `weight_versions`
     stale_kv: bool = False
     # Of the choice's prompt and all its tokens up to `end`. None if no one set of weights made them.
     fingerprint: str | None = None
     routes: bytes | None = None  # those of its tokens, if they were asked for
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
-    mixed_versions: tuple[VersionRange, ...] = ()  # empty if all its tokens are like the last
+    mixed_versions: tuple[VersionRange, ...] = ()  # empty if the fields above hold for all its tokens
 
     @property
     def results(self) -> tuple[TokenResult, ...]:

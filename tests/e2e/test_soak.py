@@ -351,7 +351,7 @@ async def idle_megabytes(server, client, expected=math.inf):
 
 
 async def cache_grammars(client):
-    """Each keeps a process. Under load a costly one may get only 429s, and so first take its memory after the warm-up."""
+    """Each keeps a process. Under load a costly one may get only 429s, and so take its memory after the warm-up."""
     for fields in GRAMMARS.values():
         body = fields | {"prompt": "The tide", "n": 1, "max_tokens": 1, "min_tokens": 0}
         async with client.post(COMPLETIONS, json=body) as response:
