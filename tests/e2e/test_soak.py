@@ -169,6 +169,8 @@ class Clients:
                         await asyncio.sleep(0.05)
                     if case.chance < 0.1:
                         await self.side_route(case)
+                if case.chance < 0.01:
+                    await self.train()
 
         await self.link.join(group)
         await asyncio.gather(self.costly(rounds=1 + len(cases) // 2500), *(work() for _ in range(AT_ONCE)))
@@ -198,18 +200,16 @@ class Clients:
         async with self.client.post(route, data=io.BytesIO(body)) as response:
             return response.status, [part[-1000:] async for part in response.content.iter_any()][-1]
 
-    async def side_route(self, case, may_train=True):
+    async def side_route(self, case):
         path = SIDE_ROUTES[int(case.chance * 10 * len(SIDE_ROUTES))]
         async with self.client.get(path) as response:
             assert response.status == 200 or (path, response.status) == ("/flush_cache", 400)
         async with self.client.post("/abort_request", json={"rid": "nobody"}) as response:
             assert response.status == 200
-        if may_train and case.chance < 0.01:
-            await self.train()
 
     async def train(self):
         """The weights and their version stay the same, so the answers must too."""
-        async with self.training:
+        async with self.training, asyncio.timeout(HANG_SECONDS):  # dozens may be queued for their turn
             await whole(self.client, "/pause_generation", mode="retract")
             await whole(self.client, "/release_memory_occupation")
             folder = (await (await self.client.get("/model_info")).json())["model_path"]
@@ -300,7 +300,7 @@ class FleetClients(Clients):
         killing = asyncio.create_task(self.kill_replicas())
         await super().send_all(cases, group)
         for number in range(len(SIDE_ROUTES)):  # too few cases may have come by them
-            await self.side_route(Case("", {}, "", (number + 0.5) / 10 / len(SIDE_ROUTES)), may_train=False)
+            await self.side_route(Case("", {}, "", (number + 0.5) / 10 / len(SIDE_ROUTES)))
         assert killing.cancel(), killing.exception()
 
     async def kill_replicas(self):
