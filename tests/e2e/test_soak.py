@@ -24,7 +24,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 import pytest
-from costly_requests import GRAMMARS, costly_requests
+from costly_requests import costly_requests
 from processes import megabytes
 
 from samebit.frontend.app import _ROUTES
@@ -350,14 +350,6 @@ async def idle_megabytes(server, client, expected=math.inf):
     return used
 
 
-async def cache_grammars(client):
-    """Each keeps a process. Under load a costly one may get only 429s, and so take its memory after the warm-up."""
-    for fields in GRAMMARS.values():
-        body = fields | {"prompt": "The tide", "n": 1, "max_tokens": 1, "min_tokens": 0}
-        async with client.post(COMPLETIONS, json=body) as response:
-            assert response.status in (200, 400)
-
-
 @contextlib.asynccontextmanager
 async def soaked(folder, *flags):
     """Yields the arguments of Clients, and the routes that have been called."""
@@ -405,7 +397,6 @@ async def test_soak(tmp_path, pytestconfig):
     async with soaked(tmp_path) as (parts, called):
         server, client, *_ = parts
         await Clients(*parts).send_all(warm_up, "warm-up")
-        await cache_grammars(client)
         before, clients = await idle_megabytes(server, client), Clients(*parts)
         called.clear()
         await clients.send_all(cases, "soak")
