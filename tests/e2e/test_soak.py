@@ -307,11 +307,19 @@ class FleetClients(Clients):
         rng = random.Random(0)
         while True:
             await until_serving(self.client, REPLICAS)
-            await asyncio.sleep(rng.uniform(1, 3))
             async with self.training:
                 losses = (await metrics(self.client))["samebit:replica_losses_total"].value
+                if not losses:  # in a short run, the later kills may all find their replicas idle
+                    await self.until_all_are_busy()
                 rng.choice(psutil.Process(self.server.process.pid).children()).kill()
                 await until_metric(self.client, "samebit:replica_losses_total", losses + 1)
+            await asyncio.sleep(rng.uniform(2, 4))
+
+    async def until_all_are_busy(self):
+        while True:
+            text = await (await self.client.get("/metrics")).text()
+            if min(map(float, re.findall(r"^samebit:replica_running_choices\S* (\S+)", text, re.MULTILINE))) > 1:
+                return
 
     async def train(self):
         if not self.training.locked():  # or the next kill would have to queue behind dozens

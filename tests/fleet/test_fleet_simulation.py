@@ -47,7 +47,7 @@ class Simulation:
         options |= {"chunked_prefill_size": 24, "max_running_requests": rng.choice([3, 64]), "pages": 20}
         options |= {"overlap": rng.random() < 0.5, "disable_speculation": rng.random() < 0.5}
         self.ring = ScriptedFleet(*(self.modes * size)[:size], **options | MODELS[seed % 3])
-        self.ring.network.lose = lambda: rng.random() < 0.1 / size and not seen.update(["lost a transfer"])
+        self.ring.network.lose = lambda: rng.random() < 0.03 and not seen.update(["lost a transfer"])
         self.readers, self.commands, self.unnoticed, self.deaths = [], [], [], Counter()
         self.adapters = {}  # by digest, the number that the oracle knows each by
         self.updates = 0
