@@ -6,6 +6,7 @@ import contextlib
 import re
 import shlex
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from samebit.cli.parsing import server_url, whole_number
 
 FAILURE = 1  # the exit status
 _HIGHEST_ID = 40000
+_SETTLE_SECONDS = 1.5  # a server may keep its cores spinning after its last request, which would slow the next
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +76,8 @@ def alternate(servers: list[Server], workload: Workload, runs: int, ids: Ids) ->
         for server in servers:
             if isinstance(own := results[server.name], str):
                 continue
+            if len(servers) > 1 and not warming_up:
+                time.sleep(_SETTLE_SECONDS)
             try:
                 measured = asyncio.run(measure(server, workload, bodies))
             except (WrongAnswer, aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError) as error:
