@@ -1,4 +1,4 @@
-"""Any server's time from launch to a healthy /health, and its memory (PSS) after the four workloads."""
+"""Any server's time from launch to a healthy /health, and its memory (PSS) after the workloads."""
 
 import argparse
 import contextlib
