@@ -178,12 +178,14 @@ class Distribution {
     auto bins_of = [](Floats v) {
       return __builtin_convertvector(-larger(v * float(BINS_PER_NAT), splat(1 - BINS)), Ints);
     };
-    double histogram[BINS] = {};
+    double histogram[BINS + LANES] = {};
     for_each_vector([&](int, Floats v) {
       if (!any(v > floor)) return;
-      Ints bins = bins_of(v);
+      // The others go to spare bins, since a loop over only some lanes is hard to predict.
+      Ints bins = v > floor ? bins_of(v) : lane_numbers() + BINS;
       Floats weights = weigh(v);
-      for_each_lane(v > floor, [&](int lane) { histogram[bins[lane]] += weights[lane]; });
+#pragma GCC unroll 16
+      for (int lane = 0; lane < LANES; lane++) histogram[bins[lane]] += weights[lane];
     });
     int bin = 0;
     double reached = 0;

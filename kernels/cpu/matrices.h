@@ -90,8 +90,9 @@ class Matrices {
   // null.
   void multiply(const float* x, const Grouping& grouping, const float* added, const float* residual, float* y) const {
     static std::atomic<uint64_t> jobs;
-    int most_tiles = std::max<int>(48 / MOST_ROWS, X_BYTES_PER_TASK / (MOST_ROWS * weights_.depth * sizeof(X)));
-    const Job job{++jobs, x, grouping, added, residual, y, {grouping.starts, count_, MOST_ROWS, most_tiles}};
+    int most_tiles = std::max<int>(48 / MOST_ROWS, BAND_BYTES / (MOST_ROWS * weights_.depth * sizeof(X)));
+    const Job job{
+        ++jobs, x, grouping, added, residual, y, {grouping.starts, count_, MOST_ROWS, most_tiles, pool_.threads()}};
     for (int thread = 1; thread < pool_.threads(); thread++)
       if (const char* start = first_strip_of_next(job.plan, thread)) pool_.read_ahead(thread, start);
     pool_.run(job.plan.bands.size() * strips_, [&](int task) { run_task(job, task); });
@@ -102,8 +103,7 @@ class Matrices {
  private:
   using X = Input<T>;
   static constexpr int MOST_ROWS = Strips<T>::MOST_ROWS, PANEL = Strips<T>::PANEL, STRIP = Strips<T>::WIDTH;
-  static constexpr size_t X_BYTES_PER_TASK = 192 << 10;  // stays in L2 while the strips pass by
-  static constexpr size_t NEAR = 8192;                   // bytes, which is enough to cover the wait for memory
+  static constexpr size_t NEAR = 8192;  // bytes, which is enough to cover the wait for memory
 
   struct Job {
     uint64_t number;
