@@ -24,6 +24,7 @@ from samebit.cli.bench.launched import launched
 from samebit.cli.bench.workloads import WORKLOADS, Workload, random_ids
 from samebit.config.model_config import ModelConfig
 from samebit.kernels.gpu.backend import TritonKernels
+from samebit.kernels.gpu.graphs import capturing
 from samebit.kernels.gpu.interpreter import INTERPRETED
 from samebit.kernels.gpu.linear import Linear
 from samebit.kernels.interface import PAGE_SIZE, DeltaShape, Draw, Factors, LowRankShape, Span
@@ -63,7 +64,7 @@ def seconds(*rivals: Sequence[Callable[[], object]]) -> list[float]:
         times.append([time.perf_counter() - start] if INTERPRETED else [])
         if not INTERPRETED:
             graphs.append(torch.cuda.CUDAGraph())
-            with torch.cuda.graph(graphs[-1]):
+            with capturing(graphs[-1]):
                 for call in calls:
                     call()
     for _ in range(9):

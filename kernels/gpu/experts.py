@@ -18,8 +18,8 @@ from samebit.kernels.gpu.routing import Routes, find_tile, most_tiles
 from samebit.kernels.gpu.transfer import dense
 
 # Most experts have few rows, and Hopper's tensor cores take no fewer than 64.
-_HALF_TILE = Tile(rows=64, columns=128, step=64, stages=4)
-_FLOAT_TILE = Tile(rows=32, columns=128, step=16, stages=3)
+_HALF_TILE = Tile(rows=64, columns=128, step=64, stages=4, warps=4)
+_FLOAT_TILE = Tile(rows=32, columns=128, step=16, stages=3, warps=4)
 _COMBINED_AT_ONCE = 1024
 
 
@@ -100,7 +100,7 @@ class _Grouped(Matrices):
         _multiply_pairs[(tiles * ceil_div(self._columns, tile.columns),)](
             dense(x, self.weight.dtype), self.weight, self._bias, added, y, *groups, len(y), per_row, self._count,
             self._inputs, self._columns, self._outputs, self._activation, tile.rows, tile.columns, tile.step,
-            num_stages=tile.stages, **UNFUSED,
+            num_warps=tile.warps, num_stages=tile.stages, **UNFUSED,
         )  # fmt: skip
 
 

@@ -1,8 +1,10 @@
 """CUDA graphs: a forward pass is recorded once for each padded size, and replayed on one static buffer of inputs."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import cast
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import torch
 
@@ -47,6 +49,20 @@ def record(
     return replays
 
 
+@contextlib.contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, memory: Any = None) -> Iterator[None]:
+    """Records what is launched inside. Garbage waits, since destroying an older graph would spoil the capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        # NCCL's watchdog thread asks about its events meanwhile, which the usual mode would count as an error.
+        with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 class _Capture:
     """Makes graphs that share their memory and their output. The largest must come first."""
 
@@ -58,8 +74,7 @@ class _Capture:
         hidden = work()  # no kernel can be compiled or loaded during a capture
         self._output = hidden if self._output is None else self._output
         graph, output = torch.cuda.CUDAGraph(), self._output[: len(hidden)]
-        # NCCL's watchdog thread asks about its events meanwhile, which the usual mode would count as an error.
-        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
+        with capturing(graph, self._memory):
             output.copy_(work())
 
         def replay() -> torch.Tensor:

@@ -5,6 +5,9 @@ order, and then the segments are added in order. With many rows one program does
 program, so that the whole GPU reads the weights, and a second kernel adds them. The additions are the same ones.
 """
 
+import copy
+from typing import Self
+
 import torch
 import triton
 import triton.language as tl
@@ -20,8 +23,8 @@ _PROGRAMS = 128  # about as many as a large GPU runs at once
 _SHORTEST_SEGMENT = 8  # in steps
 _ROW_TILES_TOGETHER = tl.constexpr(8)  # these run side by side, so that they find each other's weights in the L2 cache
 _FINISHED_AT_ONCE = 1024
-_HALF_TILE = Tile(rows=128, columns=128, step=64, stages=4)
-_FLOAT_TILE = Tile(rows=64, columns=128, step=16, stages=3)
+_HALF_TILE = Tile(rows=128, columns=128, step=64, stages=4, warps=8)
+_FLOAT_TILE = Tile(rows=64, columns=128, step=16, stages=3, warps=8)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -87,7 +90,6 @@ class Linear(Matrices):
     ) -> None:
         super().__init__(weight, bias, activation)
         self._tile = tile = _FLOAT_TILE if weight.dtype == torch.float32 else _HALF_TILE
-        self._column_tiles = ceil_div(self._columns, tile.columns)
         # By the whole matrix, so that a rank's part of it is added up in the same order.
         steps, whole_tiles = ceil_div(self._inputs, tile.step), ceil_div(whole or self._columns, tile.columns)
         self._segment = ceil_div(steps, max(1, min(_PROGRAMS // whole_tiles, steps // _SHORTEST_SEGMENT, 16)))
@@ -103,19 +105,28 @@ class Linear(Matrices):
         added = self._checked(added, count)
         dtype = result_dtype(self._activation, x.dtype) if residual is None else torch.float32
         y, outputs = x.new_empty((count, self._outputs), dtype=dtype), (self._columns, self._outputs, self._activation)
-        tiles = ceil_div(count, tile.rows) * self._column_tiles
+        column_tiles = ceil_div(self._columns, tile.columns)
+        tiles = ceil_div(count, tile.rows) * column_tiles
         spread = self._segments > 1 and 2 * tiles <= _PROGRAMS
         sums = x.new_empty((self._segments, count, self._columns), dtype=torch.float32) if spread else y
         _multiply[tiles, self._segments if spread else 1](
             x, self.weight, self._bias, None if spread else added, residual, sums, count, self._inputs, *outputs,
-            tile.rows, tile.columns, tile.step, self._segment, spread, num_warps=8, num_stages=tile.stages, **UNFUSED,
+            tile.rows, tile.columns, tile.step, self._segment, spread,
+            num_warps=tile.warps, num_stages=tile.stages, **UNFUSED,
         )  # fmt: skip
         if spread:
             height = _FINISHED_AT_ONCE // tile.columns
-            _add_segments[ceil_div(count, height), self._column_tiles](
+            _add_segments[ceil_div(count, height), column_tiles](
                 sums, self._bias, added, residual, y, count, *outputs, self._segments, height, tile.columns, **UNFUSED
             )
         return y
+
+    def with_tile(self, tile: Tile) -> Self:
+        """The same weights and segments, to measure a tile of the same step that does not serve."""
+        assert tile.step == self._tile.step
+        other = copy.copy(self)
+        other._tile = tile
+        return other
 
     def look_up(self, ids: torch.Tensor) -> torch.Tensor:
         return self.weight.index_select(0, ids).float()

@@ -12,12 +12,13 @@ from samebit.kernels.interface import Activation
 
 
 class Tile(NamedTuple):
-    """One program's part of a matmul. It must fit the 99 KB of shared memory that the smallest supported GPUs have."""
+    """One program's part of a matmul. To serve, it must fit the 99 KB of shared memory that the smallest GPUs have."""
 
     rows: int
     columns: int
     step: int  # inputs per multiplication
     stages: int
+    warps: int
 
 
 @triton.jit

@@ -118,7 +118,7 @@ class Paged:
         if not (0 <= source < self.pages and 0 <= target < self.pages):
             raise ValueError("a page is outside the pool")
         layers, kinds, _, *page = self._pool.shape
-        _copy_page[(layers * kinds,)](self._pool, source, target, self.pages, math.prod(page), 4096)
+        _copy_page[(layers * kinds,)](self._pool, source, target, self.pages, math.prod(page), 4096, **UNFUSED)
 
     def read(self, places: Sequence[int], /) -> torch.Tensor:
         pages = self._by_page()[upload_places(places, self.pages, self._pool.device)]

@@ -94,7 +94,8 @@ def open_gpu(settings: Settings, config: ModelConfig, rank: int) -> Interpreter 
     if torch.version.cuda is None:
         raise FatalError(f"torch {torch.__version__} is not a CUDA build")
     if not torch.cuda.is_available():
-        raise FatalError(f"torch {torch.__version__} finds no GPU that it can use")
+        driver = "; its CUDA 13 needs NVIDIA's driver 580 or later" if torch.version.cuda.startswith("13.") else ""
+        raise FatalError(f"torch {torch.__version__} finds no GPU that it can use{driver}")
     if INTERPRETED:
         raise FatalError("TRITON_INTERPRET is set, and the interpreter does not run on a GPU")
     if settings.tp_size > 1:

@@ -130,11 +130,18 @@ class ModelRunner:
             rows = slice(first, min(count, first + self.device.logit_rows))
             yield rows, self.device.kernels.query(_within(rows, queries.scores), _within(rows, queries.draws))
 
+    def _run_extreme_steps(self, most_rows: int) -> None:
+        """The logits get a term only if a row has an adapter, for which an empty slot will do."""
+        run_blank_step(self, most_rows, self.device.logit_rows)
+        if self.shard.max_lora_rank:
+            run_blank_step(self, most_rows, self.device.logit_rows, adapter=0)
+            run_blank_step(self, 1, 1, adapter=0)  # which spreads its sums, with other binaries
+
     def _size_pools(
         self, config: ModelConfig, settings: Settings, ranks: Ranks, most_rows: int
     ) -> tuple[int, SlidingPool | None, StatePool | None]:
         device, pools = self.device, self.shard.pools
-        room = device.kv_bytes(lambda: run_blank_step(self, most_rows, device.logit_rows))
+        room = device.kv_bytes(lambda: self._run_extreme_steps(most_rows))
         in_flight = device.prefill_budget * (2 if self.overlaps else 1)
         windows = Windows(pools.window, config.context_length, settings.max_running_requests, in_flight)
         token_bytes = pools.token_bytes(device.dtype)

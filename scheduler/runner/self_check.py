@@ -1,11 +1,12 @@
 """Made-up steps, to measure and to test a runner. On a GPU, those before it serves also compile every kernel."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from samebit.base.errors import FatalError
 from samebit.base.generation import GenerationParams
 from samebit.base.integers import ceil_div
-from samebit.kernels.interface import PAGE_SIZE, Draw, Score, Span, TokenResults
+from samebit.kernels.interface import NO_ADAPTER, PAGE_SIZE, Draw, Score, Span, TokenResults
 from samebit.scheduler.runner.interface import Forward, LogitQueries, PageCopy, Runner
 from samebit.scheduler.runner.padding import filler
 
@@ -13,9 +14,9 @@ _CHECKED_TOKENS = 600  # enough for more than one segment of attention
 _PARAMS = GenerationParams(logprobs=5, top_k=40, return_sampling_mask=True)
 
 
-def run_blank_step(runner: Runner, rows: int, logit_rows: int) -> None:
+def run_blank_step(runner: Runner, rows: int, logit_rows: int, adapter: int = NO_ADAPTER) -> None:
     """Takes as much memory as a step of so many rows can. It needs one page, and writes to none."""
-    spans = [filler(1)] * rows
+    spans = [replace(filler(1), adapter=adapter)] * rows
     runner.submit(LogitQueries(), Forward([], spans, wanted=list(range(rows))))
     draws = [Draw(min(row, rows - 1), _PARAMS, seed=0, context_hash=0) for row in range(logit_rows)]
     runner.submit(LogitQueries([], draws), Forward([], spans, wanted=list(range(rows))))()

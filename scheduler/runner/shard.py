@@ -70,6 +70,9 @@ class Shard:
         self._replays, self._hidden = {}, None
         if self.recorder:
             self.recorder.clear()
+        if self._adapters:
+            self._adapters.rows = None  # they are a batch's, which holds the pools
+        self._device.give_back_memory()  # or the least pools may be cut from a large free block, which would then stay
         self.pools.allocate(Capacity())
         self._device.give_back_memory()
 

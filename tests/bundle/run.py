@@ -30,9 +30,11 @@ TESTS = {
         "training/test_equality.py", "gpu/test_triton_updates.py", "scheduler/updates/test_reloading.py",
         "scheduler/test_parallel.py", "training/test_lora.py",
     ],
+    "memory": ["gpu/test_triton_memory.py"],
 }  # fmt: skip
-BENCHMARKS = {"benchmark": "gpu_speed.py", "profile": "gpu_profile.py"}
+BENCHMARKS = {"benchmark": "gpu_speed.py", "profile": "gpu_profile.py", "tiles": "gpu_tiles.py"}
 STAGES = [*TESTS, *BENCHMARKS]  # in order of value, for a machine that may be taken away
+ALONE = "smoke", "memory"  # a pool of the default size leaves no room for another worker
 MOST_WORKERS = 8  # each holds a model or two on the card
 
 
@@ -58,7 +60,7 @@ def arguments_of(stage, options):
     if stage in BENCHMARKS:
         return [f"benchmarks/{BENCHMARKS[stage]}"]
     chosen = ["-k", "triton or interpreter"] if options.interpreter else ["--gpu"]
-    workers = 0 if stage == "smoke" else options.workers
+    workers = 0 if stage in ALONE else options.workers
     return ["-m", "pytest", "--verbose", "--durations=10", f"--numprocesses={workers}", *chosen, *files_of(stage)]
 
 

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -10,3 +12,11 @@ def seeded():
 @pytest.fixture
 def short_segments(monkeypatch):
     monkeypatch.setattr("samebit.kernels.gpu.batch.SEGMENT", 128)
+
+
+@pytest.fixture(autouse=True)
+def memory_for_other_processes():
+    yield
+    if torch.cuda.is_available():
+        gc.collect()
+        torch.cuda.empty_cache()

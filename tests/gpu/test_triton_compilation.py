@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from gpu_tiles import TILES
 from shapes import OTHER_SHAPES, SHAPES
 
 from samebit.kernels import gpu
@@ -44,33 +45,49 @@ REAL = SHAPES | OTHER_SHAPES | {
 # One for the rows, and one for each of these: the heads, a block's result, a delta-net's, and the two latents.
 NORMS = {"Qwen3-0.6B": 2, "Qwen3-30B-A3B": 2, "Gemma-2-9B": 2}
 NORMS |= dict.fromkeys(["Gemma-3-4B", "Qwen3.5-9B", "GLM-4.7-Flash", "DeepSeek-V3"], 3)
-CASES = [("Llama-3.1-8B", dtype, sm) for dtype in ("bfloat16", "float16", "float32") for sm in (80, 90, 100)]
-CASES += [(shape, "bfloat16", sm) for shape in SHAPES | OTHER_SHAPES if shape != "Llama-3.1-8B" for sm in (80, 90, 100)]
+TARGETS = 80, 90, 100
+CASES = [("Llama-3.1-8B", dtype, sm) for dtype in ("bfloat16", "float16", "float32") for sm in TARGETS]
+CASES += [(shape, "bfloat16", sm) for shape in SHAPES | OTHER_SHAPES if shape != "Llama-3.1-8B" for sm in TARGETS]
 CASES += [("Qwen3-30B-A3B", "bfloat16", sm) for sm in (86, 120)]
 CASES += [("Qwen3.5-9B", "bfloat16", 90), ("GLM-4.7-Flash", "bfloat16", 90)]
 # To save time, these compile only what the shapes above have nothing like.
 PARTIAL_CASES = [("Qwen3.5-9B", sm, ["_convolve", "_recur"]) for sm in (80, 100)]
-PARTIAL_CASES += [("GLM-4.7-Flash", sm, ["_attend_to_latents"]) for sm in (80, 86, 100)]
-PARTIAL_CASES += [("DeepSeek-V3", 90, ["_attend_to_latents", "_route"])]
+PARTIAL_CASES += [("GLM-4.7-Flash", sm, [*OF_LATENTS, "_multiply_pairs"]) for sm in (80, 100)]
+PARTIAL_CASES += [("GLM-4.7-Flash", 86, ["_attend_to_latents"]), ("DeepSeek-V3", 90, ["_attend_to_latents", "_route"])]
+PARTIAL_CASES += [("DeepSeek-V3", sm, ["_route"]) for sm in (80, 100)]
 
 
 @pytest.fixture(scope="module")
-def compiled():
-    """Returns what a config's kernels are like, once it has checked what must hold for any."""
+def ask():
+    """Returns what a case's kernels are like, once it has checked what must hold for any. The target comes first."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     command, compiler = [sys.executable, "-m", "support.ahead_of_time"], None
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[1]}
 
-    def kernels_of(keys, dtype, sm, every_size=False, only=(), **settings):
+    def kernels_of(sm, *case):
         nonlocal compiler
         compiler = compiler or subprocess.Popen(command, env=environment, **options)
-        print(json.dumps([keys, dtype, sm, every_size, only, settings]), file=compiler.stdin, flush=True)
+        print(json.dumps([sm, *case]), file=compiler.stdin, flush=True)
         if not (reply := compiler.stdout.readline()):
             compiler = compiler.communicate() and None
             pytest.fail("the compiler has ended")
         for kernel in (kernels := json.loads(reply)):
+            assert kernel["shared"] <= SHARED_BYTES[sm] and kernel["early_reads"] == [] and not kernel["fused"], kernel
+        return kernels
+
+    yield kernels_of
+    if compiler:
+        compiler.kill()
+        compiler.communicate()
+
+
+@pytest.fixture
+def compiled(ask):
+    """The same, for all that a server of some config launches."""
+
+    def kernels_of(keys, dtype, sm, every_size=False, only=(), **settings):
+        for kernel in (kernels := ask(sm, "model", keys, dtype, every_size, only, settings)):
             assert kernel["at_start"] or kernel["name"] == "_activate", kernel  # which is the trainer's
-            assert kernel["shared"] <= SHARED_BYTES[sm] and kernel["early_reads"] == [], kernel
         # These add up rows with a tree of the compiler's choosing, so no batch may get a binary of its own, nor may
         # the trainer's logprobs.
         names = [kernel["name"] for kernel in kernels]
@@ -78,10 +95,7 @@ def compiled():
             assert names.count(name) <= 1, name
         return kernels
 
-    yield kernels_of
-    if compiler:
-        compiler.kill()
-        compiler.communicate()
+    return kernels_of
 
 
 def check_real_shape(compiled, shape, dtype, sm, every_size=False):
@@ -108,10 +122,12 @@ def check_speed(kernels, shape, dtype, sm):
             assert kernel["prefetches"] and kernel["stack"] == 0, kernel
 
 
-def test_the_shapes_launch_every_kernel_that_there_is():
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_cases_have_every_kernel_that_there_is(target):
     sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.rglob("*.py"))
     launched = re.findall(r"^ +(?:\w+\.)?(\w+)\[.*\]\(", sources, re.MULTILINE)
-    assert set(launched) == KERNELS.union(OF_ADAPTERS, *FURTHER_KERNELS.values())
+    whole = [FURTHER_KERNELS.get(shape, OF_ATTENTION) for shape, _, sm in CASES if sm == target]
+    assert set(launched) == KERNELS.union(OF_ADAPTERS, *whole, *(only for _, sm, only in PARTIAL_CASES if sm == target))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -131,13 +147,22 @@ def test_the_kernels_that_set_a_real_shape_apart_fit_the_card(compiled, shape, s
     check_speed(kernels, shape, "bfloat16", sm)
 
 
-def test_the_adapters_kernels_fit_an_h100(compiled):
-    """Without graphs, so that small steps run them too."""
-    keys = REAL["Qwen3-30B-A3B"] | {"num_hidden_layers": 2}
+@pytest.mark.parametrize("sm", TARGETS)
+@pytest.mark.parametrize("disable_cuda_graph", [False, True])
+def test_the_adapters_kernels_compile_before_serving_and_fit_the_card(compiled, disable_cuda_graph, sm):
+    """With a dense layer, and one with experts."""
+    keys = REAL["Qwen3-30B-A3B"] | {"num_hidden_layers": 2, "mlp_only_layers": [0]}
     only = [*OF_ADAPTERS, "_multiply", "_multiply_pairs", "_add_segments"]
-    kernels = compiled(keys, "bfloat16", 90, only=only, enable_lora=True, disable_cuda_graph=True)
+    kernels = compiled(keys, "bfloat16", sm, only=only, enable_lora=True, disable_cuda_graph=disable_cuda_graph)
     assert {kernel["name"] for kernel in kernels} == set(only)
-    check_speed(kernels, "Qwen3-30B-A3B", "bfloat16", 90)
+    check_speed(kernels, "Qwen3-30B-A3B", "bfloat16", sm)
+
+
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+def test_a_tile_that_is_only_measured_fits_an_h100(ask, tile):
+    kernels = ask(90, "tile", tile, TILES[tile], (4096, 14336))
+    [tensor_cores] = {tuple(kernel["tensor_cores"]) for kernel in kernels if kernel["name"] == "_multiply"}
+    assert tensor_cores == ("mma.sync" if tile.rows < 64 else TENSOR_CORES[90],)
 
 
 @pytest.mark.parametrize("family", TINY)

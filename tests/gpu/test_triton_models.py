@@ -1,10 +1,7 @@
 """Whole models on the Triton kernels, with their overlap, padding and recorded forward passes."""
 
-import gc
-
 import pytest
 import torch
-from shapes import OTHER_SHAPES, SHAPES, write_shape
 
 from samebit.base.generation import GenerationParams
 from samebit.kernels.gpu.transfer import _Parcel
@@ -24,6 +21,7 @@ from support.models import (
     tiny_qwen2,
     tiny_qwen3,
 )
+from support.transport import prefix_ends
 
 pytestmark = pytest.mark.triton
 TOKENS = torch.randint(256, (60,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -72,18 +70,15 @@ def test_a_step_makes_one_upload_and_never_waits_for_the_device(tmp_path, monkey
     assert ([len(parcels) for parcels in uploads], waits.seen) == ([1] * 6 + [0], [])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", SHAPES | OTHER_SHAPES)
-def test_a_real_shape_rescores_its_own_samples_in_a_pool_of_the_default_size(tmp_path, shape):
-    folder = write_shape(shape, tmp_path, **{} if shape in SHAPES else {"num_hidden_layers": 2})
-    scheduler = load(folder, load_format="dummy", max_total_tokens=None, disable_radix_cache=True)
-    scheduler.kv_manager.pool.free.reverse()  # the last pages first
-    prompt, output = run(scheduler, list(range(1000, 6000)), max_tokens=200, prompt_logprobs=5, logprobs=5)
-    assert run(scheduler, [result.token for result in prompt + output], prompt_logprobs=5)[0] == prompt + output
-
-
-@pytest.fixture(autouse=True)
-def memory_for_the_servers():
-    yield
-    gc.collect()
-    torch.cuda.empty_cache()
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpt_oss", "deepseek_v3"))]
+)
+def test_a_prefix_goes_from_one_replica_to_another(tmp_path, family):
+    """A recurrent state beside pages, sliding pages, and latents."""
+    folder, prompt = save(tiny_model(family, num_hidden_layers=2), tmp_path), tuple(TOKENS[:34])
+    small = SMALL | {"context_length": 48, "chunked_prefill_size": 48, "disable_cuda_graph": not ON_GPU}
+    source, receiver = (load(folder, dtype="bfloat16", **small) for _ in range(2))
+    expected = run(source, prompt, max_tokens=1)
+    giving, taking = prefix_ends(source, receiver)
+    assert taking.fetch(giving, prompt) == 32
+    assert run(receiver, prompt, max_tokens=1) == expected

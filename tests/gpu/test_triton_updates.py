@@ -1,19 +1,19 @@
-"""What a trainer needs of a server on a GPU: its weights by NCCL, and the card's memory."""
+"""What a trainer needs of a server on a GPU: its weights by NCCL, and its sampling masks."""
 
 import pytest
 import torch
-from shapes import write_shape
 
-from samebit.protocol.commands import ReleaseMemory, ResumeMemory
+from samebit.training import attach, sequence_logprobs, token_logprobs
 
 from support.client import answers, whole
 from support.link import linked
-from support.models import carry_out, load, run, save, tiny_llama, trained
-from support.requests import tokens
+from support.models import load, run, save, tiny_llama, trained
+from support.training import use_triton
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.triton
 
 
+@pytest.mark.gpu
 async def test_weights_come_by_nccl_also_while_memory_is_released(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     old = save(tiny_llama().bfloat16(), tmp_path / "old")
@@ -31,14 +31,16 @@ async def test_weights_come_by_nccl_also_while_memory_is_released(tmp_path, monk
         assert await answers(client) == on_new
 
 
-def test_releasing_memory_empties_the_card_and_resuming_changes_no_bit(tmp_path):
-    torch.cuda.empty_cache()
-    empty = torch.cuda.memory_reserved()
-    scheduler = load(write_shape("Qwen3-0.6B", tmp_path), load_format="dummy", device="cuda")
-    expected = run(scheduler, tokens(40), max_tokens=5)
-    assert carry_out(scheduler, ReleaseMemory(weights=False)).ok
-    assert torch.cuda.memory_reserved() - empty > 1.1e9  # the weights
-    assert carry_out(scheduler, ReleaseMemory()).ok
-    assert torch.cuda.memory_reserved() - empty < 0.1e9
-    assert carry_out(scheduler, ResumeMemory()).ok
-    assert run(scheduler, tokens(40), max_tokens=5) == expected
+def test_the_trainer_gives_the_sampled_logprobs_under_their_masks(tmp_path, monkeypatch):
+    policy, prompt = tiny_llama(num_hidden_layers=1), [5, 9, 2]
+    small = {"context_length": 16, "max_running_requests": 1, "chunked_prefill_size": 16}
+    server = load(save(policy, tmp_path), dtype="bfloat16", kernels="triton", **small)
+    _, drawn = run(server, prompt, max_tokens=2, temperature=0.8, top_p=0.9, return_sampling_mask=True)
+    sampled, masks = [[one.support.logprob for one in drawn]], [one.support.tokens.tolist() for one in drawn]
+
+    attach(policy.to(device := use_triton(monkeypatch)), "bfloat16")
+    ids = torch.tensor([prompt + [one.token for one in drawn]], device=device)
+    logits = policy(ids).logits[:, -3:-1]
+    assert token_logprobs(logits, ids[:, -2:], 0.8, masks).tolist() == sampled
+    assert token_logprobs(logits, ids[:, -2:], 0.8).tolist() != sampled
+    assert sequence_logprobs(policy, ids, temperature=0.8, logits_to_keep=2, sampling_mask=masks)[0].tolist() == sampled

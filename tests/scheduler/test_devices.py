@@ -104,6 +104,15 @@ def test_each_rank_takes_a_gpu_of_its_own_and_none_falls_back_to_the_cpu(folder,
     assert (open_device(settings, config, rank=1).name, taken) == ("cuda", [1])
 
 
+def test_the_driver_that_cuda_13_needs_is_named(opened, card, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(FatalError, match="driver 580 or later"):
+        opened(device="cuda")
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    with pytest.raises(FatalError, match=r"that it can use$"):
+        opened(device="cuda")
+
+
 def test_a_missing_compiler_is_named_before_the_weights_load(opened, card):
     gpu.triton.runtime.driver.active.get_current_target.side_effect = RuntimeError("Failed to find C compiler.")
     with pytest.raises(FatalError, match=r"needs a C compiler.*\(Failed to find C compiler"):

@@ -6,7 +6,9 @@ A forward pass that brought a value to the host, as no CUDA graph may, would fai
 """
 
 import functools
+import gc
 import json
+import math
 import re
 import subprocess
 import sys
@@ -22,8 +24,10 @@ from triton.backends.compiler import GPUTarget
 
 from samebit.base.generation import GenerationParams
 from samebit.config.settings import Settings
+from samebit.kernels.gpu.linear import Linear
+from samebit.kernels.gpu.matrices import Tile
 from samebit.kernels.gpu.sampling.results import QueryResults
-from samebit.kernels.interface import Activation, Draw, Score, Span
+from samebit.kernels.interface import NO_ADAPTER, Activation, Draw, Score, Span
 from samebit.models.config import model_config_of
 from samebit.scheduler.devices.gpu import Cuda, Interpreter
 from samebit.scheduler.runner.interface import Forward, LogitQueries, PageCopy
@@ -32,10 +36,21 @@ from samebit.weights.served import ServedParameters
 
 from support.wgmma import reads_too_early
 
-# The kernels that take longest to compile, and their constants that are only strides and the bounds of loops.
-SIZES = dict.fromkeys(["_multiply", "_add_segments"], ("INPUTS", "COLUMNS", "OUTPUTS", "SEGMENT"))
-SIZES |= {"_shrink": ("INPUTS", "SEGMENT"), "_expand": ("INPUTS", "OUTPUTS")}
-SIZES |= dict.fromkeys(["draw_tokens", "log_softmax", "read_support", "mask_logits"], ("SIZE",))
+# The kernels' constants that are only strides, offsets and the bounds of loops. Attention is too near to spilling.
+SIZES = {
+    "_multiply": "INPUTS COLUMNS OUTPUTS SEGMENT",
+    "_add_segments": "COLUMNS OUTPUTS SEGMENTS",
+    "_multiply_pairs": "INPUTS COLUMNS OUTPUTS PAIRS_OF_A_ROW EXPERTS",
+    "_shrink": "INPUTS SEGMENT PARTS LINES_OF_AN_X",
+    "_expand": "INPUTS OUTPUTS PARTS",
+    "_normalise": "ROW FIRST SIZE PARTS WEIGHTED",
+    "_rotate_and_store": "HEADS KV_HEADS",
+    "_merge_parts": "GROUP KV_HEADS",
+    "_rotations": "HALF",
+    "_route": "EXPERTS TOP_K",
+    "_combine": "OUTPUTS TOP_K",
+}
+SIZES |= dict.fromkeys(["draw_tokens", "log_softmax", "read_support", "mask_logits", "_copy_page", "_soft_cap"], "SIZE")
 BINARIES = {}
 
 
@@ -58,11 +73,13 @@ class Weightless(ServedParameters):
 
 def form_of(name, parameters):
     """What shapes a kernel's code: all but its sizes, and of those whether they are aligned and how its loops end."""
-    sizes = {size: parameters[size][1] for size in SIZES.get(name, ()) if size in parameters}
+    sizes = {size: parameters[size][1] for size in SIZES.get(name, "").split()}
     form = parameters | {size: value % 16 == 0 for size, value in sizes.items()}
     if name in ("_multiply", "_shrink"):
         segment = sizes["SEGMENT"] * parameters["STEP"][1]
         form["SEGMENT"] = sizes["INPUTS"] % segment == 0, sizes["INPUTS"] > segment
+    if name == "_multiply_pairs":
+        form["INPUTS"] = math.gcd(sizes["INPUTS"], parameters["STEP"][1]), sizes["INPUTS"] > parameters["STEP"][1]
     if name == "_multiply" and parameters["SPREAD"][1]:  # which leaves these to `_add_segments`
         form |= dict.fromkeys(["bias_ptr", "residual_ptr", "ACTIVATION", "OUTPUTS"])
     return form
@@ -92,10 +109,10 @@ def compile_for(capability, every_size, launched, only=()):
     return mock.patch.object(triton.JITFunction, "run", launch)
 
 
-def serve_assorted_steps(runner):
+def serve_assorted_steps(runner, adapter):
     bias, pages = (np.int32([1, 2, 3]), np.float32([1, 2, 3])), list(range(128))
     for length, spans in (1, 1), (1, 3), (16, 1), (17, 1), (1, 255), (100, 5), (1023, 1), (1024, 2):
-        rows, span = length * spans, Span([0] * length, 700, pages, window_pages=pages, state=0)
+        rows, span = length * spans, Span([0] * length, 700, pages, window_pages=pages, state=0, adapter=adapter)
         for wanted in 0, 1, rows:
             copies = [PageCopy(spans % 128, 16, sliding) for sliding in (False, True)]
             runner.submit(LogitQueries(), Forward(copies, [span] * spans, list(range(wanted))))
@@ -114,6 +131,7 @@ def facts(kernel):
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
+        "fused": kernel.metadata.enable_fp_fusion,
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\b", ptx))),
         "prefetches": bool(re.search(r"async_wait .*num = [1-9]", kernel.asm["ttgir"])),
@@ -128,20 +146,31 @@ def launch_a_trainers_kernels(kernels, vocab_size):
         kernels.activate(logits.new_empty(3, 28672), activation)
 
 
-def compile_case(keys, dtype, capability, every_size, only, options):
+def compile_case(capability, keys, dtype, every_size, only, options):
     config, launched = model_config_of(keys, dtype), {}
     settings = Settings(model_path="", dtype=dtype, load_format="dummy", max_total_tokens=2048, **options)
     with compile_for(capability, every_size, launched, only):
         runner = ModelRunner(config, settings, Compiling("meta", settings, config))
         at_start = set(launched)
-        serve_assorted_steps(runner)
+        for adapter in [NO_ADAPTER, 1] if settings.enable_lora else [NO_ADAPTER]:
+            serve_assorted_steps(runner, adapter)
         launch_a_trainers_kernels(runner.device.kernels, config.vocab_size)
     return [facts(binary) | {"at_start": key in at_start} for key, binary in launched.items()]
+
+
+def compile_tile(capability, tile, counts, shape):
+    layer, launched = Linear(torch.empty(shape, dtype=torch.bfloat16, device="meta"), None, "none"), {}
+    with compile_for(capability, False, launched):
+        for rows in counts:
+            layer.with_tile(Tile(*tile))(layer.weight.new_empty(rows, shape[1]))
+    return [facts(binary) for binary in launched.values()]
 
 
 if __name__ == "__main__":
     QueryResults.wait = lambda _: ([], [])  # nothing has run
     mock.patch("samebit.scheduler.runner.shard.ServedParameters", Weightless).start()
     mock.patch("samebit.scheduler.runner.fingerprint.weights_digest", return_value="0").start()
+    gc.freeze()  # otherwise each full collection walks all of torch
     for line in sys.stdin:
-        print(json.dumps(compile_case(*json.loads(line))), flush=True)
+        capability, kind, *arguments = json.loads(line)
+        print(json.dumps({"model": compile_case, "tile": compile_tile}[kind](capability, *arguments)), flush=True)

@@ -13,9 +13,9 @@ from samebit.kernels.gpu import UNFUSED
 from samebit.kernels.gpu.sampling.draw import draw_tokens
 from samebit.kernels.gpu.sampling.logprobs import HEAD, LogprobRecord, log_softmax
 from samebit.kernels.gpu.sampling.records import Lists, draw_records, is_described, packed
-from samebit.kernels.gpu.sampling.results import UNSET, QueryResults, Report, widths
+from samebit.kernels.gpu.sampling.results import UNSET, QueryResults, Report, Supports, widths
 from samebit.kernels.gpu.sampling.support import MaskRecord, ReadRecord, mask_logits, read_support
-from samebit.kernels.gpu.transfer import Uploader, aligned
+from samebit.kernels.gpu.transfer import Uploader, aligned, download
 from samebit.kernels.interface import Draw, Score
 
 DRAWS_AT_ONCE = 512  # each takes a row as long as the vocabulary, and many may come from one row of logits
@@ -35,13 +35,42 @@ class _Launch:
             self.sent = uploader.add(packed(self.records, self.kind))
 
 
+@dataclass(slots=True)
+class _Reading(_Launch):
+    """One launch of `read_support`, which has an output of its own."""
+
+    kind: type = ReadRecord
+    reads: dict[int, ReadRecord] = field(default_factory=dict)  # by the draw's place
+    words: int = 0
+
+    def __call__(self, processed: torch.Tensor) -> Supports:
+        """The output is free for the next launch once its copy is queued."""
+        assert self.sent is not None
+        output = processed.new_empty(self.words, dtype=torch.int32)
+        read_support[(len(self.records),)](processed, self.sent(), output, **_options(processed.shape[1]))
+        return Supports(download(output), self.reads)
+
+
 class _Group:
     """The launches for as many draws, and as many masked scores, as have rows of their own at once."""
 
     def __init__(self) -> None:
         self.of_processed, self.of_supports, self.of_masked = _Launch(), _Launch(), _Launch()
-        self.reads, self.masks = _Launch(ReadRecord), _Launch(MaskRecord)
-        self.launches = [self.of_processed, self.of_supports, self.reads, self.masks, self.of_masked]
+        self.masks = _Launch(MaskRecord)
+        self.readings: list[_Reading] = []
+
+    @property
+    def launches(self) -> list[_Launch]:
+        return [self.of_processed, self.of_supports, *self.readings, self.masks, self.of_masked]
+
+    def read(self, place: int, mask_words: int, most_values: int) -> None:
+        """With logprobs, a launch gives no more than a full group's masks would, which start-up has set aside."""
+        if not self.readings or self.readings[-1].words + mask_words + most_values > DRAWS_AT_ONCE * mask_words:
+            self.readings.append(_Reading())
+        last = self.readings[-1]
+        last.reads[place] = ReadRecord(place % DRAWS_AT_ONCE, last.words, last.words + mask_words, most_values)
+        last.records.append(last.reads[place])
+        last.words += mask_words + most_values
 
 
 class Queries:
@@ -53,8 +82,6 @@ class Queries:
         self._groups = [_Group() for _ in range(0, self._own_rows, DRAWS_AT_ONCE)]
         self._of_logits, self._lists = _Launch(), Lists()
         self._reports: list[Report | None] = []
-        self._reads: dict[int, ReadRecord] = {}
-        self._support_words = len(draws) * HEAD
         for place, draw in enumerate(draws):
             self._add_draw(place, draw)
         self._add_scores(scores)
@@ -68,7 +95,8 @@ class Queries:
         size, lists, (most, width) = logits.shape[1], self._sent_lists(), widths(self._reports)
         options, drawn = _options(size), aligned(self._draws)
         output = logits.new_full((drawn + len(self._reports) * width,), UNSET, dtype=torch.int32)
-        supports = output.new_full((self._support_words,), UNSET) if self._reads else None
+        heads = output.new_full((self._draws, HEAD), UNSET) if any(group.readings for group in self._groups) else None
+        supports: list[Supports] = []
         own = logits.new_empty((min(self._own_rows, DRAWS_AT_ONCE), size))
 
         def describe(rows: torch.Tensor, launch: _Launch, *table: Any) -> None:
@@ -80,14 +108,13 @@ class Queries:
             if (count := min(self._draws - first, DRAWS_AT_ONCE)) > 0:
                 draw_tokens[(count,)](logits, own, self._to_draw(), lists, output, first, **options)
                 describe(own, group.of_processed)
-            if group.reads.sent:
-                describe(own, group.of_supports, supports, 0, HEAD)
-                read_support[(len(group.reads.records),)](own, group.reads.sent(), supports, **options)
+            describe(own, group.of_supports, heads, 0, HEAD)
+            supports += [reading(own) for reading in group.readings]
             if group.masks.sent:
                 mask_logits[(len(group.masks.records),)](logits, own, group.masks.sent(), lists, **options)
                 describe(own, group.of_masked)
         describe(logits, self._of_logits)
-        return QueryResults(output, self._reports, self._scored, supports, self._reads)
+        return QueryResults(output, self._reports, self._scored, heads, supports)
 
     def _add_draw(self, place: int, draw: Draw) -> None:
         params, group, row = draw.params, self._groups[place // DRAWS_AT_ONCE], place % DRAWS_AT_ONCE
@@ -101,10 +128,7 @@ class Queries:
             self._reports.append(None)
         if params.return_sampling_mask:
             most = min(params.top_k or self._vocab_size, self._vocab_size) * params.return_support_logprobs
-            values = self._support_words + ceil_div(self._vocab_size, 32)
-            self._reads[place] = ReadRecord(row, self._support_words, values, most)
-            self._support_words = values + most
-            group.reads.records.append(self._reads[place])
+            group.read(place, ceil_div(self._vocab_size, 32), most)
             group.of_supports.records.append(LogprobRecord(row, place, -1, 0, -1, 0, 1))
 
     def _add_scores(self, scores: Sequence[Score]) -> None:

@@ -1,5 +1,8 @@
 """The sampler's output, from the device's words to token results."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import msgspec
 import numpy as np
 import torch
@@ -22,10 +25,17 @@ class Report(msgspec.Struct, gc=False):
     entropy: bool
 
 
+class Supports(NamedTuple):
+    """Some draws' supports, on their way to the host."""
+
+    words: Callable[[], Words]
+    reads: dict[int, ReadRecord]  # by the draw's place
+
+
 class QueryResults:
     """The sampler's output, on its way to the host. Draws take its first places, and scores the rest.
 
-    `supports` begins with a head of log_softmax's for each draw, and `reads` says by place what follows those.
+    If there are `supports`, `heads` has a head of log_softmax's for each draw.
     """
 
     def __init__(
@@ -33,15 +43,15 @@ class QueryResults:
         output: torch.Tensor,
         reports: list[Report | None],
         scored: list[int],
-        supports: torch.Tensor | None,
-        reads: dict[int, ReadRecord],
+        heads: torch.Tensor | None,
+        supports: list[Supports],
     ) -> None:
         self._drawn = output[: len(reports) - len(scored)]
         self._output = download(output)
         self._reports = reports
         self._scored = scored
-        self._supports = None if supports is None else download(supports)
-        self._reads = reads
+        self._heads = None if heads is None else download(heads)
+        self._supports = supports
 
     @property
     def tokens(self) -> torch.Tensor:
@@ -49,11 +59,13 @@ class QueryResults:
 
     def wait(self) -> tuple[TokenResults, TokenResults]:
         results, draws = self._described(), len(self._drawn)
-        if self._supports:
-            words = self._supports()
-            for place, read in self._reads.items():
-                if result := results[place]:
-                    results[place] = replace(result, support=_support(words, place, read))
+        if self._heads:
+            heads = self._heads()
+            for copied, reads in self._supports:
+                words = copied()
+                for place, read in reads.items():
+                    if result := results[place]:
+                        results[place] = replace(result, support=_support(words, heads[place], read))
         return results[draws:], results[:draws]
 
     def _described(self) -> TokenResults:
@@ -90,9 +102,9 @@ def widths(reports: list[Report | None]) -> tuple[int, int]:
     return most, HEAD + 2 * most + max((len(report.listed) for report in reports if report), default=0)
 
 
-def _support(words: Words, place: int, read: ReadRecord) -> Support:
+def _support(words: Words, head: Words, read: ReadRecord) -> Support:
     kept = np.unpackbits(words[read.bits : read.values].view(np.uint8), bitorder="little")
     tokens = np.flatnonzero(kept.view(bool))  # numpy searches bools several times faster than bytes
-    own, log_total = words[place * HEAD + 1 : place * HEAD + 3].view(np.float32)
+    own, log_total = head[1:3].view(np.float32)
     values = words[read.values : read.values + min(len(tokens), read.most_values)].view(np.float32)
     return Support(tokens.astype(np.int32).tobytes(), float(own - log_total), (values - log_total).tobytes())
