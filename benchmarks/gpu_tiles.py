@@ -32,9 +32,10 @@ def compare(layers: list[Linear], tile: Tile, x: torch.Tensor) -> str:
 
 
 def report(config: ModelConfig) -> None:
+    """With no activation, since rounding its result would hide most differences in the sums."""
     for name, (outputs, inputs) in matrices(config).items():
         weights = (torch.randn(outputs, inputs, device=DEVICE).bfloat16() for _ in copies(2 * outputs * inputs))
-        layers = [Linear(weight, None, "gated_silu" if name == "gate_up" else "none") for weight in weights]
+        layers = [Linear(weight, None, "none") for weight in weights]
         for tile, counts in TILES.items():
             for rows in [3] if INTERPRETED else counts:
                 x = torch.randn(rows, inputs, device=DEVICE, dtype=torch.bfloat16)

@@ -36,6 +36,7 @@ BENCHMARKS = {"benchmark": "gpu_speed.py", "profile": "gpu_profile.py", "tiles":
 STAGES = [*TESTS, *BENCHMARKS]  # in order of value, for a machine that may be taken away
 ALONE = "smoke", "memory"  # a pool of the default size leaves no room for another worker
 MOST_WORKERS = 8  # each holds a model or two on the card
+EXACTNESS_BYTES = 18 * 10**9  # a worker there has two servers, each with 6 GB of weights and pages, and a step
 
 
 def install(folder):
@@ -56,11 +57,19 @@ def files_of(*stages):
     return [f"tests/{name}" for stage in stages for name in TESTS[stage]]
 
 
+def free_on_card():
+    """In a process of its own, whose CUDA context then goes. Without a card it is 0, and the stage says why."""
+    asked = [sys.executable, "-c", "import torch; print(torch.cuda.mem_get_info()[0])"]
+    return int(subprocess.run(asked, capture_output=True, text=True).stdout or 0)
+
+
 def arguments_of(stage, options):
     if stage in BENCHMARKS:
         return [f"benchmarks/{BENCHMARKS[stage]}"]
     chosen = ["-k", "triton or interpreter"] if options.interpreter else ["--gpu"]
     workers = 0 if stage in ALONE else options.workers
+    if stage == "exactness" and not options.interpreter:
+        workers = min(workers, free_on_card() // EXACTNESS_BYTES)
     return ["-m", "pytest", "--verbose", "--durations=10", f"--numprocesses={workers}", *chosen, *files_of(stage)]
 
 

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from bundle import run
 
 from samebit.kernels.gpu import graphs, transfer
 from samebit.kernels.gpu.backend import TritonKernels
@@ -75,3 +76,9 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
     graphs._Capture()(lambda: collecting.append(gc.isenabled()) or torch.zeros(1))
     assert [*collecting, gc.isenabled()] == [True, False, True]
+
+
+@pytest.mark.parametrize(("stage", "workers"), [("kernels", 8), ("exactness", 4), ("memory", 0)])
+def test_a_stage_of_the_bundle_has_no_more_workers_than_fit_the_card(monkeypatch, stage, workers):
+    monkeypatch.setattr(run, "free_on_card", lambda: 79 * 2**30)
+    assert f"--numprocesses={workers}" in run.arguments_of(stage, Mock(interpreter=False, workers=8))
