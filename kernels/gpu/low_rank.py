@@ -121,7 +121,7 @@ def _expand(
             ranks = first + tl.arange(0, _EXPANDED_AT_ONCE)
             if ids_ptr is None:
                 total = tl.full((_HEIGHT, _EXPANDED_AT_ONCE), 0, tl.float32)
-                for segment in tl.static_range(SEGMENTS):
+                for segment in tl.range(SEGMENTS, loop_unroll_factor=4):  # eight at once spill on sm_100
                     starts = ((segment * count + lines) * PARTS + part) * BLOCKS * _SHRUNK_AT_ONCE
                     total += tl.load(thin_ptr + starts[:, None] + ranks[None, :], mask=own, other=0.0)
                 thin = total.to(up_ptr.dtype.element_ty)

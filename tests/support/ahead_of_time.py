@@ -61,6 +61,14 @@ class Compiling(Interpreter):
         largest_step()
         return 1 << 34, 1 << 34
 
+    def record(self, forward, blanks):
+        """A capture runs each pass. That matters for the twins without adapters, which start-up runs nowhere else."""
+        replays = super().record(forward, blanks)
+        for replay, blank in zip(replays, blanks, strict=True):
+            if blank.adapted:
+                replay(blank)
+        return replays
+
 
 class Weightless(ServedParameters):
     def _values(self, sources, shares):
