@@ -94,5 +94,8 @@ def _run(image, script, arguments):
     # pip may be set up by files and variables from anywhere on this machine.
     own = "proc", "dev", "tmp", "sys", "venv", "src", "wheels", "cache"
     visible = [path for path in Path("/").iterdir() if path.is_dir() and path.name not in own]
-    command = [*image.sandbox(writable=True, visible=visible), "--tmpfs", "/tmp", "sh", "-c", script]
+    command = [*image.sandbox(writable=True, visible=visible), "--tmpfs", "/tmp"]
+    if objects := os.environ.get("CCACHE_DIR"):  # which CI's builds share
+        command += ["--bind-try", objects, objects]
+    command += ["sh", "-c", script]
     subprocess.run(command, env=os.environ | image.env | arguments, check=True)
