@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from support.client import audit
+from support.client import GENERATE, audit, whole
+from support.records import NATIVE, PROMPT
 
 
 @pytest.fixture
@@ -23,3 +24,10 @@ def check(client, saved):
         return await audit(saved(records), client.make_url(""), *flags)
 
     return check
+
+
+@pytest.fixture
+async def plain(client):
+    reply = await whole(client, GENERATE, **NATIVE, logprobs_mode="raw")
+    logprobs = [logprob for logprob, *_ in reply["meta_info"]["output_token_logprobs"]]
+    return {"prompt_ids": PROMPT, "output_ids": reply["output_ids"], "logprobs": logprobs}
