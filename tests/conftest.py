@@ -65,8 +65,15 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(runs, items)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # otherwise each full collection walks all of torch and transformers
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking all of torch and transformers, as they are imported and ever after."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_sessionfinish():
