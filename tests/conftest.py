@@ -1,3 +1,4 @@
+import atexit
 import gc
 import importlib
 import logging.handlers
@@ -74,10 +75,7 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()  # or Triton reports its objects as leaked
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 
 @pytest.fixture(autouse=True)
