@@ -97,13 +97,14 @@ def gradient_of(policy, batch, fused=False):
     policy.zero_grad()
     logprobs = trainer_logprobs(policy, batch, 0.8, fused)
     (logprobs * torch.arange(len(logprobs), device=logprobs.device).cos()).sum().backward()
-    return torch.cat(
-        [parameter.grad.flatten().double() for parameter in policy.parameters() if parameter.requires_grad]
-    )
+    return torch.cat([parameter.grad.flatten() for parameter in policy.parameters() if parameter.requires_grad])
 
 
 def cosine(a, b):
-    return torch.nn.functional.cosine_similarity(a, b, dim=0).item()
+    """In float64, a piece at a time, since a real model's whole gradient would take gigabytes."""
+    pieces = (torch.stack(pair).double() for pair in zip(a.split(2**16), b.split(2**16), strict=True))
+    products = sum(piece @ piece.T for piece in pieces)
+    return (products[0, 1] / products.diagonal().prod().sqrt()).item()
 
 
 def use_triton(monkeypatch):
