@@ -30,7 +30,7 @@ NEW_ARM := max,sve=off,pauth=off
 ARM_CHOOSES = -c "from samebit.kernels.cpu.backend import runnable_builds; assert runnable_builds() == '$(1)'.split()"
 
 .PHONY: serve test test-slow test-triton test-integration test-deploy test-older-tritons test-sanitized
-.PHONY: test-clang test-arm test-numpy test-models test-image
+.PHONY: test-triton-interpreted test-triton-compiled test-clang test-arm test-numpy test-models test-image
 .PHONY: test-bundle test-gpu gpu-bundle soak lint fmt check bench bench-parts bench-gpu clean
 
 serve: .venv/installed
@@ -42,8 +42,12 @@ test: .venv/installed-dev
 test-slow: test-triton test-bundle test-integration test-deploy
 
 # On the newest Triton: the kernels under its interpreter, and compiled for real GPUs.
-test-triton: .venv/installed-dev
+test-triton: test-triton-interpreted test-triton-compiled
+
+test-triton-interpreted: .venv/installed-dev
 	$(BIN)/pytest -m triton $(GPU_TESTS) $(FLAGS)
+
+test-triton-compiled: .venv/installed-dev
 	$(BIN)/pytest $(COMPILATION) $(FLAGS)
 
 # It also has the interpreter's turn at the exactness suite.
