@@ -1,3 +1,4 @@
+import atexit
 import gc
 import importlib
 import logging.handlers
@@ -65,12 +66,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(runs, items)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # otherwise each full collection walks all of torch and transformers
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()  # or Triton reports its objects as leaked
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking all of torch and transformers, as they are imported and ever after."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 
 @pytest.fixture(autouse=True)
