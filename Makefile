@@ -146,6 +146,7 @@ bench-parts: .venv/installed-dev
 bench-gpu: $(SET_UP)
 	$(BIN)/python benchmarks/gpu_speed.py $(FLAGS)
 	$(BIN)/python benchmarks/gpu_profile.py $(FLAGS)
+	$(BIN)/python benchmarks/gpu_tiles.py $(FLAGS)
 
 clean:
 	rm -rf .venv build dist
