@@ -4,9 +4,11 @@ import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
+
+from samebit.base.metric_families import counter
 
 
 class TokenMetrics(Collector):
@@ -28,10 +30,8 @@ class TokenMetrics(Collector):
         self._seconds += seconds
 
     def collect(self) -> Iterator[Metric]:
+        yield counter("vllm:generation_tokens", "Tokens of all choices.", self.tokens, self._labels)
         names, values = [*self._labels], [*self._labels.values()]
-        counter = CounterMetricFamily("vllm:generation_tokens", "Tokens of all choices.", labels=names)
-        counter.add_metric(values, self.tokens)
-        yield counter
         meaning = "For each later token, since the one before it."
         histogram = HistogramMetricFamily("vllm:inter_token_latency_seconds", meaning, labels=names)
         bounds = map(floatToGoString, self._bounds)

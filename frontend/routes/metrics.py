@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from samebit.base.errors import Unavailable
+from samebit.base.metric_families import counter, gauge
 from samebit.frontend.transport.context import RouteContext
 from samebit.protocol.fingerprint import Fingerprint
 from samebit.protocol.messages import Load
@@ -38,8 +39,8 @@ class _Snapshot(Collector):
             ("num_requests_running", "num_running_reqs", "Choices in the running batch.", load.running),
             ("kv_cache_usage_perc", "token_usage", "Fraction of the KV pool in use.", load.usage),
         ]:
-            yield _gauge(f"vllm:{vllm_name}", meaning, value, self._labels)
-            yield _gauge(f"sglang:{sglang_name}", meaning, value, self._labels)
+            yield gauge(f"vllm:{vllm_name}", meaning, value, self._labels)
+            yield gauge(f"sglang:{sglang_name}", meaning, value, self._labels)
 
     def _frontend(self, manager: TokenizerManager | None) -> Iterator[Metric]:
         load_limit = self._context.load_limit
@@ -50,7 +51,7 @@ class _Snapshot(Collector):
             ("open_requests", "HTTP requests, from their first byte to their last.", load_limit.requests),
             ("stream_backlog_tokens", "Tokens of streams that their clients have not taken yet.", backlog),
         ]:
-            yield _gauge(f"samebit:{name}", meaning, float(value or 0), self._labels)
+            yield gauge(f"samebit:{name}", meaning, float(value or 0), self._labels)
 
     def _engine(self, manager: TokenizerManager) -> Iterator[Metric]:
         """The scheduler's counters are among these, since a 0 in their place would look like a reset."""
@@ -60,28 +61,20 @@ class _Snapshot(Collector):
             ("spec_decode_num_draft_tokens", "Tokens that speculation guessed.", load.drafted_tokens),
             ("spec_decode_num_accepted_tokens", "Guesses that were right, and saved a step.", load.accepted_tokens),
         ]:
-            counter = CounterMetricFamily(f"vllm:{name}", meaning, labels=[*self._labels])
-            counter.add_metric([*self._labels.values()], total)
-            yield counter
+            yield counter(f"vllm:{name}", meaning, total, self._labels)
 
         for prefix, size, count in ("vllm", "block_size", "num_gpu_blocks"), ("sglang", "page_size", "num_pages"):
             labels = {"engine": "0", size: str(info.page_size), count: str(info.kv_pages)}
             if prefix == "vllm":
                 labels["kv_cache_size_tokens"] = str(info.kv_pages * info.page_size)
-            yield _gauge(f"{prefix}:cache_config_info", "The KV pool's shape, in the labels.", 1, labels)
+            yield gauge(f"{prefix}:cache_config_info", "The KV pool's shape, in the labels.", 1, labels)
         arithmetic = {"version": self._context.version, "kernels": info.kernels, "dtype": info.dtype}
         fingerprint = Fingerprint.parse(manager.commands.state.system_fingerprint)
         assert fingerprint is not None
         # Not the weights' digest, which would start a new series with each update.
         arithmetic |= {name: str(getattr(fingerprint, name)) for name in ("arithmetic", "device", "config_digest")}
         arithmetic["card"] = info.card
-        yield _gauge("samebit:arithmetic_info", "What computes, in the labels.", 1, self._labels | arithmetic)
-
-
-def _gauge(name: str, meaning: str, value: float, labels: dict[str, str]) -> Metric:
-    gauge = GaugeMetricFamily(name, meaning, labels=[*labels])
-    gauge.add_metric([*labels.values()], value)
-    return gauge
+        yield gauge("samebit:arithmetic_info", "What computes, in the labels.", 1, self._labels | arithmetic)
 
 
 async def metrics(http: web.Request, context: RouteContext) -> web.Response:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from samebit.base.metric_families import counter
 from samebit.config.settings import ReplicaMode
 from samebit.fleet.fleet import Fleet
 from samebit.fleet.replica import Replica
@@ -39,9 +40,7 @@ class FleetMetrics(Collector):
             ("transferred_tokens", "Tokens whose pages came from another replica.", load.transferred_tokens),
             ("transfer_failures", "Transfers of pages that were lost, and computed again.", load.transfer_failures),
         ]:
-            counter = CounterMetricFamily(f"samebit:{name}", meaning, labels=[*self._labels])
-            counter.add_metric([*self._labels.values()], total)
-            yield counter
+            yield counter(f"samebit:{name}", meaning, total, self._labels)
         counts = GaugeMetricFamily("samebit:replicas", "Replicas.", labels=[*self._labels, "phase", "mode"])
         for phase in "serving", "joining", "draining":
             for mode in typing.get_args(ReplicaMode):
