@@ -23,8 +23,11 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda number, _: os._exit(128 + number))
     settings, keys = parse_flags(argv)
+    from samebit.cli.heap_trim import share_one_heap  # here like the next, so that --help and a bad flag answer at once
+
+    share_one_heap()
     log = log_to_stderr(settings, in_background=True)
-    from samebit.cli.serve import serve  # here, so that --help and a bad flag answer at once
+    from samebit.cli.serve import serve
 
     status = 0
     try:

@@ -12,7 +12,10 @@ _M_ARENA_MAX = -8
 
 
 def share_one_heap() -> None:
-    """Otherwise glibc gives each thread a heap, whose end it does not trim. Call it before any thread starts."""
+    """Otherwise glibc gives each thread a heap, whose end it does not trim.
+
+    Call it before any thread starts, even the log's: later threads share the heaps that there are by then.
+    """
     _libc("mallopt")(_M_ARENA_MAX, 1)
 
 

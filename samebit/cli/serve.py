@@ -18,7 +18,7 @@ import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from samebit.cli.heap_trim import share_one_heap, trim_heap
+from samebit.cli.heap_trim import trim_heap
 from samebit.config.keys import Keys
 from samebit.config.model_config import ModelConfig
 from samebit.config.settings import Settings
@@ -41,7 +41,6 @@ def serve(settings: Settings, keys: Keys) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the scheduler's
     if not settings.trust_remote_code:  # a model's own code may need it
         _keep_torch_out()
-    share_one_heap()
     # Beside a busy thread, the loop waits this long for Python's lock after each of its system calls. 5 ms is usual.
     sys.setswitchinterval(0.0005)
     _allow_many_connections()

@@ -155,3 +155,15 @@ def test_a_checkpoint_that_fails_in_the_scheduler(tmp_path):
 @pytest.mark.parametrize("flags", ["--threads 0", "--port 70000", "--dtype int4", "--kernels sse", "--dp-size 0"])
 def test_a_bad_flag(folder, flags):
     assert flags.split()[0] in failure("--model-path", folder, "--port", 0, *flags.split())
+
+
+def test_no_thread_of_the_first_process_has_a_heap_of_its_own(folder):
+    """glibc would not give back the free end of one, which grows to 64 MiB."""
+    size = 1 << 26
+    with launch(folder, command=LAUNCH) as server:
+        maps = Path(f"/proc/{server.process.pid}/maps").read_text()
+    # Such a heap is an aligned mapping, of which the unused part cannot be read.
+    pairs = re.findall(r"^(\w+)-(\w+) rw-p .*\n\2-(\w+) ---p ", maps, re.MULTILINE)
+    assert not [
+        start for start, _, end in pairs if int(start, 16) % size == 0 and int(end, 16) >= int(start, 16) + size
+    ]
