@@ -7,9 +7,9 @@ where they have the very same tokens. If they differ there, the first window is 
 """
 
 import bisect
+import functools
 import re
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import tokenizers
@@ -24,15 +24,39 @@ _ENDS_A_RUN = re.compile(r"[^\s\d]|\s\d|\d\s")
 
 
 class Tokens(NamedTuple):
-    """Consecutive tokens, and the characters that each comes from."""
+    """Consecutive tokens, and the characters that each comes from. The spans are made as they are read, once."""
 
     ids: list[int]
-    spans: list[tuple[int, int]]
+    spans: Iterable[tuple[int, int]]
 
-    def starting(self, first: int, end: int) -> "Tokens":
-        """Those that start in this range of characters."""
-        within = slice(*(bisect.bisect_left(self.spans, at, key=itemgetter(0)) for at in (first, end)))
-        return Tokens(self.ids[within], self.spans[within])
+
+class _Window:
+    """The tokens of a stretch of the text.
+
+    Their spans stay in the library's memory. As objects they would take megabytes, which Python seldom gives back.
+    """
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, text: str, first: int, end: int) -> None:
+        # Unlike `encode`, the batch form lets go of the GIL.
+        [self._encoding] = tokenizer.encode_batch([text[first:end]], add_special_tokens=False)
+        self.first, self._ids = first, self._encoding.ids
+
+    def span(self, number: int) -> tuple[int, int]:
+        start, stop = self._encoding.token_to_chars(number)
+        return self.first + start, self.first + stop
+
+    def starting(self, first: int, end: int) -> range:
+        """The numbers of the tokens that start in this range of characters."""
+        return range(*(bisect.bisect_left(range(len(self._ids)), (at,), key=self.span) for at in (first, end)))
+
+    def tokens(self, numbers: range | None = None) -> Tokens:
+        numbers = range(len(self._ids)) if numbers is None else numbers
+        return Tokens(self._ids[numbers.start : numbers.stop], map(self.span, numbers))
+
+    def agrees(self, other: "_Window", first: int, end: int) -> bool:
+        """Whether both have the same tokens in this range of characters, and any at all."""
+        own, theirs = (one.tokens(one.starting(first, end)) for one in (self, other))
+        return bool(own.ids) and own.ids == theirs.ids and [*own.spans] == [*theirs.spans]
 
 
 class TooManyTokens(Exception):
@@ -41,32 +65,27 @@ class TooManyTokens(Exception):
 
 def tokenize(tokenizer: tokenizers.Tokenizer, text: str, most: int) -> Iterator[Tokens]:
     """Without special tokens. Raises TooManyTokens as soon as a window shows that there are far more than `most`."""
-
-    def window(first: int, end: int) -> Tokens:
-        # Unlike `encode`, the batch form lets go of the GIL.
-        [encoding] = tokenizer.encode_batch([text[first:end]], add_special_tokens=False)
-        return Tokens(encoding.ids, [(first + start, first + stop) for start, stop in encoding.offsets])
-
-    start, done, end = 0, 0, _WINDOW  # of the present window, of what has been given out, and of that window again
-    current = window(start, end)
+    window = functools.partial(_Window, tokenizer, text)
+    done, end = 0, _WINDOW  # of what has been given out, and of the present window
+    current = window(0, end)
     while end < len(text):
         seam = end - 3 * _MARGIN, end - _MARGIN
         settled = current.starting(done, seam[0])
-        if len(settled.ids) > most + _MARGIN:
+        if len(settled) > most + _MARGIN:
             raise TooManyTokens
         # A run of one character is split from its left, so the next window has to begin where a token does.
-        before = settled.starting(done, seam[0] - _MARGIN).spans
-        following = window(cut := before[-1][0], end + _WINDOW) if before and _ENDS_A_RUN.search(text, *seam) else None
-        if following and (shared := current.starting(*seam)).ids and shared == following.starting(*seam):
-            yield settled
-            most -= len(settled.ids)
-            start, done, end, current = cut, seam[0], end + _WINDOW, following
+        before = current.starting(done, seam[0] - _MARGIN)
+        may_cut = before and _ENDS_A_RUN.search(text, *seam)
+        if may_cut and current.agrees(following := window(current.span(before[-1])[0], end + _WINDOW), *seam):
+            yield current.tokens(settled)
+            most -= len(settled)
+            done, end, current = seam[0], end + _WINDOW, following
         else:
-            end += end - start
-            if len(text[start:end].encode()) > _WIDEST:
+            end += end - current.first
+            if len(text[current.first : end].encode()) > _WIDEST:
                 run = "a run of digits, of blanks or of one character"
                 raise InvalidRequest(
                     f"a text has {run} that is too long to tokenize: over {_WIDEST // 2} bytes", "prompt"
                 )
-            current = window(start, end)
-    yield current.starting(done, len(text) + 1) if done else current
+            current = window(current.first, end)
+    yield current.tokens(current.starting(done, len(text) + 1) if done else None)

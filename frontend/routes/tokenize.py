@@ -56,6 +56,8 @@ async def tokenize(http: web.Request, context: RouteContext) -> web.StreamRespon
         nonlocal total
         before, ids, pieces = total, [], []
         for part in in_parts(source):
+            if http.transport is None:  # a thread cannot be cancelled, and would go on for seconds
+                raise ConnectionResetError
             total += len(part)
             context.settings.check("max_response_entries", total, "the number of tokens", "prompt")
             if part:

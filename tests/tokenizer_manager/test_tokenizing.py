@@ -1,6 +1,9 @@
 """Long texts, which are tokenized in windows, and the special tokens around a text."""
 
+import itertools
 import random
+import sys
+import threading
 
 import pytest
 import tokenizers
@@ -12,7 +15,7 @@ from samebit.tokenizer_manager import long_text
 from samebit.tokenizer_manager.tokenizer import Tokenizer
 
 from support import toy_tokenizers
-from support.client import GENERATE, refusal, whole
+from support.client import GENERATE, open_request, refusal, until, whole
 from support.scripted import Ring
 
 WORDS = [
@@ -104,6 +107,35 @@ async def test_the_route_tokenizes_a_long_text_whole(client):
     )
     assert (reply["tokens"], reply["token_strs"]) == ([expected.ids, []], [expected.tokens, []])
     assert reply["count"] == [len(expected.ids), 0]
+
+
+async def test_the_route_stops_tokenizing_when_its_client_leaves(ring, client, monkeypatch):
+    windows, left, ended = [], threading.Event(), threading.Event()
+
+    def watched(*_):
+        try:
+            for number in range(100):
+                windows.append(number)
+                left.wait(30)
+                yield long_text.Tokens([1], [(0, 1)])
+        finally:
+            ended.set()
+
+    monkeypatch.setattr(ring.manager.tokenizer, "encode_in_parts", watched)
+    _, writer = await open_request(client.port, "/tokenize", b'{"prompt": "Salt"}')
+    await until(lambda: windows)
+    writer.transport.abort()
+    await until(lambda: ring.load_limit.requests == 0)
+    left.set()
+    await until(ended.is_set)
+    assert windows == [0]
+
+
+def test_a_long_text_is_never_an_object_for_each_of_a_window_s_spans():
+    """Python's allocator would keep that memory."""
+    before = sys.getallocatedblocks()
+    parts = long_text.tokenize(toy_tokenizers.TOY, "潮が満ち" * 10**4, 10**9)
+    assert all(len(part.ids) > 5000 > sys.getallocatedblocks() - before for part in itertools.islice(parts, 3))
 
 
 def test_a_run_that_no_window_can_join_is_refused(monkeypatch):
