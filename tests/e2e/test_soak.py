@@ -20,11 +20,7 @@ from processes import megabytes
 from samebit.frontend.app import _ROUTES
 
 from support.adapters import peft_adapter
-from support.client import (
-    COMPLETIONS,
-    metrics,
-    until_metric,
-)
+from support.client import COMPLETIONS, metrics, until_metric
 from support.models import save, tiny_llama
 from support.scripted import TEMPLATE
 from support.server import launch
