@@ -14,12 +14,7 @@ import aiohttp
 import psutil
 from costly_requests import costly_requests
 
-from support.client import (
-    metrics,
-    open_request,
-    until_metric,
-    whole,
-)
+from support.client import metrics, open_request, until_metric, whole
 from support.fleet import until_serving
 from support.link import Link
 from support.server import children_of, watching
