@@ -298,7 +298,7 @@ class Scheduler:
     def _fork(self, sequence: Sequence, draws: list[TokenResult], routes: bytes | None) -> None:
         for sibling, draw in zip(sequence.fork(self.order), draws, strict=True):
             if self._append(sibling, draw, routes):
-                self._register(sibling)
+                self._register(sibling, forked_from=sequence)
                 self.policy.fork(sequence, sibling)
 
     def _append(self, sequence: Sequence, result: TokenResult, routes: bytes | None) -> bool:
@@ -322,9 +322,9 @@ class Scheduler:
         )
         return finish_reason is None
 
-    def _register(self, sequence: Sequence) -> None:
+    def _register(self, sequence: Sequence, forked_from: Sequence | None = None) -> None:
         self.requests.setdefault(sequence.request_id, {})[sequence.choice] = sequence
-        self.speculator.add(sequence)
+        self.speculator.add(sequence, forked_from)
 
     def _end(self, sequence: Sequence) -> None:
         """The one way out, for every kind of ending."""

@@ -86,7 +86,7 @@ class _Reply:
         lists: Json = {"output_ids": chunk.tokens, **self._logprobs("output", results)}
         if first:
             lists |= self._logprobs("input", choice.scores)
-        lists |= self._masks(results)
+        lists |= self._masks(supports_of(results))
         text, meta = self._so_far(chunk.text, lists) if self._cumulative else (chunk.text, lists)
         frame = {"text": text, "output_ids": meta.pop("output_ids"), "meta_info": meta}
         meta |= {
@@ -134,13 +134,13 @@ class _Reply:
             lists[f"{side}_token_ids_logprobs"] = [triples(result.listed) or None for result in results]
         return lists
 
-    def _masks(self, results: Sequence[TokenResult]) -> dict[str, list[Any]]:
+    def _masks(self, supports: list[Support]) -> dict[str, list[Any]]:
         is_flat = self._body.return_flat_raw_sampling_mask
         if self._spellings.slime or is_flat:
-            self._supports += supports_of(results)
+            self._supports += supports
         if is_flat or not self._spellings.sglang:
             return {}
-        return sglang_lists(supports_of(results), self._request.params.return_support_logprobs)
+        return sglang_lists(supports, self._request.params.return_support_logprobs)
 
     def _flat_masks(self) -> Json:
         fields, body = slime_fields(self._supports) if self._spellings.slime else {}, self._body

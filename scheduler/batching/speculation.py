@@ -27,12 +27,10 @@ class Speculator:
         self._lookups: dict[Sequence, Lookup] = {}
         self._groups: dict[Hashable, Group] = {}
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, forked_from: Sequence | None = None) -> None:
         if not self._enabled:
             return
-        # A choice's speed tells of its group's outputs, so requests share a group only where they share cached pages.
-        key = sequence.namespace if self._kv_manager.caching else sequence.request_id, sequence.prompt
-        group = self._groups.setdefault(key, Group(key))
+        group = self._lookups[forked_from].group if forked_from else self._group_of(sequence)
         group.open += 1
         self._lookups[sequence] = Lookup(sequence, group)
 
@@ -57,6 +55,11 @@ class Speculator:
             del self._groups[group.key]
         elif not sequence.in_prompt:
             group.keep(sequence)
+
+    def _group_of(self, sequence: Sequence) -> Group:
+        # A choice's speed tells of its group's outputs, so requests share a group only where they share cached pages.
+        key = sequence.namespace if self._kv_manager.caching else sequence.request_id, sequence.prompt
+        return self._groups.setdefault(key, Group(key))
 
     def _guesses(self, plan: dict[Sequence, int], spare: int) -> Iterator[tuple[float, Sequence, int]]:
         """Those that are worth a row, with their chances. A right one saves a row, and its choice's share of a step."""

@@ -10,8 +10,8 @@ def count_accepted_guesses(ring, seen):
     speculator, kinds = ring.scheduler.speculator, {}
     add, drafts, apply_draft = speculator.add, speculator.drafts, ring.scheduler.apply_draft
 
-    def add_and_watch(sequence):
-        add(sequence)
+    def add_and_watch(sequence, forked_from):
+        add(sequence, forked_from)
         if lookup := speculator._lookups.get(sequence):
             lookup._longest_match = lambda sources: noted(sequence, lookup, Lookup._longest_match(lookup, sources))
 
