@@ -63,6 +63,11 @@ class Chunker:
             broken, text = self._decoder.feed(token)
         if sampled.finish_reason:
             text += self._decoder.flush()
+        if not (broken or self._held or params.stop or sampled.finish_reason or self._decoder.pending):
+            # The usual case: there is nothing to wait for.
+            chunk = self._chunk_of(sampled, text) if sampled.position >= self._given else None
+            self._length += len(text)
+            return chunk
         if broken:
             if self._held:
                 self._held[-1] = replace(self._held[-1], text=self._held[-1].text + broken)

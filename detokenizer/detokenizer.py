@@ -41,7 +41,10 @@ class Detokenizer:
         outbox: list[ToManager] = []
         for message in messages:
             try:
-                outbox += self._receive(message)
+                if not isinstance(message, Sampled):
+                    outbox += self._receive(message)
+                elif chunk := self._cut(message):
+                    outbox.append(chunk)
             except BaseException as error:
                 if not isinstance(message, Sampled | Prefilled):
                     raise
@@ -51,9 +54,8 @@ class Detokenizer:
         return outbox
 
     def _receive(self, message: ToDetokenizer) -> list[ToManager]:
+        assert not isinstance(message, Sampled)
         match message:
-            case Sampled():
-                return [chunk] if (chunk := self._cut(message)) else []
             case Prefilled():
                 return [message, *self._start(message)]
             case Opened():

@@ -44,6 +44,8 @@ class ByteDecoder:
         spelled = b"" if token in self._skipped or token >= len(self._table) else self._table[token]
         if self._spell_first and spelled:
             spelled, self._spell_first = self._spell_first(token), None
+        if not self._pending and spelled.isascii():
+            return "", spelled.decode()
         broken = self.flush() if self._pending and not _may_be_utf8(self._pending + spelled[:1]) else ""
         data = self._pending + spelled
         text, used = codecs.utf_8_decode(data, "replace", False)

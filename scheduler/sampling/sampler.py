@@ -23,7 +23,7 @@ _BASE = 0x0DE6_A3B1_9C47_52F5
 
 
 def _roll(context_hash: int, token: int) -> int:
-    return (context_hash * _BASE + token + 1) % _MODULUS
+    return (context_hash * _BASE + (token + 1)) % _MODULUS
 
 
 class SamplingRules:
