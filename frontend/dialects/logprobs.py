@@ -9,6 +9,6 @@ def ranked(result: TokenResult, alternatives: int | None = None) -> Iterator[tup
     """(token, logprob, rank), for the token and the first so many alternatives. No token comes twice."""
     assert result.logprob is not None
     yield result.token, result.logprob, result.rank
-    for rank, (token, logprob) in enumerate(result.alternatives[:alternatives], start=1):
+    for rank, (token, logprob) in enumerate(result.best(alternatives), start=1):
         if token != result.token:
             yield token, logprob, rank

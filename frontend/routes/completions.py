@@ -88,7 +88,7 @@ class _Completion(Answer):
             name, logprob, top = label(result.token), floored(result.logprob), None
             if logprob is not None:
                 top = {name: logprob}  # as in `ranked`, since no two tokens have the same label
-                for token, value in result.alternatives[:count]:
+                for token, value in result.best(count):
                     top[label(token)] = value if value > LOGPROB_FLOOR else LOGPROB_FLOOR
             lists.tokens.append(name)
             lists.token_logprobs.append(logprob)

@@ -1,8 +1,12 @@
 """What to generate, and what each token came to. The API, the messages and the kernels all use these."""
 
+import itertools
+import struct
+from collections.abc import Iterator
 from typing import Literal, Protocol, cast
 
 import msgspec
+from msgspec.structs import force_setattr
 
 LogprobsMode = Literal["raw", "tempered", "processed"]
 WrittenLogprobsMode = Literal["raw", "tempered", "processed", "raw_logprobs", "processed_logprobs"]
@@ -10,6 +14,8 @@ WrittenLogprobsMode = Literal["raw", "tempered", "processed", "raw_logprobs", "p
 FinishReason = Literal["stop", "length", "abort"]
 Logprobs = tuple[tuple[int, float], ...]
 """(token, logprob) pairs."""
+PAIR = struct.Struct("if")
+"""One of those, packed."""
 RESUME_FIELD = "resume_token_ids"
 """In which a client gives a choice's output so far, in every dialect."""
 
@@ -57,10 +63,25 @@ class TokenResult(msgspec.Struct, frozen=True, array_like=True, gc=False):
     token: int
     logprob: float | None = None
     rank: int = 0  # from 1, in the order of the alternatives
-    alternatives: Logprobs = ()  # best first; equal ones by id
+    # A PAIR for each, since so many objects would be much of a token's cost. If it is given pairs, it packs them.
+    packed_alternatives: bytes | Logprobs = b""
     listed: Logprobs = ()  # of the tokens that the request lists for this position
     entropy: float | None = None  # in nats, of the distribution that the logprobs come from
     support: Support | None = None
+
+    def __post_init__(self) -> None:
+        if type(pairs := self.packed_alternatives) is tuple:
+            force_setattr(self, "packed_alternatives", b"".join(itertools.starmap(PAIR.pack, pairs)))
+
+    @property
+    def alternatives(self) -> Logprobs:
+        """Best first; equal ones by id."""
+        return tuple(self.best(None))
+
+    def best(self, count: int | None) -> Iterator[tuple[int, float]]:
+        """The first so many alternatives, or all for None."""
+        packed: bytes = self.packed_alternatives  # type: ignore[assignment]
+        return PAIR.iter_unpack(packed[: count and count * PAIR.size])
 
 
 class GenerationParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from msgspec.structs import replace
 
+from samebit.base.generation import PAIR
 from samebit.base.integers import ceil_div
 from samebit.kernels.interface import PAGE_SIZE
 from samebit.scheduler.batching.sequence import Sequence
@@ -209,7 +210,7 @@ class KVManager:
             scores += [
                 replace(
                     result,
-                    alternatives=result.alternatives[: params.prompt_logprobs],
+                    packed_alternatives=result.packed_alternatives[: params.prompt_logprobs * PAIR.size],
                     listed=result.listed[: len(params.listed_tokens)],
                     entropy=result.entropy if params.return_entropy else None,
                 )

@@ -267,7 +267,9 @@ def test_more_alternatives_change_nothing(kernels):
     result = sample_one(kernels, logits, logprobs=999)
     assert result.alternatives[result.rank - 1] == (result.token, result.logprob)
     for count in 0, 1, 20:
-        assert sample_one(kernels, logits, logprobs=count) == replace(result, alternatives=result.alternatives[:count])
+        assert sample_one(kernels, logits, logprobs=count) == replace(
+            result, packed_alternatives=result.alternatives[:count]
+        )
     assert sample_one(kernels, logits) == TokenResult(result.token)
 
 

@@ -93,12 +93,14 @@ nb::bytes packed(const std::vector<Item>& items) {
   return nb::bytes(items.data(), items.size() * sizeof(Item));
 }
 
+static_assert(sizeof(Candidate) == 8 && offsetof(Candidate, value) == 4, "Python reads it as a PAIR");
+
 // `make_result` and `make_support` are Python's classes of those names.
 nb::object to_python(const std::optional<TokenResult>& result, nb::handle make_result, nb::handle make_support) {
   if (!result) return nb::none();
   const auto& kept = result->support;
   nb::object support = kept ? make_support(packed(kept->tokens), kept->logprob, packed(kept->logprobs)) : nb::none();
-  return make_result(result->token, result->logprob, result->rank, to_python(result->alternatives),
+  return make_result(result->token, result->logprob, result->rank, packed(result->alternatives),
                      to_python(result->listed), result->entropy, support);
 }
 
