@@ -147,10 +147,10 @@ class Scheduler:
 
     def apply_results(self, sequence: Sequence, entry: StepEntry, results: Results) -> None:
         assert entry.draws is not None
-        scores, draws, routes = results
-        if sequence.decoding and routes is None and not entry.draft and (draw := draws[entry.draws.start]):
+        if sequence.decoding and not (self._routes or entry.draft) and (draw := results.draws[entry.draws.start]):
             self.kv_manager.advance(sequence, 1)  # all that the rest comes to, for nearly every token
             return None if self._append(sequence, draw, None) else self._end(sequence)
+        scores, draws, routes = results
         if routes is not None and self._routes:
             end = entry.row + entry.tokens + len(entry.draft)
             self._routes.write(sequence.pages, sequence.computed, routes[entry.row : end])

@@ -127,8 +127,8 @@ class Sequence:
 
     @property
     def tokens_left(self) -> int:
-        assert self.request.params.max_tokens is not None
-        return self.request.params.max_tokens - len(self.sampler.output)
+        assert self.sampler.max_tokens is not None
+        return self.sampler.max_tokens - len(self.sampler.output)
 
     @property
     def decoding(self) -> bool:

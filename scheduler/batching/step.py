@@ -61,7 +61,7 @@ class Step:
             # The logits at one position score the token at the next.
             wanted += range(row + scored.start - 1 - start, row + scored.stop - 1 - start)
         self._rows = row + tokens
-        if drawing := end >= known and sequence.request.params.max_tokens != 0:
+        if drawing := end >= known and sequence.sampler.max_tokens != 0:
             wanted.append(self._rows - 1)
             if matcher := sequence.sampler.matcher:
                 self._matchers[sequence] = matcher

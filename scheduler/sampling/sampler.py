@@ -6,10 +6,11 @@ import copy
 import functools
 from collections.abc import Iterable
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from samebit.base.generation import FinishReason
+from samebit.base.generation import FinishReason, GenerationParams
 from samebit.kernels.interface import Draw, PerToken
 from samebit.protocol.messages import Generate
 from samebit.scheduler.grammar.compiler import CompiledGrammar
@@ -20,10 +21,23 @@ from samebit.scheduler.sampling.penalties import History
 
 _MODULUS = 2**61 - 1
 _BASE = 0x0DE6_A3B1_9C47_52F5
+_DRAWING_FIELDS = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty"]
+_DRAWING_FIELDS += ["presence_penalty", "logprobs", "logprobs_mode", "listed_tokens", "return_entropy"]
+_DRAWING_FIELDS += ["return_sampling_mask", "return_support_logprobs"]
 
 
 def _roll(context_hash: int, token: int) -> int:
     return (context_hash * _BASE + (token + 1)) % _MODULUS
+
+
+def _drawing_part(params: GenerationParams) -> GenerationParams:
+    """Only the fields that a kernel reads. Requests that agree in those share one object, which a step reads once."""
+    return _shared_params(msgspec.msgpack.encode({name: getattr(params, name) for name in _DRAWING_FIELDS}))
+
+
+@functools.lru_cache(64)  # by bytes, since 0.0 equals -0.0
+def _shared_params(encoded: bytes) -> GenerationParams:
+    return msgspec.msgpack.decode(encoded, type=GenerationParams)
 
 
 class SamplingRules:
@@ -31,6 +45,7 @@ class SamplingRules:
 
     def __init__(self, request: Generate, vocab_size: int, grammar: CompiledGrammar | None = None) -> None:
         self.params = params = request.params
+        self.drawing = _drawing_part(params)
         self.end_tokens = frozenset(request.end_tokens)
         self.penalised = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty) != (1, 0, 0)
         self.mask = TokenMask(request, vocab_size)
@@ -49,10 +64,11 @@ class Sampler:
     The noise is keyed by the seed and a hash of all tokens so far, whichever of them came as the prompt.
     """
 
-    __slots__ = ("_context_hash", "_history", "_prompt", "_rules", "matcher", "output")
+    __slots__ = ("_context_hash", "_history", "_prompt", "_rules", "matcher", "max_tokens", "output")
 
     def __init__(self, rules: SamplingRules, prompt: tuple[int, ...], output: Iterable[int] = ()) -> None:
         self.output = list(output)
+        self.max_tokens = rules.params.max_tokens  # so that a step need not reach for each request's own params
         self.matcher = Matcher(rules.grammar, self.output) if rules.grammar else None
         self._rules = rules
         self._prompt = prompt
@@ -74,7 +90,7 @@ class Sampler:
         allowed = self._allowed() if rules.masked else None
         context_hash, draws = self._context_hash or self._hash_of_context(), []
         for seed in seeds:  # mostly one, for which a comprehension would take twice as long
-            draws.append(Draw(row, rules.params, seed, context_hash, rules.bias, history, allowed))
+            draws.append(Draw(row, rules.drawing, seed, context_hash, rules.bias, history, allowed))
         return draws
 
     def draws_along(self, draft: list[int], first_row: int, seed: int) -> list[Draw]:
@@ -104,7 +120,7 @@ class Sampler:
             self._history.count(token)
         if token in self._rules.end_tokens:
             return "stop"
-        return "length" if len(self.output) == self._rules.params.max_tokens else None
+        return "length" if len(self.output) == self.max_tokens else None
 
     def _hash_of_context(self) -> int:
         """Not before the first draw, so that a large batch's prompts are hashed over many steps and not in one."""

@@ -1,5 +1,7 @@
 """Batching, the prefix cache, forking, preemption and aborts. The ring checks the page counts after every step."""
 
+import itertools
+
 import pytest
 
 from support.requests import alone, request, run_checked, tokens
@@ -126,6 +128,14 @@ async def test_a_requests_parameters_are_not_copied_for_each_prompt_or_choice(ri
     assert ring.wire_bytes < 4 * len("".join(stop))  # a copy for each of two hops, and what 150 choices say
     assert len(draws) == 150
     assert (len({id(draw.bias) for draw in draws}), len({id(draw.history) for draw in draws})) == (1, 50)
+
+
+async def test_requests_that_draw_alike_share_their_draws_params(ring):
+    draws, submit = [], ring.runner.submit
+    ring.runner.submit = lambda queries, forward: draws.extend(queries.draws) or submit(queries, forward)
+    for fields in {"seed": 1}, {"seed": 2, "stop": ("x",)}, {"presence_penalty": 0.0}, {"presence_penalty": -0.0}:
+        await ring.run(request((1,), **{"max_tokens": 1, "presence_penalty": 1.0} | fields))
+    assert [one.params is other.params for one, other in itertools.pairwise(draws)] == [True, False, False]
 
 
 @pytest.mark.parametrize("cache_off", [False, True])

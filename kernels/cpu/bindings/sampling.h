@@ -36,40 +36,20 @@ const uint8_t* read_mask(nb::handle bits, size_t vocabulary) {
   return array.data();
 }
 
-Score read_score(nb::handle item, int vocabulary) {
-  Report report = checked_report(field<int>(item, "alternatives"_name), field<std::vector<int>>(item, "listed"_name),
-                                 field<bool>(item, "entropy"_name), vocabulary);
-  Score query{field<int>(item, "row"_name), field<int>(item, "token"_name), std::move(report),
-              field<float>(item, "temperature"_name), read_tokens(item.attr("support"_name), vocabulary)};
-  require(within(query.token, vocabulary), "a token is outside the vocabulary");
-  require(query.temperature > 0, "the temperature is out of range");
-  return query;
-}
-
-Draw read_draw(nb::handle item, int vocabulary) {
-  nb::object params = item.attr("params"_name);
+// The part of a draw that its GenerationParams decide.
+Draw read_params(nb::handle params, int vocabulary) {
   auto mode = field<std::string>(params, "logprobs_mode"_name);
-  Draw draw{
-      .row = field<int>(item, "row"_name),
-      .seed = field<uint64_t>(item, "seed"_name),
-      .context_hash = field<uint64_t>(item, "context_hash"_name),
-      .temperature = field<float>(params, "temperature"_name),
-      .top_p = field<float>(params, "top_p"_name),
-      .min_p = field<float>(params, "min_p"_name),
-      .top_k = field<int>(params, "top_k"_name),
-      .repetition_penalty = field<float>(params, "repetition_penalty"_name),
-      .frequency_penalty = field<float>(params, "frequency_penalty"_name),
-      .presence_penalty = field<float>(params, "presence_penalty"_name),
-      .bias = read_per_token(item.attr("bias"_name), vocabulary),
-      .history = read_per_token(item.attr("history"_name), vocabulary),
-      .allowed = read_mask(item.attr("allowed"_name), vocabulary),
-      .mode = mode == "raw"        ? LogprobsMode::raw
-              : mode == "tempered" ? LogprobsMode::tempered
-                                   : LogprobsMode::processed,
-      .report = std::nullopt,
-      .support = field<bool>(params, "return_sampling_mask"_name),
-      .support_logprobs = field<bool>(params, "return_support_logprobs"_name),
-  };
+  Draw draw{};
+  draw.temperature = field<float>(params, "temperature"_name);
+  draw.top_p = field<float>(params, "top_p"_name);
+  draw.min_p = field<float>(params, "min_p"_name);
+  draw.top_k = field<int>(params, "top_k"_name);
+  draw.repetition_penalty = field<float>(params, "repetition_penalty"_name);
+  draw.frequency_penalty = field<float>(params, "frequency_penalty"_name);
+  draw.presence_penalty = field<float>(params, "presence_penalty"_name);
+  draw.mode = mode == "raw" ? LogprobsMode::raw : mode == "tempered" ? LogprobsMode::tempered : LogprobsMode::processed;
+  draw.support = field<bool>(params, "return_sampling_mask"_name);
+  draw.support_logprobs = field<bool>(params, "return_support_logprobs"_name);
   auto alternatives = field<std::optional<int>>(params, "logprobs"_name);
   if (bool entropy = field<bool>(params, "return_entropy"_name); alternatives || entropy)
     draw.report = checked_report(alternatives.value_or(0), field<std::vector<int>>(params, "listed_tokens"_name),
@@ -77,6 +57,39 @@ Draw read_draw(nb::handle item, int vocabulary) {
   require(draw.temperature >= 0, "the temperature is out of range");
   return draw;
 }
+
+// Reads a step's draws. Neighbours mostly share their params, which are frozen, so those are read once.
+class DrawReader {
+ public:
+  Draw operator()(nb::handle item, int vocabulary) {
+    if (nb::object params = item.attr("params"_name); !params.is(params_))
+      shared_ = read_params(params, vocabulary), params_ = params;
+    Draw draw = shared_;
+    draw.row = field<int>(item, "row"_name);
+    draw.seed = field<uint64_t>(item, "seed"_name);
+    draw.context_hash = field<uint64_t>(item, "context_hash"_name);
+    draw.bias = read_per_token(item.attr("bias"_name), vocabulary);
+    draw.history = read_per_token(item.attr("history"_name), vocabulary);
+    draw.allowed = read_mask(item.attr("allowed"_name), vocabulary);
+    return draw;
+  }
+
+ private:
+  nb::object params_;
+  Draw shared_{};
+};
+
+struct ScoreReader {
+  Score operator()(nb::handle item, int vocabulary) const {
+    Report report = checked_report(field<int>(item, "alternatives"_name), field<std::vector<int>>(item, "listed"_name),
+                                   field<bool>(item, "entropy"_name), vocabulary);
+    Score query{field<int>(item, "row"_name), field<int>(item, "token"_name), std::move(report),
+                field<float>(item, "temperature"_name), read_tokens(item.attr("support"_name), vocabulary)};
+    require(within(query.token, vocabulary), "a token is outside the vocabulary");
+    require(query.temperature > 0, "the temperature is out of range");
+    return query;
+  }
+};
 
 nb::tuple to_python(const std::vector<Candidate>& candidates) {
   auto pairs = nb::steal<nb::tuple>(PyTuple_New(candidates.size()));
@@ -105,9 +118,10 @@ nb::object to_python(const std::optional<TokenResult>& result, nb::handle make_r
 }
 
 // Runs `kernel` on the row of logits that each query names.
-template <auto read, auto kernel>
+template <class Reader, auto kernel>
 nb::list pick_all(Context& context, Rows logits, nb::list items, nb::handle make_result, nb::handle make_support) {
   int vocabulary = logits.shape(1);
+  Reader read;
   std::vector<decltype(read(items, 0))> queries;
   queries.reserve(items.size());
   for (nb::handle item : items) {
@@ -138,8 +152,8 @@ Results<float, 1> logprobs(Context& context, Rows logits, Array<const int, 1> to
 }
 
 void bind_sampling(nb::module_ m) {
-  m.def("score", pick_all<read_score, score>, IN_DEFAULT_MODE);
-  m.def("sample", pick_all<read_draw, sample>, IN_DEFAULT_MODE);
+  m.def("score", pick_all<ScoreReader, score>, IN_DEFAULT_MODE);
+  m.def("sample", pick_all<DrawReader, sample>, IN_DEFAULT_MODE);
   m.def("logprobs", logprobs);
 }
 
