@@ -42,12 +42,13 @@ class _Window:
         self.first, self._ids = first, self._encoding.ids
 
     def span(self, number: int) -> tuple[int, int]:
-        start, stop = self._encoding.token_to_chars(number)
-        return self.first + start, self.first + stop
+        span = self._encoding.token_to_chars(number)
+        assert span is not None
+        return self.first + span[0], self.first + span[1]
 
     def starting(self, first: int, end: int) -> range:
         """The numbers of the tokens that start in this range of characters."""
-        return range(*(bisect.bisect_left(range(len(self._ids)), (at,), key=self.span) for at in (first, end)))
+        return range(*(bisect.bisect_left(range(len(self._ids)), (at, 0), key=self.span) for at in (first, end)))
 
     def tokens(self, numbers: range | None = None) -> Tokens:
         numbers = range(len(self._ids)) if numbers is None else numbers

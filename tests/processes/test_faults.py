@@ -14,7 +14,7 @@ from support.requests import alone, answer, request, tokens
 from support.scripted import Ring, ScriptedRunner
 
 SECRET = "the words of a prompt"
-MARK = 17  # the max_tokens of the request that is to fail
+MARK = 17  # the max_tokens of the request that is to fail. A draw knows it by its top_k
 
 
 class PanicException(BaseException):
@@ -31,7 +31,7 @@ PLACES = {
     "accepting": (Sampler, "accept", lambda sampler, _: marked(sampler._rules.params) and len(sampler.output) == 3),
     "forking": (Sampler, "siblings", lambda sampler, _: marked(sampler._rules.params)),
     "the model": (ScriptedRunner, "_compute", lambda _, forward, __: any(s.start == 43 for s in forward.spans)),
-    "the sampler": (ScriptedRunner, "_draw", lambda _, __, draw: marked(draw.params)),
+    "the sampler": (ScriptedRunner, "_draw", lambda _, __, draw: draw.params.top_k == MARK),
     "starting to decode": (Detokenizer, "_start", lambda self, sent: marked(self.requests[sent.request].opened.params)),
     "decoding": (Chunker, "feed", lambda chunker, sampled: marked(chunker._params) and sampled.position == 3),
 }
@@ -57,7 +57,7 @@ async def test_in_the_scheduler_or_the_detokenizer(monkeypatch, caplog, place, k
     break_at(monkeypatch, *PLACES[place], kind)
     async with (
         ring.manager.generate(others[0]) as before,
-        ring.manager.generate(request(tokens(41, 9), n=2, max_tokens=MARK)) as failing,
+        ring.manager.generate(request(tokens(41, 9), n=2, max_tokens=MARK, top_k=MARK)) as failing,
         ring.manager.generate(others[1]) as after,
     ):
         ring.drain()
