@@ -147,6 +147,9 @@ class Scheduler:
 
     def apply_results(self, sequence: Sequence, entry: StepEntry, results: Results) -> None:
         assert entry.draws is not None
+        if sequence.decoding and not (self._routes or entry.draft) and (draw := results.draws[entry.draws.start]):
+            self.kv_manager.advance(sequence, 1)  # all that the rest comes to, for nearly every token
+            return None if self._append(sequence, draw, None) else self._end(sequence)
         scores, draws, routes = results
         if routes is not None and self._routes:
             end = entry.row + entry.tokens + len(entry.draft)
@@ -298,7 +301,7 @@ class Scheduler:
     def _fork(self, sequence: Sequence, draws: list[TokenResult], routes: bytes | None) -> None:
         for sibling, draw in zip(sequence.fork(self.order), draws, strict=True):
             if self._append(sibling, draw, routes):
-                self._register(sibling)
+                self._register(sibling, forked_from=sequence)
                 self.policy.fork(sequence, sibling)
 
     def _append(self, sequence: Sequence, result: TokenResult, routes: bytes | None) -> bool:
@@ -322,9 +325,9 @@ class Scheduler:
         )
         return finish_reason is None
 
-    def _register(self, sequence: Sequence) -> None:
+    def _register(self, sequence: Sequence, forked_from: Sequence | None = None) -> None:
         self.requests.setdefault(sequence.request_id, {})[sequence.choice] = sequence
-        self.speculator.add(sequence)
+        self.speculator.add(sequence, forked_from)
 
     def _end(self, sequence: Sequence) -> None:
         """The one way out, for every kind of ending."""
