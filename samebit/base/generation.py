@@ -1,12 +1,10 @@
 """What to generate, and what each token came to. The API, the messages and the kernels all use these."""
 
-import itertools
 import struct
 from collections.abc import Iterator
 from typing import Literal, Protocol, cast
 
 import msgspec
-from msgspec.structs import force_setattr
 
 LogprobsMode = Literal["raw", "tempered", "processed"]
 WrittenLogprobsMode = Literal["raw", "tempered", "processed", "raw_logprobs", "processed_logprobs"]
@@ -63,15 +61,10 @@ class TokenResult(msgspec.Struct, frozen=True, array_like=True, gc=False):
     token: int
     logprob: float | None = None
     rank: int = 0  # from 1, in the order of the alternatives
-    # A PAIR for each, since so many objects would be much of a token's cost. If it is given pairs, it packs them.
-    packed_alternatives: bytes | Logprobs = b""
+    packed_alternatives: bytes = b""  # a PAIR for each, since so many objects would be much of a token's cost
     listed: Logprobs = ()  # of the tokens that the request lists for this position
     entropy: float | None = None  # in nats, of the distribution that the logprobs come from
     support: Support | None = None
-
-    def __post_init__(self) -> None:
-        if type(pairs := self.packed_alternatives) is tuple:
-            force_setattr(self, "packed_alternatives", b"".join(itertools.starmap(PAIR.pack, pairs)))
 
     @property
     def alternatives(self) -> Logprobs:
@@ -80,8 +73,7 @@ class TokenResult(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     def best(self, count: int | None) -> Iterator[tuple[int, float]]:
         """The first so many alternatives, or all for None."""
-        packed: bytes = self.packed_alternatives  # type: ignore[assignment]
-        return PAIR.iter_unpack(packed[: count and count * PAIR.size])
+        return PAIR.iter_unpack(self.packed_alternatives[: count and count * PAIR.size])
 
 
 class GenerationParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from samebit.base.generation import GenerationParams, TokenResult
+from samebit.base.generation import PAIR, GenerationParams, TokenResult
 from samebit.kernels.cpu.backend import CpuKernels
 from samebit.kernels.interface import Draw, Score
 from samebit.protocol.messages import Generate
@@ -259,7 +259,7 @@ def test_top_k_reaches_tokens_far_below_the_best(kernels):
 @pytest.mark.parametrize("temperature", [0, 1e-38, 1e-45])
 def test_a_vanishing_temperature_is_greedy(kernels, temperature):
     result = sample_one(kernels, [1, 30, -5], temperature=temperature, top_p=0.5, logprobs=1, logprobs_mode="processed")
-    assert result == TokenResult(1, 0, 1, ((1, 0),))
+    assert result == TokenResult(1, 0, 1, PAIR.pack(1, 0))
 
 
 def test_more_alternatives_change_nothing(kernels):
@@ -267,9 +267,8 @@ def test_more_alternatives_change_nothing(kernels):
     result = sample_one(kernels, logits, logprobs=999)
     assert result.alternatives[result.rank - 1] == (result.token, result.logprob)
     for count in 0, 1, 20:
-        assert sample_one(kernels, logits, logprobs=count) == replace(
-            result, packed_alternatives=result.alternatives[:count]
-        )
+        fewer = replace(result, packed_alternatives=result.packed_alternatives[: count * PAIR.size])
+        assert sample_one(kernels, logits, logprobs=count) == fewer
     assert sample_one(kernels, logits) == TokenResult(result.token)
 
 

@@ -77,10 +77,8 @@ class QueryResults:
         order = np.lexsort((table[:, HEAD : HEAD + most], -values[:, HEAD + most : HEAD + 2 * most]))
         with np.errstate(all="ignore"):  # a token's id may read as a signalling NaN
             logprobs, entropies = values - values[:, 2:3], (values[:, 2] - values[:, 4]).tolist()
-        ids, best = (
-            np.take_along_axis(part[:, start : start + most], order, 1).tolist()
-            for part, start in ((table, HEAD), (logprobs, HEAD + most))
-        )
+        pairs = np.stack([table[:, HEAD : HEAD + most], logprobs.view(np.int32)[:, HEAD + most : HEAD + 2 * most]], 2)
+        best = np.take_along_axis(pairs, order[:, :, None], 1)
         ranks, own, listed = table[:, 0].tolist(), logprobs[:, 1].tolist(), logprobs[:, HEAD + 2 * most :].tolist()
         results: TokenResults = []
         for place, (token, report) in enumerate(zip(output[:draws].tolist() + self._scored, reports, strict=True)):
@@ -89,7 +87,7 @@ class QueryResults:
             elif report is None:
                 results.append(TokenResult(token))
             else:
-                alternatives = tuple(zip(ids[place][: report.alternatives], best[place], strict=False))
+                alternatives = best[place, : report.alternatives].tobytes()
                 others = tuple(zip(report.listed, listed[place], strict=False))
                 entropy = entropies[place] if report.entropy else None
                 results.append(TokenResult(token, own[place], ranks[place], alternatives, others, entropy))

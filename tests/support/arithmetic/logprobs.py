@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from samebit.base.generation import Support, TokenResult
+from samebit.base.generation import PAIR, Support, TokenResult
 
 from support.arithmetic.functions import exp, lane_sum, ln
 from support.arithmetic.numbers import INF, f32
@@ -41,8 +41,11 @@ def support(v, token, with_logprobs):
 
 def describe(v, token, alternatives, listed, with_entropy):
     logprobs, order = (v - f32(ln(total(v)))).tolist(), ranked(v).tolist()
-    pairs = (tuple((one, logprobs[one]) for one in tokens) for tokens in (order[:alternatives], listed))
-    return TokenResult(token, logprobs[token], order.index(token) + 1, *pairs, entropy(v) if with_entropy else None)
+    best = b"".join(PAIR.pack(one, logprobs[one]) for one in order[:alternatives])
+    others = tuple((one, logprobs[one]) for one in listed)
+    return TokenResult(
+        token, logprobs[token], order.index(token) + 1, best, others, entropy(v) if with_entropy else None
+    )
 
 
 def score(logits, token, alternatives, listed, with_entropy, temperature, kept=None):
