@@ -35,6 +35,7 @@ class Distribution {
   }
 
   float& operator[](int token) { return values_[token]; }
+  std::span<const float> padded() const { return values_; }  // to whole vectors, with -inf
 
   // Calls body(first token, values). Lanes past the vocabulary are -inf.
   template <class Body>
@@ -142,11 +143,11 @@ class Distribution {
 
   // A value that at least k tokens reach, from the best of each lane among the first tokens. It spares most insertions.
   float floor_of_top(int k) const {
-    Floats tops = splat(-INF), floors = tops;
+    Floats tops = splat(-INF);
     for (int i = 0; i < std::min(size_, 1024); i += LANES) tops = larger(tops, load(&values_[i]));
-    for (int lane = 0; lane < LANES; lane++)
-      if (std::popcount(lane_bits(tops >= tops[lane])) >= k) floors = larger(floors, splat(tops[lane]));
-    return floors[0];
+    Ints reached{};  // by how many lanes each one's value is
+    for (int lane = 0; lane < LANES; lane++) reached -= tops[lane] >= tops;
+    return max_lane(reached >= k ? tops : splat(-INF));
   }
 
   template <class Map>

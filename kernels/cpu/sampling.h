@@ -100,24 +100,44 @@ ALWAYS_INLINE Words mix32(Words x) {
   return x ^ x >> 16;
 }
 
-// argmax(value + Gumbel noise), where a token's noise is a function of the key and its id alone (docs/arithmetic.md,
-// 9).
-inline int gumbel_argmax(const Distribution& distribution, uint64_t key) {
+// The random bits of a vector of tokens: a function of the key and a token's id alone (docs/arithmetic.md, 9).
+ALWAYS_INLINE Words noise_bits(int first, uint64_t key) {
+  return mix32(mix32((Words)(lane_numbers() + first) ^ uint32_t(key)) + uint32_t(key >> 32));
+}
+
+// With u = (bits + 1/2) / 2^32, the noise -ln(-ln(1 - u)) is below -ln(u). A float's bits, read as a number, are a
+// little under its logarithm. So this is more than value + noise, with room for rounding.
+ALWAYS_INLINE Floats noisy_bounds(Floats values, Words bits) {
+  Floats scaled = __builtin_convertvector((Ints)(bits >> 1), Floats) + 0.25f;  // at most u * 2^31
+  Floats logs = __builtin_convertvector((Ints)scaled - ((127 + 31) << 23), Floats) * float(M_LN2 / (1 << 23));
+  return values - logs + 0.01f;
+}
+
+// argmax(value + Gumbel noise). In each run of tokens it goes from the highest bound down, as long as one may win. That
+// spares nearly every token its two logarithms.
+inline int gumbel_argmax(std::span<const float> values, uint64_t key) {
+  constexpr int RUN = 1024;
   int winner = 0;
   double best = -INF;
-  distribution.for_each_vector([&](int first, Floats values) {
-    Words bits = mix32(mix32((Words)(lane_numbers() + first) ^ uint32_t(key)) + uint32_t(key >> 32));
-    // With u = (bits + 1/2) / 2^32, the noise -ln(-ln(1 - u)) is below -ln(u). A float's bits, read as a number,
-    // are a little under its logarithm. That bound, with room for rounding, spares nearly every token the real ones.
-    Floats scaled = __builtin_convertvector((Ints)(bits >> 1), Floats) + 0.25f;  // at most u * 2^31
-    Floats logs = __builtin_convertvector((Ints)scaled - ((127 + 31) << 23), Floats) * float(M_LN2 / (1 << 23));
-    Floats bounds = values - logs + 0.01f;
-    for_each_lane(bounds > float(best), [&](int lane) {
-      if (!(bounds[lane] > float(best))) return;
-      double noisy = values[lane] - logarithm(-logarithm(1 - (bits[lane] + 0.5) * 0x1p-32));
-      if (noisy > best) best = noisy, winner = first + lane;
-    });
-  });
+  for (int first = 0, size = values.size(); first < size; first += RUN) {
+    const int count = std::min(RUN, size - first);
+    float bounds[RUN];
+    Floats tops = splat(-INF);
+    for (int i = 0; i < count; i += LANES) {
+      store(bounds + i, noisy_bounds(load(&values[first + i]), noise_bits(first + i, key)));
+      tops = larger(tops, load(bounds + i));
+    }
+    for (float top; (top = max_lane(std::exchange(tops, splat(-INF)))) > float(best);)
+      for (int i = 0; i < count; i += LANES) {
+        Floats own = load(bounds + i);
+        for_each_lane(own == top, [&](int lane) {
+          int token = first + i + lane;
+          double noisy = values[token] - logarithm(-logarithm(1 - (noise_bits(token, key)[0] + 0.5) * 0x1p-32));
+          if (noisy > best || (noisy == best && token < winner)) best = noisy, winner = token;
+        });
+        tops = larger(tops, own < top ? own : splat(-INF));
+      }
+  }
   return winner;
 }
 
@@ -151,7 +171,7 @@ inline std::optional<TokenResult> sample(const float* logits, int size, const Dr
     if (draw.min_p > 0) distribution.keep_min_p(draw.min_p);
     if (draw.top_k > 0 && draw.top_k < size) distribution.keep_top_k(draw.top_k);
     if (draw.top_p < 1) distribution.keep_top_p(draw.top_p);
-    token = gumbel_argmax(distribution, mix64(mix64(draw.seed) ^ draw.context_hash));
+    token = gumbel_argmax(distribution.padded(), mix64(mix64(draw.seed) ^ draw.context_hash));
   }
 
   bool processed = draw.mode == LogprobsMode::processed;
