@@ -56,6 +56,7 @@ class Tokenizer:
         if add_special_tokens or first.ids[: len(before)] != before:
             yield Tokens(before, [(0, 0)] * len(before))
         yield first
+        del first  # whose spans hold its whole window
         yield from parts
         yield Tokens(after, [(0, 0)] * len(after))
 

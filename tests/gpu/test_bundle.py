@@ -66,6 +66,7 @@ def test_every_stage_passes(tmp_path, monkeypatch):
     for line in "matmul down", "low rank ", "attention, ", "latent ", "delta-net, ", "sampling top-p", "tokens/s; ":
         assert line in reports["benchmark"]
     assert "µs of kernels" in reports["profile"]
+    assert "tile 16 x 128" in reports["tiles"] and "the serving tile's speed" in reports["tiles"]
 
 
 @pytest.mark.slow

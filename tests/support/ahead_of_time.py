@@ -48,7 +48,7 @@ SIZES = {
     "_merge_parts": "GROUP KV_HEADS",
     "_rotations": "HALF",
     "_route": "EXPERTS TOP_K",
-    "_combine": "OUTPUTS TOP_K",
+    "_combine": "OUTPUTS",
 }
 SIZES |= dict.fromkeys(["draw_tokens", "log_softmax", "read_support", "mask_logits", "_copy_page", "_soft_cap"], "SIZE")
 BINARIES = {}
@@ -88,6 +88,7 @@ def form_of(name, parameters):
         form["SEGMENT"] = sizes["INPUTS"] % segment == 0, sizes["INPUTS"] > segment
     if name == "_multiply_pairs":
         form["INPUTS"] = math.gcd(sizes["INPUTS"], parameters["STEP"][1]), sizes["INPUTS"] > parameters["STEP"][1]
+        form["EXPERTS"] = triton.next_power_of_2(sizes["EXPERTS"])  # the width of its search for a tile
     if name == "_multiply" and parameters["SPREAD"][1]:  # which leaves these to `_add_segments`
         form |= dict.fromkeys(["bias_ptr", "residual_ptr", "ACTIVATION", "OUTPUTS"])
     return form
