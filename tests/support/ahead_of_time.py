@@ -8,7 +8,6 @@ A forward pass that brought a value to the host, as no CUDA graph may, would fai
 import functools
 import gc
 import json
-import math
 import re
 import subprocess
 import sys
@@ -36,21 +35,10 @@ from samebit.weights.served import ServedParameters
 
 from support.wgmma import reads_too_early
 
-# The kernels' constants that are only strides, offsets and the bounds of loops. Attention is too near to spilling.
-SIZES = {
-    "_multiply": "INPUTS COLUMNS OUTPUTS SEGMENT",
-    "_add_segments": "COLUMNS OUTPUTS SEGMENTS",
-    "_multiply_pairs": "INPUTS COLUMNS OUTPUTS PAIRS_OF_A_ROW EXPERTS",
-    "_shrink": "INPUTS SEGMENT PARTS LINES_OF_AN_X",
-    "_expand": "INPUTS OUTPUTS PARTS",
-    "_normalise": "ROW FIRST SIZE PARTS WEIGHTED",
-    "_rotate_and_store": "HEADS KV_HEADS",
-    "_merge_parts": "GROUP KV_HEADS",
-    "_rotations": "HALF",
-    "_route": "EXPERTS TOP_K",
-    "_combine": "OUTPUTS",
-}
-SIZES |= dict.fromkeys(["draw_tokens", "log_softmax", "read_support", "mask_logits", "_copy_page", "_soft_cap"], "SIZE")
+# The kernels that take longest to compile, and their constants that are only strides and the bounds of loops.
+SIZES = dict.fromkeys(["_multiply", "_add_segments"], ("INPUTS", "COLUMNS", "OUTPUTS", "SEGMENT"))
+SIZES |= {"_shrink": ("INPUTS", "SEGMENT"), "_expand": ("INPUTS", "OUTPUTS")}
+SIZES |= dict.fromkeys(["draw_tokens", "log_softmax", "read_support", "mask_logits"], ("SIZE",))
 BINARIES = {}
 
 
@@ -81,14 +69,11 @@ class Weightless(ServedParameters):
 
 def form_of(name, parameters):
     """What shapes a kernel's code: all but its sizes, and of those whether they are aligned and how its loops end."""
-    sizes = {size: parameters[size][1] for size in SIZES.get(name, "").split()}
+    sizes = {size: parameters[size][1] for size in SIZES.get(name, ()) if size in parameters}
     form = parameters | {size: value % 16 == 0 for size, value in sizes.items()}
     if name in ("_multiply", "_shrink"):
         segment = sizes["SEGMENT"] * parameters["STEP"][1]
         form["SEGMENT"] = sizes["INPUTS"] % segment == 0, sizes["INPUTS"] > segment
-    if name == "_multiply_pairs":
-        form["INPUTS"] = math.gcd(sizes["INPUTS"], parameters["STEP"][1]), sizes["INPUTS"] > parameters["STEP"][1]
-        form["EXPERTS"] = triton.next_power_of_2(sizes["EXPERTS"])  # the width of its search for a tile
     if name == "_multiply" and parameters["SPREAD"][1]:  # which leaves these to `_add_segments`
         form |= dict.fromkeys(["bias_ptr", "residual_ptr", "ACTIVATION", "OUTPUTS"])
     return form
